@@ -1,0 +1,1 @@
+"""Fused, programmable attention."""

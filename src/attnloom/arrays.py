@@ -1,0 +1,95 @@
+"""The few array operations that the core needs, from whichever library an array belongs to."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+AnyArray: TypeAlias = Any  # a NumPy array, a torch tensor or a JAX array
+
+
+class Library:
+    """NumPy's operations. A front end overrides those that its framework spells differently.
+
+    Dtypes are names. `like` is an array on the device where the result belongs.
+    """
+
+    name = "numpy"
+    xp: Any = np  # for functions that all the libraries spell alike
+
+    def dtype(self, name: str) -> Any:
+        return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+    def cast(self, array: AnyArray, dtype: str) -> AnyArray:
+        return array.astype(self.dtype(dtype), copy=False)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: AnyArray) -> AnyArray:
+        return self.xp.full(shape, value, self.dtype(dtype))
+
+    def arange(self, start: int, stop: int, like: AnyArray) -> AnyArray:
+        return self.xp.arange(start, stop)
+
+    def erf(self, array: AnyArray) -> AnyArray:
+        return np.vectorize(math.erf, otypes=[array.dtype])(array)
+
+    def add_at(self, target: AnyArray, index: tuple[Any, ...], values: AnyArray) -> AnyArray:
+        """`target[index] += values`, where repeated indices add up. May change `target`; use the result."""
+        np.add.at(target, index, values)
+        return target
+
+    def detach(self, array: AnyArray) -> AnyArray:
+        """The same values, with no gradient."""
+        return array
+
+    def copy(self, array: AnyArray) -> AnyArray:
+        return array.copy()
+
+    def to_numpy(self, array: AnyArray) -> np.ndarray:
+        return np.asarray(array)
+
+    def adopt(self, array: AnyArray, like: AnyArray, role: str) -> AnyArray:
+        """An array that a function captured, ready to be read beside `like`."""
+        if not isinstance(array, np.ndarray):
+            raise TypeError(
+                f"{role} is a {library_of(array).name} array, but q is a {self.name} array. "
+                "Convert it, or pass arrays of one kind."
+            )
+        return array
+
+
+NUMPY = Library()
+_FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
+
+
+@functools.cache
+def _library_for(kind: type) -> Library | None:
+    for base in kind.__mro__:
+        if framework := _FRAMEWORKS.get(base.__module__.partition(".")[0]):
+            if not hasattr(kind, "shape") or issubclass(kind, np.generic):
+                return None
+            # Only a framework that has made an array is imported, and so `import attnloom` loads none.
+            library: Library = importlib.import_module(f"attnloom.frontends.{framework}").FRONTEND
+            return library
+    return None
+
+
+def is_array(value: object) -> bool:
+    return _library_for(type(value)) is not None  # type: ignore[arg-type]
+
+
+def library_of(array: AnyArray, role: str = "the value") -> Library:
+    library = _library_for(type(array))  # type: ignore[arg-type]
+    if library is None:
+        raise TypeError(f"{role} must be a NumPy, torch or JAX array, but is a {type(array).__name__}.")
+    return library
+
+
+@functools.cache
+def dtype_name(dtype: object) -> str:
+    """The name of a dtype of any of the libraries, such as "bfloat16"."""
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")

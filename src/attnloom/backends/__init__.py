@@ -1,0 +1,1 @@
+"""The kernels, behind one protocol, and the choice among them."""

@@ -1,0 +1,1 @@
+"""Masks and scores as typed expressions: tracing, lowering, bounds, derivatives and evaluation."""

@@ -1,0 +1,96 @@
+"""Rewrites that move integer work from each pair to each token."""
+
+from __future__ import annotations
+
+from attnloom.expr.nodes import (
+    COMPARISONS,
+    Axes,
+    Node,
+    Op,
+    Type,
+    apply,
+    cast,
+    const,
+    is_pairwise,
+    rewrite,
+    side,
+    walk,
+    where,
+)
+
+
+def separate(root: Node, bare: Axes = Axes.KV) -> Node:
+    """Split sums across the two sides: `q - kv < w` becomes `q - w < kv`, one comparison a pair.
+
+    What varies with neither side joins the side that is not `bare`. Division and remainder of such a sum become one
+    division per token and a carry, so a divisor need not be compiled in.
+    """
+
+    def compare(op: Op, a: Node, b: Node) -> Node | None:
+        parts = _split(a - b, bare)
+        if parts is None or (op is not Op.EQ and (a - b).wraps):
+            return None
+        rest, added, taken = parts
+        # a - b = rest + added - taken, of which the last two are on the bare side.
+        left, right = (rest, taken - added) if added is _ZERO else (added - taken, -rest)
+        return None if op is not Op.EQ and (left.wraps or right.wraps) else apply(op, left, right)
+
+    def rule(node: Node) -> Node:
+        if not is_pairwise(node) or len(node.args) != 2 or node.args[0].type is not Type.INT:
+            return node
+        a, b = node.args
+        if node.op in (Op.LT, Op.LE) and a.op is Op.ABS and not a.wraps and not is_pairwise(b):
+            above, below = compare(node.op, a.args[0], b), compare(node.op, -a.args[0], b)
+            return above & below if above and below else node
+        if node.op in COMPARISONS:
+            return compare(node.op, a, b) or node
+        if node.op in (Op.FLOORDIV, Op.MOD) and side(b) is Axes.NONE and (parts := _split(a, bare)):
+            x, y = parts[0], parts[2] - parts[1]  # a = x - y
+            if not (a.wraps or x.wraps or y.wraps):
+                gap = x % b - y % b
+                borrows = (gap < 0) & (b > 0) | (gap > 0) & (b < 0)
+                return where(borrows, gap + b, gap) if node.op is Op.MOD else x // b - y // b - cast(borrows, Type.INT)
+        return node
+
+    return rewrite(root, rule)
+
+
+_ZERO = const(0)
+_MAX_TERMS = 64  # a sum that shares its parts has exponentially many terms
+
+
+def _split(total: Node, bare: Axes) -> tuple[Node, Node, Node] | None:
+    """A sum as `rest + added - taken`, where the last two hold the terms of side `bare`; None if a term has both sides."""
+    rest = added = taken = _ZERO
+    stack = [(total, True)]
+    for _ in range(_MAX_TERMS):
+        if not stack:
+            return rest, added, taken
+        node, is_positive = stack.pop()
+        opens = is_pairwise(node) or (side(node) is bare and not node.wraps)
+        if opens and node.op in (Op.ADD, Op.SUB):
+            stack += [(node.args[1], is_positive == (node.op is Op.ADD)), (node.args[0], is_positive)]
+        elif opens and node.op is Op.NEG:
+            stack.append((node.args[0], not is_positive))
+        elif is_pairwise(node):
+            return None
+        elif side(node) is not bare:
+            rest = rest + node if is_positive else -node if rest is _ZERO else rest - node
+        elif is_positive:
+            added += node
+        else:
+            taken += node
+    return None
+
+
+def conjuncts(root: Node) -> list[Node]:
+    """The conditions that must all hold for a boolean node to hold."""
+    wanted = {root}
+    found = []
+    for node in reversed(list(walk(root))):
+        if node in wanted:
+            if node.op is Op.AND:
+                wanted.update(node.args)
+            else:
+                found.append(node)
+    return found[::-1]

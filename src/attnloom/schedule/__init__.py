@@ -1,0 +1,1 @@
+"""Which tiles a mask leaves empty, partial or full."""

@@ -1,0 +1,105 @@
+"""The recipe for classing tiles. It is made of expressions, and each back end runs it where its data lives.
+
+1. Fill the span tables, if any: one pass over the keys.
+2. Find each summary on each tile: one pass over the queries and one over the keys. `LOW` and `HIGH` of the bare
+   `Q_INDEX` and `KV_INDEX` are not listed: they are the tile's first and last token, short of the length.
+3. A pair of tiles is empty unless `sometimes`, and full if `always`. Both are proofs. The summaries of adjacent tiles
+   combine by min and max, and the same two expressions then class the larger tile: go from coarse to fine.
+4. If `scans`, the bounds may be loose, and testing an undecided tile pair by pair is worth its cost.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass
+
+from attnloom.expr.bounds import Bounds, extremes
+from attnloom.expr.nodes import (
+    BATCH,
+    HEAD,
+    KV_INDEX,
+    Q_INDEX,
+    SMALL,
+    Array,
+    Axes,
+    Node,
+    Op,
+    Type,
+    const,
+    make,
+    side,
+    size,
+    walk,
+)
+
+
+class TileClass(enum.IntEnum):
+    EMPTY = 0
+    PARTIAL = 1
+    FULL = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A table of the first and last key that holds each id, which keeps `id[q] == id[kv]` tight for ids in any order.
+
+    It is one more array for the expressions to read, int32 and all zeros at first. Each key raises the entry at
+    `(*index, column)` to at least `values[column]`. Ids that share a bucket only get a wider span.
+    """
+
+    slot: int
+    axes: Axes  # whether there is a table per batch entry, and per head
+    index: tuple[Node, Node, Node]
+    values: tuple[Node, Node] = (SMALL - KV_INDEX, KV_INDEX + 1)
+
+    def shape(self, batch: int, heads: int, kv_len: int) -> tuple[int, int, int, int]:
+        buckets = 1 << (kv_len + 1).bit_length()
+        return batch if Axes.BATCH in self.axes else 1, heads if Axes.HEAD in self.axes else 1, buckets, 2
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    mask: Node
+    spans: tuple[Span, ...]
+    q_summaries: tuple[Node, ...]  # LOW and HIGH nodes
+    kv_summaries: tuple[Node, ...]
+    sometimes: Node
+    always: Node
+    scans: bool
+
+    def copies(self, batch: int, heads: int) -> tuple[int, int]:
+        """How many batch entries and heads have a schedule of their own."""
+        return batch if Axes.BATCH in self.mask.axes else 1, heads if Axes.HEAD in self.mask.axes else 1
+
+
+@functools.cache
+def plan(mask: Node, array_count: int) -> Plan:
+    """The plan for a lowered mask. Span tables take the slots after the call's `array_count` arrays."""
+    spans: dict[Node, Span] = {}
+
+    def may_equal(query_id: Node, key_id: Node) -> Node:
+        slot = spans[key_id].slot if key_id in spans else array_count + len(spans)
+        outer = [leaf if leaf.axes in key_id.axes else const(0) for leaf in (BATCH, HEAD)]
+        last_bucket = size(slot, 2) - 1
+        spans[key_id] = Span(slot, key_id.axes, (outer[0], outer[1], key_id & last_bucket))
+        from_end, stop = (
+            extremes(make(Op.LOAD, Type.INT, (*outer, query_id & last_bucket, const(column)), Array(slot, "int32")))
+            for column in (0, 1)
+        )
+        keys = extremes(KV_INDEX)
+        return (SMALL - keys.high <= from_end.high) & (keys.low < stop.high)
+
+    bounds = Bounds(mask, may_equal)
+    always, sometimes = bounds[mask]
+    leaves = [node for node in walk(sometimes, always) if node.op in (Op.LOW, Op.HIGH)]
+    summaries = [node for node in leaves if node.attr not in (Q_INDEX, KV_INDEX)]
+    return Plan(
+        mask=mask,
+        spans=tuple(spans.values()),
+        q_summaries=tuple(node for node in summaries if side(node) is Axes.Q),
+        kv_summaries=tuple(node for node in summaries if side(node) is Axes.KV),
+        sometimes=sometimes,
+        always=always,
+        scans=bool(summaries or bounds.unknown),
+    )
