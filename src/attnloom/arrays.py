@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -37,6 +38,14 @@ class Library:
     def erf(self, array: AnyArray) -> AnyArray:
         return np.vectorize(math.erf, otypes=[array.dtype])(array)
 
+    def matmul(self, a: AnyArray, b: AnyArray) -> AnyArray:
+        """In the arrays' own precision."""
+        return a @ b
+
+    def take(self, array: AnyArray, index: tuple[AnyArray, ...]) -> AnyArray:
+        """`array[index]`, for indices that are in bounds and broadcast against each other."""
+        return array[index]
+
     def add_at(self, target: AnyArray, index: tuple[Any, ...], values: AnyArray) -> AnyArray:
         """`target[index] += values`, where repeated indices add up. May change `target`; use the result."""
         np.add.at(target, index, values)
@@ -48,6 +57,13 @@ class Library:
 
     def copy(self, array: AnyArray) -> AnyArray:
         return array.copy()
+
+    def contiguous(self, array: AnyArray) -> AnyArray:
+        return np.ascontiguousarray(array)
+
+    def can_inspect(self, arrays: Sequence[AnyArray]) -> bool:
+        """Whether `to_numpy` can have their values now."""
+        return True
 
     def to_numpy(self, array: AnyArray) -> np.ndarray:
         return np.asarray(array)

@@ -48,7 +48,7 @@ class Spec(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """The specs of q, k and v are in the order `[batch, head, token, dim]` whatever the layout, with a unit last stride.
+    """The specs of q, k and v are `[batch, head, token, dim]` whatever the layout, with a unit last stride.
 
     K and V that the batch shares have the full batch size here, and a batch stride of 0. Results are contiguous in
     `layout`; see `result`. Query head `h` reads KV head `h // group`.

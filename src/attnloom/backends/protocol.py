@@ -11,7 +11,7 @@ from attnloom.problem import Problem, Spec
 
 
 class KernelError(RuntimeError):
-    """A kernel failed to compile or load for this hardware, through no fault of the caller. The next back end takes over."""
+    """A kernel failed to compile or load, through no fault of the caller. The next back end takes over."""
 
 
 class Inputs(NamedTuple):
@@ -39,7 +39,7 @@ class Cotangents(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """In the inputs' dtype, contiguous in the caller's layout, and of the problem's shapes even where K and V are shared."""
+    """In the inputs' dtype, contiguous in the caller's layout, and with the full batch even if K and V are shared."""
 
     q: AnyArray
     k: AnyArray
@@ -77,7 +77,7 @@ class Runtime(Library, abc.ABC):
         """Allocate the launch's outputs beside `inputs[0]`, run or stage it, and return them."""
 
     def context(self, like: AnyArray) -> Context | None:
-        """Where launches beside `like` run now; None while they are only recorded, when nothing may be kept from them."""
+        """Where launches beside `like` run; None while they are only recorded, so that nothing may be kept."""
         return Context()
 
 

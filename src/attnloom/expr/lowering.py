@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attnloom.errors import TraceError
@@ -13,6 +14,7 @@ from attnloom.expr.nodes import (
     Q_INDEX,
     Q_POSITION,
     SCORE,
+    SMALL,
     TRUE,
     Node,
     Op,
@@ -51,9 +53,13 @@ class Lowered:
         return self.keep is not TRUE
 
 
+def wide_slots(scalars: Sequence[int | float]) -> frozenset[int]:
+    return frozenset(slot for slot, value in enumerate(scalars) if isinstance(value, int) and abs(value) > SMALL)
+
+
 @functools.cache
-def lower(variant: Variant, wide_slots: frozenset[int]) -> Lowered:
-    """Resolve positions, make every read safe, and narrow the integer scalars that are not in `wide_slots`."""
+def lower(variant: Variant, wide: frozenset[int]) -> Lowered:
+    """Resolve positions, make every read safe, and narrow the integer scalars that are not in `wide`."""
     if sum(1 for _ in walk(*variant)) > MAX_NODES:
         raise TraceError(
             f"the mask and score have more than {MAX_NODES} operations between them. "
@@ -65,7 +71,7 @@ def lower(variant: Variant, wide_slots: frozenset[int]) -> Lowered:
     def rule(node: Node) -> Node:
         match node.op:
             case Op.SCALAR:
-                return make(Op.SCALAR, node.type, (), Scalar(node.attr.slot, node.attr.slot in wide_slots))
+                return make(Op.SCALAR, node.type, (), Scalar(node.attr.slot, node.attr.slot in wide))
             case Op.FIT:
                 return node.args[0]
             case Op.READ:

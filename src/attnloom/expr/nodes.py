@@ -362,6 +362,10 @@ def _fold(op: Op, args: tuple[Node, ...]) -> Node | None:
             return apply(Op.LE if a.op is Op.LT else Op.LT, *reversed(a.args))
         case Op.ADD | Op.SUB if equals(b, 0):
             return a
+        case Op.SUB if is_exact and a is b:
+            return const(0)
+        case Op.SUB if is_exact and a.op is Op.ADD and a.args[0] is b:
+            return a.args[1]
         case Op.ADD if equals(a, 0):
             return b
         case Op.MUL if equals(a, 1) or equals(b, 1):

@@ -60,7 +60,7 @@ _MAX_TERMS = 64  # a sum that shares its parts has exponentially many terms
 
 
 def _split(total: Node, bare: Axes) -> tuple[Node, Node, Node] | None:
-    """A sum as `rest + added - taken`, where the last two hold the terms of side `bare`; None if a term has both sides."""
+    """A sum as `rest + added - taken`, the last two holding the terms of side `bare`; None if a term has both."""
     rest = added = taken = _ZERO
     stack = [(total, True)]
     for _ in range(_MAX_TERMS):

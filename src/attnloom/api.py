@@ -1,0 +1,94 @@
+"""The public functions that compute."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from attnloom.arguments import parse
+from attnloom.arrays import AnyArray, dtype_name
+from attnloom.expr.nodes import FLOAT_DTYPES
+from attnloom.expr.tracing import Function
+from attnloom.frontends.base import frontend_of
+
+
+def attention(
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    *,
+    mask: Function | None = None,
+    score: Function | Sequence[Function] | None = None,
+    scale: float | None = None,
+    q_offset: int | AnyArray | None = None,
+    kv_offset: int | AnyArray = 0,
+    sinks: AnyArray | None = None,
+    dropout: float = 0.0,
+    seed: int | AnyArray | None = None,
+    layout: str | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Fused, block-sparse attention. The steps are: scale, score, mask, softmax, dropout.
+
+    Args:
+        q: Queries, `[batch, head, token, dim]` in the default layout.
+        k: Keys. Their heads must divide the queries', and their batch may be 1.
+        v: Values, like the keys but with a dim of their own.
+        mask: `(b, h, q_idx, kv_idx) -> bool`, True where visible. `None` leaves everything visible.
+        score: `(score, b, h, q_idx, kv_idx) -> score`, or a list of them to apply in order. `-inf` hides a key.
+        scale: What the dot products are multiplied by; `dim ** -0.5` by default.
+        q_offset: The position of the first query: an int, or one per batch entry. It is needed when the lengths differ
+            and a function reads `q_idx`: 0 lines up the starts, and `kv_len - q_len` the ends.
+        kv_offset: The position of the first key.
+        sinks: One logit per query head that joins the softmax and has no value.
+        dropout: The share of weights to drop. The choice depends only on the seed and the four indices.
+        seed: An int, an array with no axes or a JAX key. With torch it may be left to torch's generator.
+        layout: `"bhsd"`, or `"bshd"` for `[batch, token, head, dim]`. JAX callers must name one.
+        return_lse: Also return each row's log-sum-exp, in natural log and of shape `out.shape[:-1]`.
+        deterministic: Give the same bits on every run, gradients included.
+        backend: `"cpu"`, `"hopper"`, `"triton"`, `"tpu"` or `"portable"`; by default the fastest that accepts the call.
+
+    Returns:
+        The output, of the same kind, device, dtype and layout as `q`, or `(out, lse)`. A query that sees no key gives
+        zeros and an lse of `-inf`.
+    """
+    frontend = frontend_of(q=q, k=k, v=v)
+    call, inputs = parse(
+        frontend, q, k, v, mask, score, scale, q_offset, kv_offset, sinks, dropout, seed, layout, deterministic, backend
+    )
+    out, lse = frontend.attend(call, inputs)
+    return (out, lse) if return_lse else out
+
+
+def merge(outs: Sequence[AnyArray], lses: Sequence[AnyArray]) -> tuple[AnyArray, AnyArray]:
+    """Combine the results of the same queries over disjoint sets of keys. Differentiable, also through empty parts.
+
+    Sinks count in lse, so give them to just one of the calls.
+
+    Returns:
+        `(out, lse)`, as if one call had seen all the keys.
+    """
+    if len(outs) != len(lses) or not len(outs):
+        raise ValueError(f"merge takes one lse for each output, and at least one, but has {len(outs)} and {len(lses)}.")
+    named = {f"{name}[{i}]": x for name, arrays in (("outs", outs), ("lses", lses)) for i, x in enumerate(arrays)}
+    library = frontend_of(**named)
+    shape, dtype = tuple(outs[0].shape), dtype_name(outs[0].dtype)
+    for name, array in named.items():
+        is_out = name.startswith("outs")
+        if tuple(array.shape) != (wanted := shape if is_out else shape[:-1]):
+            raise ValueError(f"{name} has shape {tuple(array.shape)}, but beside outs[0] it must have {wanted}.")
+        if (given := dtype_name(array.dtype)) not in FLOAT_DTYPES or (is_out and given != dtype):
+            raise TypeError(f"{name} is of {given}. The outputs must share one float dtype, and each lse be a float.")
+    xp, wide = library.xp, "float64" if dtype == "float64" else "float32"
+    lses = [library.cast(lse, wide) for lse in lses]
+    top = library.detach(functools.reduce(xp.maximum, lses))
+    is_empty = top == -math.inf
+    weights = [xp.exp(lse - xp.where(is_empty, 0.0, top)) for lse in lses]
+    total = xp.where(is_empty, 1.0, functools.reduce(operator.add, weights))
+    parts = (library.cast(out, wide) * (weight / total)[..., None] for out, weight in zip(outs, weights, strict=True))
+    return library.cast(functools.reduce(operator.add, parts), dtype), top + xp.log(total)

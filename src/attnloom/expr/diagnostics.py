@@ -1,0 +1,97 @@
+"""Trace errors that point at the user's line."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import linecache
+import os
+import sys
+from types import FrameType
+
+from attnloom.errors import TraceError
+
+_LIBRARIES = ("attnloom", "torch", "numpy", "jax", "functools")
+
+
+def _user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return frame
+
+
+def _source_line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals).strip()
+
+
+def trace_error(what: str, fix: str) -> TraceError:
+    """The error for the function now being traced. `what` continues a sentence that starts with its name."""
+    frame = _user_frame()
+    if frame is None:
+        return TraceError(f"a mask or score function {what}.\n{fix}")
+    code, line = frame.f_code, _source_line(frame)
+    place = f"{os.path.basename(code.co_filename)}, line {frame.f_lineno}"
+    return TraceError(f"`{code.co_name}` {what} ({place})" + (f":\n    {line}" if line else ".") + f"\n{fix}")
+
+
+def truth_error() -> TraceError:
+    """For `and`, `or`, `not`, `if`, a chained comparison or the built-in min and max on a traced value."""
+    frame = _user_frame()
+    mended = _without_branches(_source_line(frame)) if frame else None
+    general = (
+        " Use `&`, `|` and `~` with each comparison in parentheses, `where(condition, a, b)` for `if`, "
+        "and `minimum` or `maximum` for min and max."
+    )
+    return trace_error(
+        "needs a single True or False from a traced value",
+        "The function runs once for all positions, so `and`, `or` and `if` cannot choose between them."
+        + (f" Write:\n    {mended}" if mended else general),
+    )
+
+
+def _without_branches(line: str) -> str | None:
+    try:
+        tree = ast.parse(line)
+    except SyntaxError:
+        return None
+    before = ast.unparse(tree)
+    after = ast.unparse(_Unbranch().visit(tree))
+    return after if after != before else None
+
+
+class _Unbranch(ast.NodeTransformer):
+    """Respells Python's control flow as operations on values."""
+
+    @staticmethod
+    def _joined(op: ast.operator, values: list[ast.expr]) -> ast.expr:
+        return functools.reduce(lambda left, right: ast.BinOp(left, op, right), values)
+
+    @staticmethod
+    def _call(name: str, args: list[ast.expr]) -> ast.expr:
+        module = "torch" if "torch" in sys.modules else "jnp" if "jax" in sys.modules else "np"
+        return ast.Call(ast.Name(f"{module}.{name}"), args, [])
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        self.generic_visit(node)
+        return self._joined(ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr(), node.values)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        return ast.UnaryOp(ast.Invert(), node.operand) if isinstance(node.op, ast.Not) else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        pairs = zip(itertools.pairwise([node.left, *node.comparators]), node.ops, strict=True)
+        return self._joined(ast.BitAnd(), [ast.Compare(left, [op], [right]) for (left, right), op in pairs])
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        self.generic_visit(node)
+        return self._call("where", [node.test, node.body, node.orelse])
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id in ("min", "max") and len(node.args) == 2:
+            return self._call(f"{node.func.id}imum", node.args)
+        return node

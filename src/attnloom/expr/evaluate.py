@@ -1,0 +1,86 @@
+"""Evaluates lowered expressions with an array library's own operations."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attnloom.arrays import NUMPY, AnyArray, Library
+from attnloom.expr.nodes import SCRAMBLE_STEPS, Node, Op, Type, walk
+
+_OPERATORS: dict[Op, Callable[..., Any]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.DIV: operator.truediv,
+    Op.NEG: operator.neg,
+    Op.ABS: operator.abs,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+    Op.EQ: operator.eq,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.NOT: operator.invert,
+    Op.SHL: operator.lshift,
+    Op.SHR: operator.rshift,
+    Op.CAST: lambda x: x,
+}
+_RENAMED = {Op.MIN: "minimum", Op.MAX: "maximum"}
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluator:
+    """The operands of one call, and the library that computes on them."""
+
+    scalars: Sequence[Any]
+    arrays: Sequence[AnyArray]
+    library: Library = NUMPY
+    like: AnyArray = None
+    float_dtype: str = "float32"
+
+    def __call__(self, roots: Sequence[Node], known: Mapping[Node, AnyArray]) -> list[AnyArray]:
+        """The value of each root. `known` holds the leaves, as arrays that broadcast against each other."""
+        values: dict[Node, AnyArray] = {}
+        with np.errstate(all="ignore"):
+            for node in walk(*roots):
+                value = known[node] if node in known else self._compute(node, [values[arg] for arg in node.args])
+                values[node] = self.library.cast(value, self.dtype(node))
+        return [values[root] for root in roots]
+
+    def dtype(self, node: Node) -> str:
+        return f"int{node.bits}" if node.type is Type.INT else "bool" if node.type is Type.BOOL else self.float_dtype
+
+    def _compute(self, node: Node, args: list[AnyArray]) -> AnyArray:
+        library, xp = self.library, self.library.xp
+        match node.op:
+            case Op.CONST:
+                return library.full((), node.attr, self.dtype(node), self.like)
+            case Op.SCALAR:
+                return library.full((), self.scalars[node.attr.slot], self.dtype(node), self.like)
+            case Op.SIZE:
+                return library.full((), self.arrays[node.attr[0]].shape[node.attr[1]], "int32", self.like)
+            case Op.LOAD:
+                return library.take(self.arrays[node.attr.slot], tuple(args))
+        width = f"int{node.working_bits}"
+        args = [library.cast(x, width) if arg.type is Type.INT else x for arg, x in zip(node.args, args, strict=True)]
+        match node.op:
+            case Op.CLIP:
+                return xp.minimum(xp.maximum(args[0], xp.zeros_like(args[1])), args[1] - 1)
+            case Op.FLOORDIV | Op.MOD:
+                a, b = args
+                is_awkward = (b == 0) | (b == -1)  # a trap on some hardware; a * b is the quotient in both cases
+                safe = xp.where(is_awkward, xp.ones_like(b), b)
+                return xp.where(is_awkward, a * b, a // safe) if node.op is Op.FLOORDIV else a % safe
+            case Op.SCRAMBLE:
+                x = args[0]
+                for shift, factor in SCRAMBLE_STEPS:
+                    x = (x ^ ((x >> shift) & (2 ** (32 - shift) - 1))) * ((factor + 2**31) % 2**32 - 2**31)
+                return x
+            case Op.ERF:
+                return library.erf(args[0])
+        return (_OPERATORS.get(node.op) or getattr(xp, _RENAMED.get(node.op, node.op.value)))(*args)

@@ -1,0 +1,57 @@
+"""Expressions as text for people to read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from attnloom.expr.nodes import Node, Op, Type, walk
+
+_INFIX = {
+    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOORDIV: "//", Op.MOD: "%", Op.SHL: "<<", Op.SHR: ">>",
+    Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
+}  # fmt: skip
+_LONG = 60  # a longer part that is used twice gets a name, which keeps the text linear in the number of nodes
+
+
+def show(root: Node, scalars: Sequence[object] | None = None) -> str:
+    """Python-like text. Scalars appear as their values if those are given."""
+    uses = Counter(arg for node in walk(root) for arg in node.args)
+    texts: dict[Node, str] = {}
+    named: list[str] = []
+    for node in walk(root):
+        text = _spell(node, [texts[arg] for arg in node.args], scalars)
+        if uses[node] > 1 and len(text) > _LONG:
+            named.append(f"t{len(named)} = {text}")
+            text = f"t{len(named) - 1}"
+        texts[node] = text
+    return "; ".join([*named, texts[root]])
+
+
+def _spell(node: Node, args: list[str], scalars: Sequence[object] | None) -> str:
+    def operand(position: int) -> str:
+        arg = node.args[position]
+        return f"({args[position]})" if arg.op in _INFIX and " " in args[position] else args[position]
+
+    match node.op:
+        case Op.CONST:
+            return f"{node.attr:.6g}" if node.type is Type.FLOAT else str(node.attr)
+        case Op.SCALAR:
+            return f"scalar{node.attr.slot}" if scalars is None else str(scalars[node.attr.slot])
+        case Op.SIZE:
+            return f"array{node.attr[0]}.shape[{node.attr[1]}]"
+        case Op.LOAD | Op.READ:
+            return f"array{node.attr.slot}" + (f"[{', '.join(args)}]" if args else "")
+        case Op.CLIP | Op.FIT:
+            return args[0]
+        case Op.Q_INDEX | Op.KV_INDEX:
+            return f"index({node.op.value}_idx)"
+        case Op.LOW | Op.HIGH:
+            return f"{node.op.value}({show(node.attr, scalars)})"
+        case Op.CAST:
+            return f"{node.type.value}({args[0]})"
+        case Op.NEG | Op.NOT:
+            return ("-" if node.op is Op.NEG else "~") + operand(0)
+    if node.op in _INFIX:
+        return f"{operand(0)} {_INFIX[node.op]} {operand(1)}"
+    return f"{node.op.value}({', '.join(args)})" if args else node.op.value

@@ -1,0 +1,5 @@
+"""torch tensors."""
+
+from attnloom.frontends.torch.frontend import TorchFrontend
+
+FRONTEND = TorchFrontend()

@@ -1,0 +1,308 @@
+"""Stock masks, and `Mask`, which combines them. A mask is True where a query sees a key.
+
+Arrays with one entry per token are `[token]` or `[batch, token]`, and a batch axis of size 1 is shared.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+
+from attnloom.arrays import AnyArray, library_of
+from attnloom.expr.nodes import Op, Type
+from attnloom.expr.stock import PAIR_SHAPES, Stock, apply_to_arrays, array_argument, entry, fit, number_argument, offset
+from attnloom.expr.tracing import Function, Role, Traceable, index, trace
+from attnloom.expr.values import recorder_of
+from attnloom.expr.variant import Traced, join
+
+__all__ = [
+    "Mask",
+    "band",
+    "blocks",
+    "causal",
+    "chunked",
+    "dense",
+    "documents",
+    "neighborhood",
+    "padding",
+    "prefix_lm",
+    "sliding_window",
+    "tree",
+]
+
+
+class Mask(Traceable):
+    """A function `(b, h, q_idx, kv_idx) -> bool` that can be combined with `&`, `|` and `~`."""
+
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Function) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"Mask takes a function {Role.MASK.signature}, but was given a {type(function).__name__}. "
+                "For a boolean array, use masks.dense(array)."
+            )
+        self._function: Function = function._function if isinstance(function, Mask) else function
+
+    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return self._function(b, h, q_idx, kv_idx)
+
+    def _trace(self, role: Role, device: Any) -> Traced:
+        if role is not Role.MASK:
+            raise TypeError(f"{self!r} is a mask, but was passed as `score`. Pass it as `mask`.")
+        return trace(self._function, role, device)
+
+    def __and__(self, other: Function) -> Mask:
+        return Mask(Combination(Op.AND, (self, Mask(other))))
+
+    def __rand__(self, other: Function) -> Mask:
+        return Mask(other) & self
+
+    def __or__(self, other: Function) -> Mask:
+        return Mask(Combination(Op.OR, (self, Mask(other))))
+
+    def __ror__(self, other: Function) -> Mask:
+        return Mask(other) | self
+
+    def __invert__(self) -> Mask:
+        return Mask(Combination(Op.NOT, (self,)))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A mask has no truth value. Combine masks with `&`, `|` and `~`, not `and`, `or` and `not`.")
+
+    def __repr__(self) -> str:
+        return getattr(self._function, "__name__", None) or repr(self._function)
+
+    def frozen(self) -> Mask:
+        """This mask with copies of the arrays and numbers that it reads now, so that its schedule can be reused."""
+        traced = trace(self, Role.MASK)
+        copies = tuple(library_of(array).copy(library_of(array).detach(array)) for array in traced.arrays)
+        return Mask(Frozen(traced._replace(arrays=copies), repr(self)))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Combination(Traceable):
+    op: Op
+    parts: tuple[Mask, ...]
+
+    def __call__(self, *args: Any) -> Any:
+        first, last = self.parts[0](*args), True if self.op is Op.NOT else self.parts[1](*args)
+        return first & last if self.op is Op.AND else first | last if self.op is Op.OR else first ^ last
+
+    def _trace(self, role: Role, device: Any) -> Traced:
+        first = trace(self.parts[0], role, device)
+        if self.op is Op.NOT:
+            return first._replace(root=~first.root)
+        return join(self.op, first, trace(self.parts[1], role, device))
+
+    def __repr__(self) -> str:
+        if self.op is Op.NOT:
+            return f"~{self.parts[0]!r}"
+        return f"({self.parts[0]!r} {'&' if self.op is Op.AND else '|'} {self.parts[1]!r})"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Frozen(Traceable):
+    traced: Traced
+    name: str
+    memo: dict[Any, Any] = field(default_factory=dict)  # the back ends' schedules
+
+    def __call__(self, *args: Any) -> Any:
+        if recorder := recorder_of(args):
+            return recorder.replay(self.traced, dict(zip(Role.MASK.value, args, strict=True)))
+        return apply_to_arrays(self.traced, Role.MASK, args)
+
+    def _trace(self, role: Role, device: Any) -> Traced:
+        return self.traced
+
+    def __repr__(self) -> str:
+        return f"{self.name}.frozen()"
+
+
+def _stock(rule: Function, *parameters: Any, derives: bool = False) -> Mask:
+    return Mask(Stock(Role.MASK, rule, *parameters, derives=derives))
+
+
+def _per_token(name: str, value: Any) -> AnyArray:
+    return array_argument(name, value, Type.INT, {1: "[token]", 2: "[batch, token]"})
+
+
+def _per_entry(name: str, value: Any) -> Any:
+    if isinstance(value, int):
+        return number_argument(name, value)
+    return array_argument(name, value, Type.INT, {0: "[]", 1: "[batch]"})
+
+
+def _both_sides(name: str, of_q: AnyArray, of_kv: AnyArray | None, b: Any, q_idx: Any, kv_idx: Any) -> tuple[Any, Any]:
+    """A query's and a key's entry: by index from an array each, or by position from one that they share."""
+    if of_kv is None:
+        return entry(f"q_{name}", of_q, [b], q_idx), entry(f"q_{name}", of_q, [b], kv_idx)
+    sides = (f"q_{name}", of_q, q_idx), (f"kv_{name}", of_kv, kv_idx)
+    q_entry, kv_entry = (entry(label, array, [b], fit(label, index(token))) for label, array, token in sides)
+    return q_entry, kv_entry
+
+
+def causal(q_positions: AnyArray | None = None, kv_positions: AnyArray | None = None) -> Mask:
+    """Each query sees the keys up to and including its own position.
+
+    With arrays, a key is visible where its entry is at most the query's. Positions that restart need `documents` too.
+    """
+    if q_positions is None:
+        if kv_positions is not None:
+            raise ValueError("causal was given kv_positions alone. Pass q_positions too.")
+        return _CAUSAL
+    of_keys = None if kv_positions is None else _per_token("kv_positions", kv_positions)
+    return _stock(_causal, _per_token("q_positions", q_positions), of_keys)
+
+
+def _causal(q_positions: Any, kv_positions: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    if q_positions is not None:
+        q_idx, kv_idx = _both_sides("positions", q_positions, kv_positions, b, q_idx, kv_idx)
+    return kv_idx <= q_idx
+
+
+_CAUSAL = _stock(_causal, None, None)
+
+
+def sliding_window(size: int | AnyArray) -> Mask:
+    """Each query sees the latest `size` keys, counting its own position."""
+    return _stock(_sliding_window, number_argument("size", size, above=0))
+
+
+def _sliding_window(size: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return (kv_idx <= q_idx) & (q_idx - kv_idx < size)
+
+
+def band(left: int | AnyArray | None, right: int | AnyArray | None) -> Mask:
+    """Each query sees `left` keys before its position, its own, and `right` after. `None` leaves a side open."""
+    reaches = (None if x is None else number_argument(name, x) for name, x in (("left", left), ("right", right)))
+    return _stock(_band, *reaches)
+
+
+def _band(left: Any, right: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return (left is None or q_idx - kv_idx <= left) & (right is None or kv_idx - q_idx <= right)
+
+
+def documents(q_ids: AnyArray, kv_ids: AnyArray | None = None) -> Mask:
+    """Tokens see those with the same id. A negative id is padding, which sees nothing. Ids may come in any order.
+
+    A single array is read by position on both sides, so it also serves a call that has offsets.
+    """
+    return _stock(_documents, _per_token("q_ids", q_ids), None if kv_ids is None else _per_token("kv_ids", kv_ids))
+
+
+def _documents(q_ids: Any, kv_ids: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    q_id, kv_id = _both_sides("ids", q_ids, kv_ids, b, q_idx, kv_idx)
+    # Padding gets one id among queries and another among keys, which leaves one comparison for each pair.
+    return np.where(q_id < 0, -2, q_id) == np.maximum(kv_id, -1)
+
+
+def padding(kv_lengths: AnyArray, q_lengths: AnyArray | None = None) -> Mask:
+    """Hides the keys, and optionally the queries, whose index is not below their batch entry's length."""
+    of_queries = None if q_lengths is None else _per_entry("q_lengths", q_lengths)
+    return _stock(_padding, _per_entry("kv_lengths", kv_lengths), of_queries)
+
+
+def _padding(kv_lengths: Any, q_lengths: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    is_real_query = q_lengths is None or index(q_idx) < entry("q_lengths", q_lengths, [b])
+    return (index(kv_idx) < entry("kv_lengths", kv_lengths, [b])) & is_real_query
+
+
+def prefix_lm(prefix_lengths: int | AnyArray) -> Mask:
+    """Causal, except that every query sees the whole of its batch entry's prefix."""
+    return _stock(_prefix_lm, _per_entry("prefix_lengths", prefix_lengths))
+
+
+def _prefix_lm(prefix_lengths: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return (kv_idx <= q_idx) | (kv_idx < entry("prefix_lengths", prefix_lengths, [b]))
+
+
+def chunked(size: int | AnyArray) -> Mask:
+    """Tokens see those in the same run of `size` positions. It is not causal by itself."""
+    return _stock(_chunked, number_argument("size", size, above=0))
+
+
+def _chunked(size: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return q_idx // size == kv_idx // size
+
+
+def _sizes(name: str, value: int | Sequence[int], count: int) -> tuple[int, ...]:
+    sizes = value if isinstance(value, Sequence) else (value,) * count
+    return tuple(number_argument(name, size, above=0) for size in sizes)
+
+
+def neighborhood(shape: int | Sequence[int], kernel: int | Sequence[int]) -> Mask:
+    """On a row-major grid of 1 to 3 axes, each token sees the `kernel` around it, shifted inward at the borders."""
+    shape = _sizes("shape", shape, 1)
+    kernel = _sizes("kernel", kernel, len(shape))
+    if not 1 <= len(shape) == len(kernel) <= 3:
+        raise ValueError(f"shape {shape} and kernel {kernel} must both have 1, 2 or 3 axes.")
+    if any(width > extent for width, extent in zip(kernel, shape, strict=True)):
+        raise ValueError(f"kernel {kernel} is larger than the grid {shape}. Shrink it to fit.")
+    return _stock(_neighborhood, shape, kernel)
+
+
+def _neighborhood(shape: Any, kernel: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    visible = True
+    for axis, (extent, width) in enumerate(zip(shape, kernel, strict=True)):
+        query, key = (x // math.prod(shape[axis + 1 :]) if axis + 1 < len(shape) else x for x in (q_idx, kv_idx))
+        if axis:
+            query, key = query % extent, key % extent
+        first = np.clip(query - width // 2, 0, extent - width)
+        visible = visible & (first <= key) & (key < first + width)
+    return visible
+
+
+def tree(parents: AnyArray) -> Mask:
+    """The queries are the nodes of a tree: each sees itself, its ancestors and every key before the first node.
+
+    `parents` is `[node]` or `[batch, node]`, with -1 for a root. The first node's position is the query offset.
+    """
+    return _stock(_tree, array_argument("parents", parents, Type.INT, {1: "[node]", 2: "[batch, node]"}), derives=True)
+
+
+def _ancestry(parents: AnyArray) -> AnyArray:
+    """`[..., node, other]`: whether the other is the node itself or above it. Each squaring doubles the reach."""
+    library, count = library_of(parents), parents.shape[-1]
+    nodes = library.arange(0, count, parents)
+    reach = (parents[..., None] == nodes) | (nodes[:, None] == nodes)
+    for _ in range(max(count - 2, 0).bit_length()):
+        steps = library.cast(reach, "float32")
+        reach = steps @ steps > 0
+    return reach
+
+
+def _tree(parents: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    node = kv_idx - offset(q_idx)
+    is_above = entry("parents", _ancestry(parents), [b], fit("parents", index(q_idx)), node)
+    return (node < 0) | (node < parents.shape[-1]) & is_above
+
+
+def blocks(visible: AnyArray, block_size: int | tuple[int, int]) -> Mask:
+    """Whole blocks of tokens see each other where `visible[..., q_block, kv_block]` is True.
+
+    `visible` may have batch and head axes. `block_size` is an int or a pair, and the last block may be short.
+    """
+    sizes = _sizes("block_size", block_size, 2)
+    if len(sizes) != 2:
+        raise ValueError(f"block_size must be an int or a pair (queries, keys), but is {block_size}.")
+    shapes = {2: "[q_block, kv_block]", 3: "[head, q_block, kv_block]", 4: "[batch, head, q_block, kv_block]"}
+    return _stock(_blocks, array_argument("visible", visible, Type.BOOL, shapes), sizes)
+
+
+def _blocks(visible: Any, sizes: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    inner = (fit("visible", index(token) // size) for token, size in zip((q_idx, kv_idx), sizes, strict=True))
+    return entry("visible", visible, [b, h], *inner)
+
+
+def dense(visible: AnyArray) -> Mask:
+    """Visible where a boolean array, broadcast to `[batch, head, query, key]`, is True. Its empty tiles are skipped."""
+    return _stock(_dense, array_argument("visible", visible, Type.BOOL, PAIR_SHAPES))
+
+
+def _dense(visible: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return entry("visible", visible, [b, h, index(q_idx), index(kv_idx)])

@@ -1,0 +1,67 @@
+"""The ways to run a case: a framework, a back end and a device. Arrays come and go as torch tensors on the CPU."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import attnloom
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+
+
+def differentiate(function, arrays, cotangents):
+    """{"out", "lse", "d_NAME" for each float array} of `function(namespace of arrays) -> (out, lse)`.
+
+    `cotangents` has an entry for "out", for "lse" or for both.
+    """
+    arrays = {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in arrays.items()}
+    results = dict(zip(("out", "lse"), function(SimpleNamespace(**arrays)), strict=True))
+    leaves = {name: x for name, x in arrays.items() if x.requires_grad}
+    seeds = [x.to(results[name]) for name, x in cotangents.items()]
+    found = torch.autograd.grad(
+        [results[name] for name in cotangents], list(leaves.values()), seeds, materialize_grads=True
+    )
+    results |= {f"d_{name}": x for name, x in zip(leaves, found, strict=True)}
+    return {name: x.detach().cpu() for name, x in results.items()}
+
+
+@dataclass(frozen=True)
+class TorchTarget:
+    backend: str
+    device: str = "cpu"
+
+    def session(self):
+        """Without a GPU, Triton's kernels run in its interpreter."""
+        is_interpreted = self.backend == "triton" and self.device == "cpu"
+        return mock.patch.dict(os.environ, TRITON_INTERPRET="1") if is_interpreted else contextlib.nullcontext()
+
+    def run(self, options, arrays, cotangents):
+        """`options(namespace of arrays, xp)` gives the call's keyword arguments. `arrays` includes q, k and v."""
+
+        def function(a):
+            return attnloom.attention(a.q, a.k, a.v, **options(a, torch), return_lse=True, backend=self.backend)
+
+        return differentiate(function, {name: x.to(self.device) for name, x in arrays.items()}, cotangents)
+
+    def must_accept(self, dtype, dim, v_dim):
+        """Whether refusing an ordinary variant of this dtype and size is a failure."""
+        if self.backend == "hopper":
+            return dtype.itemsize == 2 and dim == v_dim and dim in (64, 128)
+        return dtype != torch.float64 or self.backend == "portable"
+
+
+_needs_hopper = [pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="needs an H100 or H200")]
+
+TORCH_TARGETS = [
+    pytest.param(TorchTarget("portable", "cuda" if HAS_GPU else "cpu"), id="portable"),
+    pytest.param(TorchTarget("cpu"), id="cpu"),
+    pytest.param(TorchTarget("triton", "cuda" if HAS_GPU else "cpu"), id="triton"),
+    pytest.param(TorchTarget("hopper", "cuda"), id="hopper", marks=_needs_hopper),
+]
+TARGETS = [*TORCH_TARGETS]
