@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton  # noqa: F401  (if first imported under TRITON_INTERPRET, it could compile nothing for other tests)
 
 import attnloom
 

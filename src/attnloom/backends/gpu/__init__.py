@@ -1,0 +1,1 @@
+"""What the GPU back ends share: compiling and launching kernels, code for variants, and the schedule."""

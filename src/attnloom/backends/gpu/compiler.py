@@ -1,0 +1,124 @@
+"""Compiles kernels for a named chip, with neither a GPU nor a framework. Triton keeps the results on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from attnloom.backends.gpu.arguments import Leaf, divisibility, like, type_name
+from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.protocol import KernelError
+
+
+class TooLargeError(KernelError):
+    """A kernel needs more shared memory than the chip has. Smaller tiles may fit."""
+
+
+class Signature(NamedTuple):
+    """Everything that shapes a kernel's code, and nothing else."""
+
+    function: Any
+    types: tuple[Any, ...]  # by parameter, nested as the arguments are
+    constants: tuple[tuple[int, Any], ...]
+    multiples: tuple[tuple[tuple[int, ...], int], ...]  # the path to an argument, and a number that divides it
+    options: tuple[tuple[str, Any], ...]
+
+
+def is_constant(function: Any) -> list[bool]:
+    """For each parameter of a jit function, whether it is known at compile time."""
+    return [parameter.is_constexpr for parameter in function.params]
+
+
+def bind(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tuple[Signature, list[Leaf]]:
+    """The signature of a call, and its run-time arguments in the order of the machine code's parameters."""
+    leaves: list[Leaf] = []
+    multiples = []
+
+    def visit(value: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(value, tuple):
+            return like(value, [visit(item, (*path, index)) for index, item in enumerate(value)])
+        leaves.append(value)
+        if (multiple := divisibility(value)) > 1:
+            multiples.append((path, multiple))
+        return type_name(value)
+
+    marked = list(enumerate(zip(args, is_constant(function), strict=True)))
+    types = tuple("constexpr" if constant else visit(arg, (index,)) for index, (arg, constant) in marked)
+    constants = tuple((index, arg) for index, (arg, constant) in marked if constant)
+    # Triton's default for fusing a multiply with an add differs between releases, and our integers may wrap.
+    settings = tuple(sorted({"enable_fp_fusion": True, "sanitize_overflow": False, **options}.items()))
+    return Signature(function, types, constants, tuple(multiples), settings), leaves
+
+
+_Key = tuple[Signature, str]
+_kernels: dict[_Key, Any] = {}  # a compiled kernel, or the message of its failure
+_locks: dict[_Key, threading.Lock] = {}
+
+
+def compilations() -> int:
+    """How many kernels this process has compiled, read from Triton's disk cache, or met in the interpreter."""
+    return len(_kernels)
+
+
+def compile_all(signatures: Sequence[Signature], chip: Chip) -> list[Any]:
+    """Triton's compiled kernels. Those that are missing compile side by side."""
+    missing = list(dict.fromkeys(signature for signature in signatures if (signature, chip.name) not in _kernels))
+    if len(missing) > 1 and chip.kind != "interpreter":
+        # No thread starts while Python exits; the loop below then does the work.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(missing)) as pool:
+            list(pool.map(lambda signature: _ensure(signature, chip), missing))
+    kernels = [_ensure(signature, chip) for signature in signatures]
+    for kernel in kernels:
+        if isinstance(kernel, str):
+            raise KernelError(kernel)
+        if kernel is not None and kernel.metadata.shared > chip.shared_memory:
+            raise TooLargeError(
+                f"the kernel {kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
+                f"and {chip.name} has {chip.shared_memory}"
+            )
+    return kernels
+
+
+def _ensure(signature: Signature, chip: Chip) -> Any:
+    key = signature, chip.name
+    with _locks.setdefault(key, threading.Lock()):
+        if key not in _kernels:
+            try:
+                _kernels[key] = None if chip.kind == "interpreter" else _compile(signature, chip)
+            except MemoryError:
+                raise
+            except Exception as error:
+                _kernels[key] = (
+                    f"Triton cannot compile {signature.function.__name__} for {chip.name}: {_explain(error)}"
+                )
+        return _kernels[key]
+
+
+def _explain(error: BaseException) -> str:
+    """Triton wraps an error once for each jit function on the way to it; the innermost says what went wrong."""
+    message = f"{type(error).__name__}: {error}"
+    if error.__cause__ is None:
+        return message
+    inner = _explain(error.__cause__)
+    return inner if isinstance(error.__cause__, triton.CompilationError) else f"{message}\n{inner}"
+
+
+def _compile(signature: Signature, chip: Chip) -> Any:
+    function = signature.function
+    source_class = ASTSource
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source_class
+    source = source_class(
+        function,
+        dict(zip(function.arg_names, signature.types, strict=True)),
+        {(index,): value for index, value in signature.constants},
+        {path: [["tt.divisibility", multiple]] for path, multiple in signature.multiples},
+    )
+    return triton.compile(source, GPUTarget(chip.kind, chip.arch, chip.warp_size), dict(signature.options))

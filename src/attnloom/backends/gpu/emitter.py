@@ -1,0 +1,225 @@
+"""Turns expressions into the source of small jit functions, which kernels take as one compile-time argument.
+
+The source holds names of our own making, operations and numbers. No text of a user's reaches it.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
+from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side, walk
+from attnloom.problem import Spec
+
+_HEADER = """\
+import triton.language as tl
+
+from attnloom.backends.gpu.operations import add_gradient, approximate_tanh, floor_divide, jit, modulo, tanh
+"""
+
+_FORMS = {
+    Op.ADD: "{} + {}",
+    Op.SUB: "{} - {}",
+    Op.MUL: "{} * {}",
+    Op.NEG: "-{}",
+    Op.ABS: "tl.abs({})",
+    Op.MIN: "tl.minimum({}, {})",
+    Op.MAX: "tl.maximum({}, {})",
+    Op.CLIP: "tl.maximum(tl.minimum({}, {} - 1), 0)",
+    Op.WHERE: "tl.where({}, {}, {})",
+    Op.LT: "{} < {}",
+    Op.LE: "{} <= {}",
+    Op.EQ: "{} == {}",
+    Op.AND: "{} & {}",
+    Op.OR: "{} | {}",
+    Op.XOR: "{} ^ {}",
+    Op.NOT: "~{}",
+    Op.FLOORDIV: "floor_divide({}, {})",
+    Op.MOD: "modulo({}, {})",
+    Op.SHL: "{} << {}",
+    Op.SHR: "{} >> {}",
+    Op.DIV: "tl.div_rn({}, {})",
+    Op.EXP2: "tl.exp2({})",
+    Op.LOG2: "tl.log2({})",
+    Op.SQRT: "tl.sqrt_rn({})",
+    Op.TANH: "tanh({})",
+    Op.ERF: "tl.erf({})",
+    Op.SIN: "tl.sin({})",
+    Op.COS: "tl.cos({})",
+    Op.FLOOR: "tl.floor({})",
+}
+_FLOAT_FORMS = {
+    Op.MIN: "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    Op.MAX: "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+}
+
+
+class Operand(NamedTuple):
+    """One entry of the flat tuple in which generated code finds its numbers and arrays."""
+
+    kind: str  # "scalar", "address", "size" or "stride"
+    slot: int
+    detail: Any = None  # a scalar's type, or an axis
+
+
+class Captured(NamedTuple):
+    pointer: Pointer
+    spec: Spec
+
+
+def dtype_of(node: Node) -> str:
+    return f"tl.int{node.bits}" if node.type is Type.INT else "tl.int1" if node.type is Type.BOOL else "tl.float32"
+
+
+def strides_of(spec: Spec) -> tuple[Integer, ...]:
+    """As narrow as the array's extent allows. Their width sets that of the offsets computed from them."""
+    extent = sum((size - 1) * abs(stride) for size, stride in zip(spec.shape, spec.strides, strict=True))
+    bits = 32 if extent < 2**31 else 64
+    return tuple(Integer(stride * (size > 1), bits) for size, stride in zip(spec.shape, spec.strides, strict=True))
+
+
+class Module:
+    """Generated functions, which share one tuple of operands."""
+
+    def __init__(self, approximates_tanh: bool = False) -> None:
+        self.approximates_tanh = approximates_tanh
+        self.operands = {Operand("scalar", -1, "tl.float32"): 0}  # the scale, so that the tuple is never empty
+        self.functions: list[Function] = []
+
+    def function(self, name: str, parameters: str, known: Mapping[Node, str]) -> Function:
+        self.functions.append(Function(self, name, parameters, known))
+        return self.functions[-1]
+
+    def operand(self, kind: str, slot: int, detail: Any = None) -> str:
+        return f"operands[{self.operands.setdefault(Operand(kind, slot, detail), len(self.operands))}]"
+
+
+class Function:
+    """One function's body. `known` gives the code of the nodes that its parameters already hold."""
+
+    def __init__(self, module: Module, name: str, parameters: str, known: Mapping[Node, str]) -> None:
+        self.name, self._parameters, self._module = name, parameters, module
+        self._names = dict(known)
+        self._lines: list[str] = []
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def returns(self, *values: str) -> None:
+        self.line(f"return ({', '.join(values)},)")
+
+    def know(self, known: Mapping[Node, str]) -> None:
+        """Start afresh from other leaves."""
+        self._names = dict(known)
+
+    def value(self, root: Node) -> str:
+        """Code for a node's value, after the lines that compute it."""
+        wanted, order = {root}, list(walk(root))
+        for node in reversed(order):
+            if node in wanted and node not in self._names:
+                wanted.update(node.args)
+        for node in order:
+            if node in wanted and node not in self._names:
+                code = self._code(node)
+                self._names[node] = self.assign(code) if node.args else code
+        return self._names[root]
+
+    def assign(self, code: str) -> str:
+        name = f"v{len(self._lines)}"
+        self.line(f"{name} = {code}")
+        return name
+
+    def offset(self, indices: Sequence[Node], strides: Sequence[str]) -> str:
+        """Terms that vary least come first, so that their sums leave the inner loop."""
+        terms = sorted(zip(indices, strides, strict=True), key=lambda term: side(term[0]).value)
+        return " + ".join(f"{self.value(index)} * {stride}" for index, stride in terms) or "tl.cast(0, tl.int32)"
+
+    def address(self, slot: int, indices: Sequence[Node]) -> str:
+        strides = [self._module.operand("stride", slot, axis) for axis in range(len(indices))]
+        return f"{self._module.operand('address', slot)} + ({self.offset(indices, strides)})"
+
+    def source(self) -> str:
+        body = "".join(f"    {line}\n" for line in self._lines or ["pass"])
+        return f"@jit\ndef {self.name}({self._parameters}):\n{body}"
+
+    def _code(self, node: Node) -> str:
+        match node.op:
+            case Op.CONST:
+                is_literal = node.type is not Type.FLOAT or math.isfinite(node.attr)
+                return f"tl.cast({node.attr if is_literal else f'float({str(node.attr)!r})'}, {dtype_of(node)})"
+            case Op.SCALAR:
+                operand = self._module.operand("scalar", node.attr.slot, dtype_of(node))
+                return f"({operand} != 0)" if node.type is Type.BOOL else operand
+            case Op.SIZE:
+                return self._module.operand("size", *node.attr)
+            case Op.LOAD:
+                loaded = f"tl.load({self.address(node.attr.slot, node.args)})"
+                return f"({loaded} != 0)" if node.type is Type.BOOL else f"{loaded}.to({dtype_of(node)})"
+            case Op.CAST:
+                return f"{self._names[node.args[0]]}.to({dtype_of(node)})"
+        bits = node.working_bits
+        args = [
+            self._names[arg] + (f".to(tl.int{bits})" if arg.type is Type.INT and arg.bits != bits else "")
+            for arg in node.args
+        ]
+        code = self._scrambled(args[0]) if node.op is Op.SCRAMBLE else self._form(node).format(*args)
+        return f"({code}).to({dtype_of(node)})" if node.type is Type.INT and node.bits != bits else code
+
+    def _form(self, node: Node) -> str:
+        # What varies with the score is inexact anyway. A mask's floats are not, and decide which keys are seen.
+        if Axes.SCORE in node.axes:
+            if node.op is Op.DIV:
+                return "{} / {}"
+            if node.op is Op.TANH and self._module.approximates_tanh:
+                return "approximate_tanh({})"
+        return _FLOAT_FORMS.get(node.op, _FORMS[node.op]) if node.type is Type.FLOAT else _FORMS[node.op]
+
+    def _scrambled(self, value: str) -> str:
+        state = self.assign(f"{value}.to(tl.uint32, bitcast=True)")
+        for shift, factor in SCRAMBLE_STEPS:
+            state = self.assign(f"({state} ^ ({state} >> {shift})) * {factor}")
+        return f"{state}.to(tl.int32, bitcast=True)"
+
+
+class Code:
+    """A loaded module. Its jit functions are attributes, and it is one `constexpr` argument to a kernel."""
+
+    def __init__(self, module: Module) -> None:
+        self.source = "\n\n".join([_HEADER, *(function.source() for function in module.functions)])
+        self._layout = tuple(module.operands)
+        self._name = f"generated_{hashlib.sha256(self.source.encode()).hexdigest()[:20]}"
+        # Triton reads a function's source back through `inspect`.
+        path = f"<attnloom {self._name}>"
+        linecache.cache[path] = len(self.source), None, self.source.splitlines(keepends=True), path
+        namespace: dict[str, Any] = {"__name__": self._name}
+        exec(compile(self.source, path, "exec"), namespace)
+        self._functions = {function.name: namespace[function.name] for function in module.functions}
+        vars(self).update(self._functions)
+
+    def __repr__(self) -> str:
+        return self._name
+
+    @functools.cached_property
+    def cache_key(self) -> str:
+        """Triton's disk cache is keyed on this. It covers the operations that the functions call, and the flags."""
+        flags = sorted((name, value) for name, value in vars(self).items() if isinstance(value, int))
+        return "".join(function.cache_key for function in self._functions.values()) + str(flags)
+
+    def pack(self, scale: float, scalars: Sequence[int | float], arrays: Sequence[Captured]) -> tuple[Leaf, ...]:
+        """The tuple that the functions call `operands`."""
+        numbers = (*scalars, scale)
+
+        def value(kind: str, slot: int, detail: Any) -> Leaf:
+            if kind == "scalar":
+                if detail == "tl.float32":
+                    return float(numbers[slot])
+                return Integer(int(numbers[slot]), 64 if detail == "tl.int64" else 32)
+            pointer, spec = arrays[slot]
+            return pointer if kind == "address" else spec.shape[detail] if kind == "size" else strides_of(spec)[detail]
+
+        return tuple(value(*operand) for operand in self._layout)

@@ -1,0 +1,63 @@
+"""The gradients of captured arrays, which every tile adds to.
+
+Floats added in any order give different bits on each run, and integers do not. So a deterministic backward pass first
+measures the largest total of a tile (`scatter` with `MEASURE`, in an earlier kernel), and then adds in fixed point.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attnloom.backends.gpu.arguments import Integer, Pointer
+from attnloom.backends.gpu.emitter import strides_of
+from attnloom.backends.gpu.operations import fixed_point_shift, jit, power_of_two
+from attnloom.backends.gpu.program import Program
+from attnloom.expr.derivative import read_slopes
+from attnloom.problem import Problem, Spec
+
+_BLOCK = 1024
+
+
+class Target(NamedTuple):
+    sums: Pointer  # the gradient itself, or int64 sums in fixed point
+    peak: Pointer  # in fixed point, the bits of the largest total of magnitudes on a tile
+    count_bits: int  # enough to count the totals that were measured
+    strides: tuple[Integer, ...]
+
+
+class CaptureGradients:
+    """Declares a program's next outputs, one for each slot. `measured_tiles` is at least the calls with `MEASURE`."""
+
+    def __init__(self, program: Program, problem: Problem, slots: tuple[int, ...], measured_tiles: int) -> None:
+        self._program = program
+        self._conversions: list[tuple[Target, Pointer, int]] = []
+        count_bits = (measured_tiles * len(read_slopes(problem.variant.score, slots))).bit_length()
+        targets = []
+        for slot in slots:
+            shape = problem.captures[slot].shape
+            size, strides = math.prod(shape), strides_of(Spec.contiguous(shape, "float32")) or (Integer(0, 32),)
+            gradient = program.output(shape, "float32")
+            if problem.deterministic:
+                sums, peak = program.scratch(size, "int64", zeroed=True), program.scratch(1, "int32", zeroed=True)
+                targets.append(Target(sums, peak, count_bits, strides))
+                self._conversions.append((targets[-1], gradient, size))
+            else:
+                program.clear(gradient, 4 * size)
+                targets.append(Target(gradient, gradient, count_bits, strides))
+        self.targets: tuple[Target | int, ...] = tuple(targets) or (0,)  # Triton takes no empty tuple
+
+    def finish(self) -> None:
+        """Call this after the kernels that scatter."""
+        for target, gradient, size in self._conversions:
+            arguments = target.sums, target.peak, target.count_bits, gradient, Integer(size), _BLOCK
+            self._program.call(_to_float, (-(-size // _BLOCK),), *arguments)
+
+
+@jit
+def _to_float(sums, peak, count_bits, gradient, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    largest = tl.load(peak)
+    values = tl.load(sums + at, at < size).to(tl.float32) * power_of_two(-fixed_point_shift(largest, count_bits))
+    is_finite = largest < 0x7F800000
+    tl.store(gradient + at, tl.where(is_finite, values, float("nan")), at < size)

@@ -1,0 +1,194 @@
+"""The kernels that class tiles, and the layout of their result.
+
+Each tile of the side that stays in place has a row of int32s, which lists the other side's tiles as runs. The row
+starts with the counts below. From `RUNS` on come `capacity` pairs (start, stop) for partial runs, and then
+as many for full runs.
+"""
+
+import triton
+import triton.language as tl
+
+from attnloom.backends.gpu.operations import jit
+from attnloom.schedule.plan import TileClass
+
+PARTIAL_TILES = tl.constexpr(0)
+ALL_TILES = tl.constexpr(1)
+PARTIAL_RUNS = tl.constexpr(2)
+FULL_RUNS = tl.constexpr(3)
+ORDER = tl.constexpr(4)  # in row i of an ordered schedule, the tile with the i-th most work
+RUNS = tl.constexpr(8)
+
+ORDER_WINDOW = tl.constexpr(1024)  # tiles are sorted among this many neighbours, which keeps the work linear
+ORDER_BLOCK = tl.constexpr(8)
+
+_EMPTY, _PARTIAL, _FULL = (tl.constexpr(int(kind)) for kind in TileClass)
+_NONE = tl.constexpr(2**31 - 1)
+_CHUNK = tl.constexpr(128)
+_SCAN_ROWS = tl.constexpr(64)
+
+
+@jit
+def schedule_row(schedule, b, h, tile):
+    return schedule.rows + (b * schedule.batch_stride + h * schedule.head_stride + tile * schedule.row_length)
+
+
+@triton.constexpr_function
+def _whole_block(size):
+    return 1 << (size - 1).bit_length()
+
+
+@jit
+def _locate(tiles, head_copies):
+    copy = tl.program_id(0) // tiles
+    return copy // head_copies, copy % head_copies, tl.program_id(0) % tiles
+
+
+@jit
+def _ends(tile, length, TILE: tl.constexpr):
+    return tile * TILE, tl.minimum(tile * TILE + TILE, length) - 1
+
+
+@jit
+def _tokens(first, last, TILE: tl.constexpr):
+    """Past the tile's end the last token repeats, which changes no extreme."""
+    return tl.minimum(first + tl.arange(0, _whole_block(TILE)), last)
+
+
+@jit
+def _summary(operands, b, h, tile, length, PLAN: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr):
+    first, last = _ends(tile, length, TILE)
+    if OF_KEYS:
+        summary = PLAN.summarise_keys(operands, b, h, first, last, _tokens(first, last, TILE))
+    else:
+        summary = PLAN.summarise_queries(operands, b, h, first, last, _tokens(first, last, TILE))
+    return summary
+
+
+@jit
+def survey(
+    operands, summaries, length, head_copies,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr, COUNT: tl.constexpr,
+):  # fmt: skip
+    """Store `COUNT` summaries of each tile, as `[copy, summary, tile]`. A pass over the keys also fills the spans."""
+    tiles = tl.cdiv(length, TILE)
+    b, h, tile = _locate(tiles, head_copies)
+    summary = _summary(operands, b, h, tile, length, PLAN, TILE, OF_KEYS)
+    if OF_KEYS:
+        PLAN.mark_spans(operands, b, h, _tokens(summary[0], summary[1], TILE), length)
+    for i in tl.static_range(COUNT):
+        tl.store(summaries + ((b * head_copies + h).to(tl.int64) * COUNT + i) * tiles + tile, summary[2 + i])
+
+
+@jit
+def classify(
+    operands, schedule, summaries, length, other_length, head_copies,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, COUNT: tl.constexpr,
+    SCANS: tl.constexpr,
+):  # fmt: skip
+    """Write one row. `summaries` holds `COUNT` for each tile of the other side."""
+    b, h, tile = _locate(tl.cdiv(length, TILE), head_copies)
+    own = _summary(operands, b, h, tile, length, PLAN, TILE, BY_KEYS)
+    others = tl.cdiv(other_length, OTHER_TILE)
+    summaries += (b * head_copies + h).to(tl.int64) * COUNT * others
+    row = schedule_row(schedule, b, h, tile)
+    kind, start = _EMPTY, 0  # the run in progress
+    partial_runs, full_runs, partial_tiles, full_tiles = 0, 0, 0, 0
+    surplus_start, surplus_stop = others, 0
+    for base in range(0, others + 1, _CHUNK):  # an empty tile past the end closes the last run
+        place = base + tl.arange(0, _CHUNK)
+        other = tl.minimum(place, others - 1)
+        theirs = _ends(other, other_length, OTHER_TILE)
+        for i in tl.static_range(COUNT):
+            theirs += (tl.load(summaries + i * others + other),)
+        queries, keys = _in_order(own, theirs, BY_KEYS)
+        sometimes, always = PLAN.bounds(operands, b, h, queries, keys)
+        classes = tl.where((place < others) & sometimes, tl.where(always, _FULL, _PARTIAL), _EMPTY)
+        if SCANS:
+            classes = _refine(
+                operands, b, h, classes, place, own, theirs, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS
+            )
+        classes = tl.where(place < other_length // OTHER_TILE, classes, tl.minimum(classes, _PARTIAL))
+        marks = place * 4 + classes  # one reduction finds both where the class changes and what it becomes
+        change = tl.min(tl.where(classes != kind, marks, _NONE), 0)
+        while change != _NONE:
+            stop = change // 4
+            if kind != _EMPTY:
+                if (schedule.capacity - 1 == partial_runs) | (schedule.capacity == full_runs):
+                    surplus_start, surplus_stop = tl.minimum(surplus_start, start), stop
+                elif kind == _PARTIAL:
+                    _store_run(row, partial_runs, start, stop)
+                    partial_runs, partial_tiles = partial_runs + 1, partial_tiles + stop - start
+                else:
+                    _store_run(row, schedule.capacity + full_runs, start, stop)
+                    full_runs, full_tiles = full_runs + 1, full_tiles + stop - start
+            kind, start = change % 4, stop
+            change = tl.min(tl.where((classes != kind) & (place > stop), marks, _NONE), 0)
+    if surplus_stop > 0:
+        _store_run(row, partial_runs, surplus_start, surplus_stop)
+        partial_runs, partial_tiles = partial_runs + 1, partial_tiles + surplus_stop - surplus_start
+    tl.store(row + PARTIAL_TILES, partial_tiles)
+    tl.store(row + ALL_TILES, partial_tiles + full_tiles)
+    tl.store(row + PARTIAL_RUNS, partial_runs)
+    tl.store(row + FULL_RUNS, full_runs)
+
+
+@jit
+def _store_run(row, run, start, stop):
+    tl.store(row + RUNS + 2 * run, start)
+    tl.store(row + RUNS + 2 * run + 1, stop)
+
+
+@jit
+def _in_order(own, theirs, BY_KEYS: tl.constexpr):
+    """The queries' value, then the keys'."""
+    if BY_KEYS:  # noqa: SIM108
+        pair = theirs, own
+    else:
+        pair = own, theirs
+    return pair
+
+
+@jit
+def _refine(
+    operands, b, h, classes, place, own, theirs, other_length,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr,
+):  # fmt: skip
+    """Class the undecided tiles exactly. Most that are truly partial show it at their corners, and need no scan."""
+    corners = tl.zeros_like(classes)
+    for corner in tl.static_range(4):
+        q_idx, kv_idx = _in_order(own[corner // 2], theirs[corner % 2], BY_KEYS)
+        corners += PLAN.visible(operands, b, h, q_idx, kv_idx).to(tl.int32)
+    pending = tl.where((classes == _PARTIAL) & (corners % 4 == 0), place, _NONE)
+    other = tl.min(pending, 0)
+    while other != _NONE:
+        if BY_KEYS:
+            exact = _scan(operands, b, h, _ends(other, other_length, OTHER_TILE), own, PLAN, TILE)
+        else:
+            exact = _scan(operands, b, h, own, _ends(other, other_length, OTHER_TILE), PLAN, OTHER_TILE)
+        classes = tl.where(place == other, exact, classes)
+        other = tl.min(tl.where(place > other, pending, _NONE), 0)
+    return classes
+
+
+@jit
+def _scan(operands, b, h, queries, keys, PLAN: tl.constexpr, TILE_KV: tl.constexpr):
+    kv_idx = _tokens(keys[0], keys[1], TILE_KV)[None, :]
+    found = tl.zeros([_SCAN_ROWS, _whole_block(TILE_KV)], tl.int32)  # 1 for a visible pair, 2 for a hidden one
+    for first in range(queries[0], queries[1] + 1, _SCAN_ROWS):
+        q_idx = _tokens(first, queries[1], _SCAN_ROWS)[:, None]
+        found |= tl.where(PLAN.visible(operands, b, h, q_idx, kv_idx), 1, 2)
+    low, high = tl.min(tl.min(found, 0), 0), tl.max(tl.max(found, 0), 0)
+    return tl.where(high == 1, _FULL, tl.where((low == 2) & (high == 2), _EMPTY, _PARTIAL))
+
+
+@jit
+def order(schedule, tiles, head_copies):
+    """Sort tiles by falling work: each one counts those that go before it."""
+    b, h, block = _locate(tl.cdiv(tiles, ORDER_BLOCK), head_copies)
+    tile = block * ORDER_BLOCK + tl.arange(0, ORDER_BLOCK)
+    first = block * ORDER_BLOCK // ORDER_WINDOW * ORDER_WINDOW
+    rival = first + tl.arange(0, ORDER_WINDOW)[None, :]
+    work = tl.load(schedule_row(schedule, b, h, tile) + ALL_TILES, tile < tiles, 0)[:, None]
+    rival_work = tl.load(schedule_row(schedule, b, h, rival) + ALL_TILES, rival < tiles, -1)
+    is_before = (rival_work > work) | ((rival_work == work) & (rival < tile[:, None]))
+    tl.store(schedule_row(schedule, b, h, first + tl.sum(is_before.to(tl.int32), 1)) + ORDER, tile, tile < tiles)

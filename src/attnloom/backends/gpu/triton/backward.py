@@ -1,0 +1,138 @@
+"""The backward kernels. One gathers dQ and the other dK and dV, so that no sum needs atomics and bits repeat.
+
+The first also leaves two numbers for each query, as `[batch, head, token]`: its lse, with +inf for an empty row so
+that every weight is 0, and `delta`, the amount that the softmax takes from the gradient of each of the row's weights.
+"""
+
+import triton.language as tl
+
+from attnloom.backends.gpu.operations import LOG2E, jit
+from attnloom.backends.gpu.triton import blocks
+from attnloom.backends.gpu.triton.blocks import token_addresses
+from attnloom.backends.gpu.triton.forward import locate_queries
+from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
+
+
+@jit
+def _tile_gradients(
+    dots, dweights, lse, delta, exists, position, targets, keep_scale,
+    V: tl.constexpr, CONFIG: tl.constexpr, IS_FULL: tl.constexpr,
+):  # fmt: skip
+    """The weights that dropout kept and the gradient of `dots`, short of the call's two uniform factors."""
+    shared, rows, cols = position
+    factor, _ = V.factors(shared)
+    scores, slope = V.score(shared, rows, cols, dots)
+    if not IS_FULL:
+        scores = tl.where(V.mask(shared, rows, cols) & exists, scores, -float("inf"))
+    if CONFIG.folds_max:
+        weights = tl.exp2(scores * (factor * LOG2E) - lse * LOG2E)
+    else:
+        weights = tl.exp2((scores * factor - lse) * LOG2E)
+    kept = weights
+    if V.has_dropout:
+        keep = V.keep(shared, rows, cols)
+        kept, dweights = tl.where(keep, weights, 0.0), tl.where(keep, dweights * keep_scale, 0.0)
+    dscores = weights * (dweights - delta)
+    is_visible = scores != -float("inf")
+    if CONFIG.scatters:
+        V.scatter(targets, shared, rows, cols, dots, dscores, is_visible & exists, CONFIG.measures)
+    if V.has_slope:
+        dscores *= slope
+        if not (IS_FULL and V.is_tame):
+            dscores = tl.where(is_visible, dscores, 0.0)
+    return kept, dscores
+
+
+@jit
+def backward_queries(
+    q, k, v, out, lse, dout, dlse, dq, row_terms, targets, schedule, operands, sizes,
+    V: tl.constexpr, CONFIG: tl.constexpr, HAS_DLSE: tl.constexpr,
+):  # fmt: skip
+    TILE_Q: tl.constexpr = CONFIG.tile_q
+    TILE_KV: tl.constexpr = CONFIG.tile_kv
+    b, h, tile = locate_queries(sizes, TILE_Q)
+    kv_head, origin = h // sizes.group, tile * TILE_Q
+    q_idx = origin + tl.arange(0, TILE_Q)
+    is_query = q_idx < sizes.q_len
+    queries = blocks.load(token_addresses(q, b, h, origin, TILE_Q), is_query, CONFIG.dim)
+    douts = blocks.load(token_addresses(dout, b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
+    outs = blocks.load(token_addresses(out, b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
+
+    delta = tl.zeros([TILE_Q], tl.float32)
+    if HAS_DLSE:
+        delta -= tl.load(token_addresses(dlse, b, h, origin, TILE_Q), is_query, 0.0)
+    for piece in tl.static_range(len(outs)):
+        delta += tl.sum(outs[piece].to(tl.float32) * douts[piece].to(tl.float32), 1)
+    row_lse = tl.load(token_addresses(lse, b, h, origin, TILE_Q), is_query, -float("inf"))
+    is_empty = row_lse == -float("inf")
+    row_lse, delta = tl.where(is_empty, float("inf"), row_lse), tl.where(is_empty, 0.0, delta)
+    tl.store(token_addresses(row_terms[0], b, h, origin, TILE_Q), row_lse, is_query)
+    tl.store(token_addresses(row_terms[1], b, h, origin, TILE_Q), delta, is_query)
+
+    shared = V.shared(operands, b, h)
+    rows = V.queries(shared, q_idx[:, None])
+    total = blocks.zeros(TILE_Q, CONFIG.dim)
+    for is_full in tl.static_range(2):
+        for run in range(run_count(schedule, b, h, tile, V, is_full)):
+            start, stop = run_ends(schedule, b, h, tile, run, sizes.kv_len, V, is_full, TILE_KV)
+            for first in range(start, stop, TILE_KV):
+                kv_idx = first + tl.arange(0, TILE_KV)
+                is_key = within(kv_idx, sizes.kv_len, is_full)
+                keys = blocks.load(token_addresses(k, b, kv_head, first, TILE_KV), is_key, CONFIG.dim)
+                values = blocks.load(token_addresses(v, b, kv_head, first, TILE_KV), is_key, CONFIG.v_dim)
+                exists = is_key[None, :]
+                if CONFIG.scatters:
+                    exists = exists & is_query[:, None]
+                dscores = _tile_gradients(
+                    blocks.inner_products(queries, keys, CONFIG), blocks.inner_products(douts, values, CONFIG),
+                    row_lse[:, None], delta[:, None], exists, (shared, rows, V.keys(shared, kv_idx[None, :])),
+                    targets, sizes.keep_scale, V, CONFIG, is_full,
+                )[1]  # fmt: skip
+                total = blocks.add_weighted(total, dscores, keys, CONFIG)
+    blocks.store(token_addresses(dq, b, h, origin, TILE_Q), is_query, total, V.factors(shared)[1], CONFIG.dim)
+
+
+@jit
+def backward_keys(
+    q, k, v, dout, dk, dv, row_terms, targets, schedule, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr
+):
+    """Tiles are transposed here, keys by queries."""
+    TILE_Q: tl.constexpr = CONFIG.tile_q
+    TILE_KV: tl.constexpr = CONFIG.tile_kv
+    tiles, kv_heads = tl.cdiv(sizes.kv_len, TILE_KV), sizes.heads // sizes.group
+    outer, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    b, kv_head, origin = outer // kv_heads, outer % kv_heads, tile * TILE_KV
+    kv_idx = origin + tl.arange(0, TILE_KV)
+    is_key = kv_idx < sizes.kv_len
+    keys = blocks.load(token_addresses(k, b, kv_head, origin, TILE_KV), is_key, CONFIG.dim)
+    values = blocks.load(token_addresses(v, b, kv_head, origin, TILE_KV), is_key, CONFIG.v_dim)
+
+    dkeys, dvalues = blocks.zeros(TILE_KV, CONFIG.dim), blocks.zeros(TILE_KV, CONFIG.v_dim)
+    for member in range(sizes.group):
+        h = kv_head * sizes.group + member
+        shared = V.shared(operands, b, h)
+        cols = V.keys(shared, kv_idx[:, None])
+        for is_full in tl.static_range(2):
+            for run in range(run_count(schedule, b, h, tile, V, is_full)):
+                start, stop = run_ends(schedule, b, h, tile, run, sizes.q_len, V, is_full, TILE_Q)
+                for first in range(start, stop, TILE_Q):
+                    q_idx = first + tl.arange(0, TILE_Q)
+                    is_query = within(q_idx, sizes.q_len, is_full)
+                    queries = blocks.load(token_addresses(q, b, h, first, TILE_Q), is_query, CONFIG.dim)
+                    douts = blocks.load(token_addresses(dout, b, h, first, TILE_Q), is_query, CONFIG.v_dim)
+                    lse = tl.load(token_addresses(row_terms[0], b, h, first, TILE_Q), is_query, 0.0)
+                    delta = tl.load(token_addresses(row_terms[1], b, h, first, TILE_Q), is_query, 0.0)
+                    exists = is_query[None, :]
+                    if CONFIG.scatters:
+                        exists = exists & is_key[:, None]
+                    weights, dscores = _tile_gradients(
+                        blocks.inner_products(keys, queries, CONFIG), blocks.inner_products(values, douts, CONFIG),
+                        lse[None, :], delta[None, :], exists, (shared, V.queries(shared, q_idx[None, :]), cols),
+                        targets, sizes.keep_scale, V, CONFIG, is_full,
+                    )  # fmt: skip
+                    dvalues = blocks.add_weighted(dvalues, weights, douts, CONFIG)
+                    dkeys = blocks.add_weighted(dkeys, dscores, queries, CONFIG)
+
+    slope_factor = V.factors(V.shared(operands, b, kv_head * sizes.group))[1]
+    blocks.store(token_addresses(dk, b, kv_head, origin, TILE_KV), is_key, dkeys, slope_factor, CONFIG.dim)
+    blocks.store(token_addresses(dv, b, kv_head, origin, TILE_KV), is_key, dvalues, sizes.keep_scale, CONFIG.v_dim)

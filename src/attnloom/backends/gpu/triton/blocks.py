@@ -1,0 +1,122 @@
+"""Tiles of tokens by dim. Triton's tensors are powers of two wide, so a tile is a tuple of one or two pieces.
+
+A dim of 576 is 512 + 64, and 96 is 64 + 32. What a piece holds beyond the dim reads as zero.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnloom.backends.gpu.arguments import ALIGNMENT, Integer, Pointer, itemsize
+from attnloom.backends.gpu.operations import jit
+from attnloom.problem import Spec
+
+_NARROWEST = 16  # that `tl.dot` takes
+_MOST_TOKENS = 256  # in a tile
+
+
+class View(NamedTuple):
+    """An array of `[batch, head, token, ...]` as a kernel takes it."""
+
+    address: Pointer
+    batch_stride: Integer
+    head_stride: Integer
+    token_stride: Integer
+
+
+def view(pointer: Pointer, spec: Spec) -> View:
+    """Rows are either all aligned or not known to be, so that no length changes the compiled code."""
+    strides = [stride * (size > 1) for size, stride in zip(spec.shape[:3], spec.strides, strict=False)]
+    multiple = ALIGNMENT // itemsize(spec.dtype)
+    if not (spec.aligned and len(spec.shape) == 4 and all(n % multiple == 0 for n in (*strides, spec.shape[3]))):
+        pointer, multiple = dataclasses.replace(pointer, aligned=False), 1
+    widths = 64, 64, 32 if abs(strides[2]) * _MOST_TOKENS < 2**30 else 64
+    return View(pointer, *(Integer(stride, bits, multiple) for stride, bits in zip(strides, widths, strict=True)))
+
+
+@triton.constexpr_function
+def widths(dim):
+    whole = max(_NARROWEST, 1 << (dim - 1).bit_length())
+    second = max(_NARROWEST, 1 << (dim - whole // 2 - 1).bit_length())
+    return (whole // 2, second) if second < whole // 2 else (whole,)
+
+
+@triton.constexpr_function
+def pieces(dim):
+    return len(widths(dim))
+
+
+@triton.constexpr_function
+def width(dim, piece):
+    return widths(dim)[piece]
+
+
+@jit
+def token_addresses(array, b, h, first, COUNT: tl.constexpr):
+    """Where `COUNT` tokens start. Only the step to the first needs 64 bits."""
+    offset = b * array.batch_stride + h * array.head_stride + tl.cast(first, tl.int64) * array.token_stride
+    return array.address + offset + tl.arange(0, COUNT) * array.token_stride
+
+
+@jit
+def _piece(starts, is_valid, DIM: tl.constexpr, PIECE: tl.constexpr):
+    first: tl.constexpr = PIECE * width(DIM, 0)
+    columns = first + tl.arange(0, width(DIM, PIECE))[None, :]
+    mask = is_valid[:, None]
+    if first + width(DIM, PIECE) > DIM:
+        mask = mask & (columns < DIM)
+    return starts[:, None] + columns, mask
+
+
+@jit
+def load(starts, is_valid, DIM: tl.constexpr):
+    tile = ()
+    for piece in tl.static_range(pieces(DIM)):
+        addresses, mask = _piece(starts, is_valid, DIM, piece)
+        tile += (tl.load(addresses, mask, 0.0),)
+    return tile
+
+
+@jit
+def store(starts, is_valid, tile, factor, DIM: tl.constexpr):
+    """Store `tile * factor`."""
+    for piece in tl.static_range(pieces(DIM)):
+        addresses, mask = _piece(starts, is_valid, DIM, piece)
+        tl.store(addresses, (tile[piece] * factor).to(starts.dtype.element_ty), mask)
+
+
+@jit
+def zeros(COUNT: tl.constexpr, DIM: tl.constexpr):
+    tile = ()
+    for piece in tl.static_range(pieces(DIM)):
+        tile += (tl.zeros([COUNT, width(DIM, piece)], tl.float32),)
+    return tile
+
+
+@jit
+def scaled(tile, factor):
+    result = ()
+    for piece in tl.static_range(len(tile)):
+        result += (tile[piece] * factor,)
+    return result
+
+
+@jit
+def inner_products(a, b, CONFIG: tl.constexpr):
+    """`a @ b.T`, in float32."""
+    total = tl.zeros([a[0].shape[0], b[0].shape[0]], tl.float32)
+    for piece in tl.static_range(len(a)):
+        total = tl.dot(a[piece], tl.trans(b[piece]), total, input_precision=CONFIG.precision)
+    return total
+
+
+@jit
+def add_weighted(total, weights, tile, CONFIG: tl.constexpr):
+    """`total + weights @ tile`, with the weights rounded to the tile's dtype."""
+    weights = weights.to(tile[0].dtype)
+    result = ()
+    for piece in tl.static_range(len(total)):
+        result += (tl.dot(weights, tile[piece], total[piece], input_precision=CONFIG.precision),)
+    return result

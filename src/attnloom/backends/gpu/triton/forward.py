@@ -1,0 +1,54 @@
+"""The forward kernel: one program for each tile of queries."""
+
+import triton.language as tl
+
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.triton import blocks, softmax
+from attnloom.backends.gpu.triton.blocks import token_addresses
+from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
+
+
+@jit
+def locate_queries(sizes, TILE: tl.constexpr):
+    """This program's batch entry, head and tile. Late queries usually see the most keys, so they go first."""
+    tiles = tl.cdiv(sizes.q_len, TILE)
+    outer = tl.program_id(0) // tiles
+    return outer // sizes.heads, outer % sizes.heads, tiles - 1 - tl.program_id(0) % tiles
+
+
+@jit
+def attention_forward(q, k, v, sinks, out, lse, schedule, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr):
+    TILE_Q: tl.constexpr = CONFIG.tile_q
+    TILE_KV: tl.constexpr = CONFIG.tile_kv
+    b, h, tile = locate_queries(sizes, TILE_Q)
+    kv_head = h // sizes.group
+    q_idx = tile * TILE_Q + tl.arange(0, TILE_Q)
+    is_query = q_idx < sizes.q_len
+    queries = blocks.load(token_addresses(q, b, h, tile * TILE_Q, TILE_Q), is_query, CONFIG.dim)
+    shared = V.shared(operands, b, h)
+    rows = V.queries(shared, q_idx[:, None])
+    factor, _ = V.factors(shared)
+
+    state = softmax.start(CONFIG)
+    for is_full in tl.static_range(2):
+        for run in range(run_count(schedule, b, h, tile, V, is_full)):
+            start, stop = run_ends(schedule, b, h, tile, run, sizes.kv_len, V, is_full, TILE_KV)
+            for first in range(start, stop, TILE_KV):
+                kv_idx = first + tl.arange(0, TILE_KV)
+                is_key = within(kv_idx, sizes.kv_len, is_full)
+                keys = blocks.load(token_addresses(k, b, kv_head, first, TILE_KV), is_key, CONFIG.dim)
+                cols = V.keys(shared, kv_idx[None, :])
+                scores = V.score(shared, rows, cols, blocks.inner_products(queries, keys, CONFIG))[0]
+                if not is_full:
+                    scores = tl.where(V.mask(shared, rows, cols) & is_key[None, :], scores, -float("inf"))
+                weights, state = softmax.weigh(state, scores, factor, CONFIG)
+                if V.has_dropout:
+                    weights = tl.where(V.keep(shared, rows, cols), weights, 0.0)
+                values = blocks.load(token_addresses(v, b, kv_head, first, TILE_KV), is_key, CONFIG.v_dim)
+                state = state[0], state[1], blocks.add_weighted(state[2], weights, values, CONFIG)
+
+    sink = tl.load(sinks + h) if CONFIG.has_sinks else -float("inf")
+    row_lse, share = softmax.normalise(state[0] * factor, state[1], sink)
+    destination = token_addresses(out, b, h, tile * TILE_Q, TILE_Q)
+    blocks.store(destination, is_query, state[2], (share * sizes.keep_scale)[:, None], CONFIG.v_dim)
+    tl.store(token_addresses(lse, b, h, tile * TILE_Q, TILE_Q), row_lse, is_query)

@@ -1,0 +1,114 @@
+"""Chooses tiles. A kernel's shared memory is known only once it is compiled, so the choices come as a ladder."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from attnloom.backends.gpu.arguments import itemsize
+from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.gpu.compiler import TooLargeError
+from attnloom.backends.gpu.triton.blocks import widths
+
+T = TypeVar("T")
+R = TypeVar("R")
+_SMALLEST = 16
+
+
+class Pass(enum.Enum):
+    FORWARD = enum.auto()
+    QUERIES = enum.auto()
+    KEYS = enum.auto()
+
+
+class Tiling(NamedTuple):
+    resident: int  # tokens that a program keeps
+    streamed: int  # tokens that it takes in at each step
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """What a kernel knows at compile time, beside the variant."""
+
+    tile_q: int
+    tile_kv: int
+    dim: int
+    v_dim: int
+    precision: str  # of float32 products
+    folds_max: bool  # whether subtracting the maximum may share the exponential's multiply-add
+    has_sinks: bool = False
+    scatters: bool = False  # whether this kernel visits the gradients of captures, and whether only to measure them
+    measures: bool = False
+
+
+# By the wider of the two dims. Registers set these: a program holds its float32 sums, and two tiles of scores.
+_HALF = {
+    Pass.FORWARD: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 2)},
+    Pass.QUERIES: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 4, 2)},
+    Pass.KEYS: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(32, 32, 4, 2)},
+}
+_HALF_WIDE = Tiling(16, 32, 4, 1)
+# Exact float32 products use no matrix unit, and their code grows with the tile.
+_SINGLE, _SINGLE_WIDE = Tiling(32, 32, 4, 2), Tiling(16, 16, 8, 1)
+
+
+def padded(dim: int) -> int:
+    return sum(widths(dim))
+
+
+@functools.cache
+def ladder(kind: Pass, chip: Chip, dtype: str, dim: int, v_dim: int) -> tuple[Tiling, ...]:
+    """Tilings that may fit the chip, best first."""
+    widest = max(padded(dim), padded(v_dim))
+    if chip.kind == "interpreter":
+        return (Tiling(64, 64, 4, 1),)
+    if dtype == "float32":
+        best = _SINGLE if widest <= 128 else _SINGLE_WIDE
+    else:
+        best = next((tiling for limit, tiling in _HALF[kind].items() if widest <= limit), _HALF_WIDE)
+    if chip.kind == "hip":
+        best = best._replace(warps=min(best.warps, 256 // chip.warp_size), stages=1)
+    token_bytes = (padded(dim) + padded(v_dim)) * itemsize(dtype)
+    resident_bytes = padded(dim) * itemsize(dtype) if kind is Pass.FORWARD else token_bytes
+    steps = list(shrinking(best))
+    fits = (
+        step
+        for step in steps
+        if step.resident * resident_bytes + step.streamed * token_bytes * max(step.stages - 1, 1) <= chip.shared_memory
+    )
+    return tuple(fits) or (steps[-1],)
+
+
+def shrinking(tiling: Tiling) -> Iterator[Tiling]:
+    while True:
+        yield tiling
+        if tiling.stages > 2:
+            tiling = tiling._replace(stages=2)
+        elif tiling.streamed > 32:
+            tiling = tiling._replace(streamed=tiling.streamed // 2)
+        elif tiling.stages > 1:
+            tiling = tiling._replace(stages=1)
+        elif tiling.resident > _SMALLEST:
+            tiling = tiling._replace(resident=tiling.resident // 2, warps=4)
+        elif tiling.streamed > _SMALLEST:
+            tiling = tiling._replace(streamed=_SMALLEST)
+        else:
+            return
+
+
+def first_fitting(choices: Sequence[T], build: Callable[[T], R]) -> R:
+    for choice in choices[:-1]:
+        try:
+            return build(choice)
+        except TooLargeError:
+            continue
+    return build(choices[-1])
