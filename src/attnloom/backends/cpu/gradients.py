@@ -1,0 +1,171 @@
+"""The backward tile step: a patch's share of the gradients to its queries, its keys, its values and the captures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from attnloom.backends.cpu.elementary import exp2_weight
+from attnloom.backends.cpu.memory import Matrix
+from attnloom.backends.cpu.products import Source
+from attnloom.backends.cpu.signature import BLOCK, TILE
+from attnloom.backends.cpu.softmax import Scales, block_stack
+from attnloom.backends.cpu.sweep import Patch, Sweep, TileBuffer
+from attnloom.backends.cpu.vector import F32, Index, Value, Variable, constant, fma, fold, loop, when, where
+from attnloom.expr.derivative import ReadSlope, score_slope
+from attnloom.expr.nodes import SCORE, Axes, Op
+
+_PIVOT, _RESIDUAL, _DELTA = range(3)
+
+
+class Saved(NamedTuple):
+    """What the step reads about a row of the panel."""
+
+    queries: Source
+    out: Source
+    out_cotangent: Source
+    scalars: Callable[[Value], tuple[Value, Value, Value]]  # lse, its residual and its cotangent
+
+
+class _RowOperand:
+    """The queries or the output's cotangent, for each block, in the two layouts that products read."""
+
+    def __init__(self, sweep: Sweep, label: str, dim: int) -> None:
+        self._sweep, self._dim, products = sweep, dim, sweep.products
+        width = products.width(dim)
+        self.by_feature = block_stack(sweep, label, width // products.pair)
+        self.by_token = sweep.scratch.stack(
+            label, F32, sweep.max_blocks, BLOCK // products.pair, products.stride(width)
+        )
+        self._rows = products.buffer(sweep.scratch, label, BLOCK, width // 2) if products.pair == 2 else None
+
+    def load(self, block: Value, source: Source) -> None:
+        products, rows = self._sweep.products, self._rows or self.by_token.of(block)
+        products.load(rows, lambda row: source(block * BLOCK + row), self._dim, self._sweep.rows_in(block), BLOCK)
+        products.transpose(self.by_feature.of(block), rows, BLOCK, products.width(self._dim) // products.pair)
+        if self._rows:
+            products.pair_tokens(self.by_token.of(block), rows, BLOCK, self._dim)
+
+
+class GradientStep:
+    """Gradients to q and k still lack the factor `scales.dot`, and those to v `scales.kept`."""
+
+    def __init__(self, sweep: Sweep, saved: Saved, reads: Sequence[ReadSlope]) -> None:
+        self._sweep, self._saved = sweep, saved
+        signature, products, scratch = sweep.signature, sweep.products, sweep.scratch
+        self.scales = Scales.of(sweep.program, signature)
+        self._slope = score_slope(signature.variant.score)
+        self.keys = TileBuffer(products, scratch, "keys", signature.dim, is_summed=True)
+        self.values = TileBuffer(products, scratch, "values", signature.v_dim, is_summed=False)
+        self._queries = _RowOperand(sweep, "queries", signature.dim)
+        self._cotangents = _RowOperand(sweep, "cotangents", signature.v_dim)
+        self._row_values = block_stack(sweep, "row values", 3)
+        self.dq = block_stack(sweep, "dq", products.width(signature.dim))
+        # A key's row holds its dk and then its dv, summed over this panel.
+        key_width = products.width(signature.dim)
+        self.dkv = scratch.matrix("dk and dv", F32, TILE, key_width + products.width(signature.v_dim))
+        self._dv = self.dkv.at(0, key_width)
+
+        def per_pair(label: str, rows: int = TILE, words: int = BLOCK) -> Matrix:
+            return scratch.matrix(label, F32, rows, words)
+
+        self._logits, self._dweights, self._slopes = map(per_pair, ("logits", "dweights", "slopes"))
+        # After a step, each pair's share of the gradient to the entry that it read.
+        self.shares = {read: per_pair("shares") for read in reads}
+        self.scores = per_pair("scores")  # before the score function; kept only if such a read's index depends on them
+        self._weights, self._ddots, self._ddots_by_key = self._logits, self._dweights, self._dweights
+        if products.pair == 2:
+            self._weights, self._ddots = (per_pair(label, words=BLOCK // 2) for label in ("weights", "ddots"))
+            self._ddots_by_key = per_pair("ddots by key", rows=TILE // 2)
+
+    def step(self, patch: Patch) -> None:
+        signature, products = self._sweep.signature, self._sweep.products
+        block, start, size, dim, v_dim = patch.block, patch.start, patch.size, signature.dim, signature.v_dim
+        with when(patch.is_first):
+            self._begin(block)
+        for out, tile, rows, depth in (
+            (self._logits, self.keys, self._queries, dim),
+            (self._dweights, self.values, self._cotangents, v_dim),
+        ):
+            products.multiply(
+                out.at(start), tile.by_feature.at(start), rows.by_feature.of(block), (size, BLOCK, depth), adds=False
+            )
+        if signature.variant.has_score:
+            self._score(patch)
+        self._sweep.hide(self._logits, patch)
+        self._differentiate(patch)
+        for out, left, rows, columns in (
+            (self._dv, self._weights, self._cotangents, v_dim),
+            (self.dkv, self._ddots, self._queries, dim),
+        ):
+            products.multiply(out.at(start), left.at(start), rows.by_token.of(block), (size, columns, BLOCK), adds=True)
+        ddots = self._ddots_by_key.at(start >> (products.pair - 1))
+        products.multiply(self.dq.of(block), self.keys.by_token(start), ddots, (dim, BLOCK, size), adds=True)
+
+    def _begin(self, block: Value) -> None:
+        products, saved, row_values = self._sweep.products, self._saved, self._row_values.of(block)
+        self._queries.load(block, saved.queries)
+        self._cotangents.load(block, saved.out_cotangent)
+        self.dq.of(block).pointer.fill(0, self.dq.size, 0, BLOCK)
+        # A pivot of inf gives weights of 0: to the lanes past the last row, and to rows that see nothing.
+        for line, neutral in ((_PIVOT, math.inf), (_RESIDUAL, 0.0), (_DELTA, 0.0)):
+            row_values.store(line, 0, constant(neutral, F32, BLOCK))
+        with loop(0, self._sweep.rows_in(block)) as lane:
+            row = block * BLOCK + lane
+            lse, residual, lse_cotangent = saved.scalars(row)
+            with when(lse.differs(-math.inf)):
+                out, cotangent = saved.out(row), saved.out_cotangent(row)
+                total = Variable(constant(0, F32, products.lanes))
+
+                def add(at: Index, used: int, lanes: int) -> None:
+                    a, b = (part(at, used).padded(lanes).to(F32) for part in (out, cotangent))
+                    for first in range(0, lanes, products.lanes):
+                        register = slice(first, first + products.lanes)
+                        total.value = fma(a[register], b[register], total.value)
+
+                products.each_chunk(self._sweep.signature.v_dim, add)
+                row_values.store(_PIVOT, lane, lse * self.scales.inverse)
+                row_values.store(_RESIDUAL, lane, residual)
+                row_values.store(_DELTA, lane, fold(total.value) - lse_cotangent)
+
+    def _score(self, patch: Patch) -> None:
+        """Turn dot products into logits, and keep the slopes that come with them."""
+        score = self._sweep.signature.variant.score
+        slopes = [(self._slope, self._slopes)] * (self._slope.op is not Op.CONST)
+        slopes += [(read.slope, shares) for read, shares in self.shares.items()]
+        slopes += [(SCORE, self.scores)] * any(Axes.SCORE in read.load.axes for read in self.shares)
+        at_key = self._sweep.hooks.at_block(
+            patch.block, [score, *(node for node, _ in slopes)], patch.start, patch.stop
+        )
+        is_unused = self._row_values.of(patch.block).load(_PIVOT, 0, BLOCK).equals(math.inf)
+        with loop(patch.start, patch.stop) as key:
+            emitter = at_key(key).given({SCORE: self._logits.load(key, 0, BLOCK) * self.scales.dot})
+            self._logits.store(key, 0, where(is_unused, -math.inf, emitter(score)))
+            for node, out in slopes:
+                out.store(key, 0, emitter(node).splat(BLOCK))
+
+    def _differentiate(self, patch: Patch) -> None:
+        signature, products, scales = self._sweep.signature, self._sweep.products, self.scales
+        pivot, residual, delta = (self._row_values.of(patch.block).load(line, 0, BLOCK) for line in range(3))
+        at_key = self._sweep.hooks.at_block(patch.block, [signature.variant.keep], patch.start, patch.stop)
+        with loop(patch.start, patch.stop, products.pair) as first:
+            ddots = []
+            for key in (first + line for line in range(products.pair)):
+                logit, dweight = self._logits.load(key, 0, BLOCK), self._dweights.load(key, 0, BLOCK)
+                weight = kept = exp2_weight(fma(logit - pivot, scales.binary, -residual), signature.exp2_degree)
+                if signature.variant.has_dropout:
+                    keeps = at_key(key)(signature.variant.keep)
+                    kept, dweight = where(keeps, weight, 0.0), where(keeps, dweight * scales.kept, 0.0)
+                ddot = dscore = weight * (dweight - delta)
+                if signature.variant.has_score:
+                    is_hidden = logit.equals(-math.inf)  # where a slope may be NaN
+                    for shares in self.shares.values():
+                        shares.store(key, 0, where(is_hidden, 0.0, dscore * shares.load(key, 0, BLOCK)))
+                    slope = self._slope.attr if self._slope.op is Op.CONST else self._slopes.load(key, 0, BLOCK)
+                    ddot = where(is_hidden, 0.0, dscore * slope)
+                self._weights.view(products.element).store(key, 0, kept)
+                self._ddots.view(products.element).store(key, 0, ddot)
+                ddots.append(ddot)
+            if products.pair == 2:
+                self._ddots_by_key.store(first >> 1, 0, products.words(ddots))

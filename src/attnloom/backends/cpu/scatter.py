@@ -1,0 +1,93 @@
+"""Gradients to captured arrays.
+
+A small array is summed in float64 copies that nobody shares, which are added up at the end. A large one is summed in
+place, with atomic additions when several threads run.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from attnloom.backends.cpu.emitter import flat_offset
+from attnloom.backends.cpu.launch import Program
+from attnloom.backends.cpu.memory import Matrix, aligned
+from attnloom.backends.cpu.signature import BLOCK
+from attnloom.backends.cpu.sweep import Patch, Sweep
+from attnloom.backends.cpu.vector import F32, F64, I64, Value, Variable, any_lane, constant, fold, loop, when
+from attnloom.expr.derivative import ReadSlope
+from attnloom.expr.nodes import SCORE, Axes
+from attnloom.problem import Problem, Spec
+
+_MAX_COPIED = 2**21  # entries in all the copies of one array
+
+
+def is_copied(problem: Problem, slot: int, copies: int) -> bool:
+    return math.prod(problem.captures[slot].shape) * copies <= _MAX_COPIED
+
+
+class CaptureGradient:
+    """The gradient to one slot, as one phase sees it. The job says how many `copies` a small array has."""
+
+    def __init__(self, program: Program[Any], slot: int, position: int, rank: int) -> None:
+        def spec(job: Any) -> Spec:
+            return Spec.contiguous(job.problem.captures[slot].shape, "float32")
+
+        def copy_size(job: Any) -> int:
+            return aligned(math.prod(spec(job).shape), 8) * is_copied(job.problem, slot, job.copies)
+
+        self._out = program.tensor(f"the gradient to captured array {slot}", position, "float32", rank, spec)
+        self._size = program.integer(lambda job: math.prod(spec(job).shape))
+        self._copy_size, self._copy_count = program.integer(copy_size), program.integer(lambda job: job.copies)
+        self._copies = program.shared(f"copies of gradient {slot}", F64, lambda job: copy_size(job) * job.copies)
+        self._is_copied, self._is_alone = self._copy_size > 0, program.flag(lambda job: job.seats == 1)
+
+    def clear(self, part: Value, parts: Value) -> None:
+        copied = self._copy_size * self._copy_count
+        self._copies.fill(copied * part // parts, copied * (part + 1) // parts, 0)
+        with when(~self._is_copied):
+            self._out.pointer.fill(self._size * part // parts, self._size * (part + 1) // parts, 0)
+
+    def gather(self, part: Value, parts: Value) -> None:
+        """Add up the copies, in a fixed order."""
+        with when(self._is_copied), loop(self._size * part // parts, self._size * (part + 1) // parts) as entry:
+            total = Variable(constant(0, F64))
+            with loop(0, self._copy_count) as copy:
+                total.value += self._copies.load(copy * self._copy_size + entry)
+            self._out.pointer.store(entry, total.value)
+
+    def add(self, sweep: Sweep, patch: Patch, read: ReadSlope, shares: Matrix, scores: Matrix, copy: Value) -> None:
+        """Add each pair's share to the entry that it read, after summing the pairs that are known to read the same."""
+        offsets = sweep.scratch.array("gradient offsets", I64, BLOCK)
+        amounts = sweep.scratch.array("gradient amounts", F32, BLOCK)
+        own_copy = self._copies.offset(copy * self._copy_size)
+
+        def add_lanes(offset: Value, amount: Value) -> None:
+            offset = offset.splat(BLOCK)
+            offsets.store(0, offset)
+            amounts.store(0, amount)
+            count = Variable(BLOCK)
+            with when(~any_lane(offset.differs(offset[0]))):
+                amounts.store(0, fold(amount))
+                count.value = 1
+            with when(self._is_copied), loop(0, count.value) as lane:
+                own_copy.add(offsets.load(lane), amounts.load(lane).to(F64))
+            with when(~self._is_copied & self._is_alone), loop(0, count.value) as lane:
+                self._out.pointer.add(offsets.load(lane), amounts.load(lane))
+            with when(~self._is_copied & ~self._is_alone), loop(0, count.value) as lane:
+                self._out.pointer.atomic("fadd", offsets.load(lane), amounts.load(lane), "monotonic")
+
+        at_key = sweep.hooks.at_block(patch.block, read.load.args, patch.start, patch.stop)
+
+        def offset_at(key: Value) -> Value:
+            emitter = at_key(key).given({SCORE: scores.load(key, 0, BLOCK)})
+            return flat_offset(list(map(emitter, read.load.args)), self._out.strides)
+
+        if Axes.KV in read.load.axes or Axes.SCORE in read.load.axes:
+            with loop(patch.start, patch.stop) as key:
+                add_lanes(offset_at(key), shares.load(key, 0, BLOCK))
+        else:
+            total = Variable(constant(0, F32, BLOCK))
+            with loop(patch.start, patch.stop) as key:
+                total.value += shares.load(key, 0, BLOCK)
+            add_lanes(offset_at(patch.start), total.value)
