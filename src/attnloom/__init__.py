@@ -3,6 +3,8 @@
 from attnloom import masks, scores
 from attnloom.api import attention, merge
 from attnloom.errors import TraceError, UnsupportedError
+from attnloom.explanation import explain
 from attnloom.expr.tracing import index, table
+from attnloom.paged.api import paged_attention
 
-__all__ = ["TraceError", "UnsupportedError", "attention", "index", "masks", "merge", "scores", "table"]
+__all__ = ["TraceError", "UnsupportedError", "attention", "explain", "index", "masks", "merge", "paged_attention", "scores", "table"]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import FLOAT_DTYPES, INT32, Q_POSITION, SMALL, Node, Op, Type, walk
 from attnloom.expr.variant import Variant
-from attnloom.problem import MAX_DIM, Device, Layout, Problem, Spec
+from attnloom.problem import MAX_DIM, Device, Layout, PagedSlots, Problem, Spec
 
 
 class Options(NamedTuple):
@@ -17,6 +17,7 @@ class Options(NamedTuple):
     deterministic: bool = False
     backend: str | None = None
     has_q_offset: bool = True
+    paging: PagedSlots | None = None
 
 
 class Call(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from attnloom.expr.lowering import Lowered
 
 MAX_DIM = 576
+QUANTISED_DTYPES = ("float8_e4m3fn", "int8")  # what pages may hold besides the dtype of q
 T = TypeVar("T")
 
 
@@ -46,12 +47,52 @@ class Spec(NamedTuple):
         return Spec(layout.swap(self.shape), layout.swap(self.strides), self.dtype, self.aligned)
 
 
+class PagedSlots(NamedTuple):
+    """Which of a call's captures describe its cache, and the scales that were given as numbers."""
+
+    kv_lengths: int
+    q_lengths: int | None
+    table: int | None
+    k_scale: int | None
+    k_factor: float
+    v_scale: int | None
+    v_factor: float
+
+
+class Scale(NamedTuple):
+    """A key or value is what is stored, times `factor`, times its entry in the float capture `slot` if there is one."""
+
+    factor: float = 1.0
+    slot: int | None = None
+    strides: tuple[int, ...] = (0, 0, 0)  # over [page, slot, kv_head]
+
+
+class Paging(NamedTuple):
+    """How a paged call's tokens belong to requests. Its arrays are captures, named here by slot: int32 or int64.
+
+    Their values are unchecked, so a kernel clamps them. Rows of q that belong to no request are empty.
+    """
+
+    requests: int
+    capacity: int  # the most keys that a request has room for
+    table: int | None  # [request, page]; None if request r owns page r
+    kv_lengths: int  # [request]
+    q_lengths: int | None  # [request]; None if there is exactly one token for each request
+    k_scale: Scale
+    v_scale: Scale
+    q_limit: int  # longer requests run off the variant's arrays: an error where the host can tell
+    kv_limit: int
+
+
 @dataclass(frozen=True, slots=True)
 class Problem:
     """The specs of q, k and v are `[batch, head, token, dim]` whatever the layout, with a unit last stride.
 
     K and V that the batch shares have the full batch size here, and a batch stride of 0. Results are contiguous in
     `layout`; see `result`. Query head `h` reads KV head `h // group`.
+
+    With `paging`, q is `[1, head, token, dim]`, k and v are `[page, kv_head, slot, dim]`, and the layout is "bshd".
+    `batch` then counts requests, and `q_len` and `kv_len` are upper limits for one request.
     """
 
     q: Spec
@@ -67,10 +108,16 @@ class Problem:
     has_sinks: bool = False
     deterministic: bool = False
     allow_tf32: bool = False
+    paging: Paging | None = None
+
+    @property
+    def paged(self) -> Paging:
+        assert self.paging is not None
+        return self.paging
 
     @property
     def batch(self) -> int:
-        return self.q.shape[0]
+        return self.q.shape[0] if self.paging is None else self.paging.requests
 
     @property
     def heads(self) -> int:
@@ -86,11 +133,11 @@ class Problem:
 
     @property
     def q_len(self) -> int:
-        return self.q.shape[2]
+        return 1 if self.paging is not None and self.paging.q_lengths is None else self.q.shape[2]
 
     @property
     def kv_len(self) -> int:
-        return self.k.shape[2]
+        return self.k.shape[2] if self.paging is None else self.paging.capacity
 
     @property
     def dim(self) -> int:
@@ -112,7 +159,7 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         """Whether there is no pair at all. Back ends never see such a problem."""
-        return 0 in (self.batch, self.heads, self.q_len, self.kv_len)
+        return 0 in (self.batch, self.heads, self.q_len, self.kv_len, self.k.shape[0])
 
     def result(self, shape: tuple[int, ...], dtype: str) -> Spec:
         """A result of shape `[batch, head, token, ...]`, in that order, laid out contiguously in the call's layout."""

@@ -22,6 +22,9 @@ BACKENDS: dict[str, tuple[str, tuple[str, ...] | None]] = {
     "portable": ("attnloom.backends.portable", None),
 }
 
+# The back ends that read pages do so in a module of their own, whose kernels need no backward pass.
+PAGED = {name: f"{BACKENDS[name][0]}.paged" for name in ("cpu", "triton", "portable")}
+
 _warned: set[str] = set()
 
 
@@ -31,8 +34,8 @@ def warn_once(message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(BACKENDS[name][0]))
+def _load(name: str, problem: Problem) -> Backend:
+    return cast(Backend, importlib.import_module(BACKENDS[name][0] if problem.paging is None else PAGED[name]))
 
 
 def refusal(name: str, problem: Problem, is_named: bool = True) -> str | None:
@@ -40,8 +43,10 @@ def refusal(name: str, problem: Problem, is_named: bool = True) -> str | None:
     devices = BACKENDS[name][1]
     if not is_named and devices is not None and problem.device.kind not in devices:
         return f"it does not run on {problem.device.kind} devices"
+    if problem.paging is not None and name not in PAGED:
+        return "it does not read paged caches"
     try:
-        return _load(name).refusal(problem)
+        return _load(name, problem).refusal(problem)
     except ImportError as error:
         return f"it needs a package that is missing or too old ({error})"
 
@@ -87,7 +92,7 @@ class Choice:
                 self.refusals[name] = reason
                 continue
             try:
-                kernels = _load(name).prepare(self.problem)
+                kernels = _load(name, self.problem).prepare(self.problem)
             except KernelError as error:
                 self._give_up(name, error)
                 continue

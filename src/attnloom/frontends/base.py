@@ -12,7 +12,9 @@ from attnloom.arrays import AnyArray, library_of
 from attnloom.backends.choice import Choice
 from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Kernels, Result, Runtime
 from attnloom.checks import Call, make_problem
+from attnloom.errors import UnsupportedError
 from attnloom.expr.variant import Traced
+from attnloom.paging import NO_GRADIENT, check_values, make_paged_problem
 from attnloom.problem import Device, Layout, Problem, Spec
 
 
@@ -44,7 +46,7 @@ def _prepare(
     device: Device,
     settings: Settings,
 ) -> Prepared:
-    problem = make_problem(call, qkv, sinks, captures, device)
+    problem = (make_problem if call.options.paging is None else make_paged_problem)(call, qkv, sinks, captures, device)
     if any(settings):
         deterministic = problem.deterministic or settings.deterministic
         problem = dataclasses.replace(problem, deterministic=deterministic, allow_tf32=settings.allow_tf32)
@@ -95,6 +97,8 @@ class Frontend(Runtime):
         problem, choice = prepared
         if choice is not None:
             return choice.run(lambda kernels: Forward(kernels.forward(self, inputs), kernels))
+        if problem.paging is not None:
+            check_values(problem, self, inputs.captures)
         out = self._zeros(problem, problem.out.shape, problem.dtype, inputs.q)
         lse = self._zeros(problem, problem.lse.shape, problem.compute_dtype, inputs.q)
         return Forward(Result(out, lse + (-math.inf if inputs.sinks is None else _along_heads(problem, inputs.sinks))))
@@ -104,6 +108,8 @@ class Frontend(Runtime):
     ) -> Gradients:
         """Gradients of the shapes and dtypes of q, k, v and the captures in `slots`."""
         problem, choice = prepared
+        if problem.paging is not None:
+            raise UnsupportedError(NO_GRADIENT)
         wanted = [inputs.q, inputs.k, inputs.v, *(inputs.captures[slot] for slot in slots)]
         if choice is None:
             found = [self.xp.zeros_like(x) for x in wanted]
