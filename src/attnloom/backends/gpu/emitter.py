@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
 from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side, walk
-from attnloom.problem import Spec
+from attnloom.problem import Problem, Spec
 
 _HEADER = """\
 import triton.language as tl
@@ -210,9 +210,9 @@ class Code:
         flags = sorted((name, value) for name, value in vars(self).items() if isinstance(value, int))
         return "".join(function.cache_key for function in self._functions.values()) + str(flags)
 
-    def pack(self, scale: float, scalars: Sequence[int | float], arrays: Sequence[Captured]) -> tuple[Leaf, ...]:
-        """The tuple that the functions call `operands`."""
-        numbers = (*scalars, scale)
+    def operands(self, problem: Problem, captures: Sequence[Pointer], *more: Captured) -> tuple[Leaf, ...]:
+        """The tuple that the functions take. The arrays in `more` have the slots after the captures."""
+        numbers, arrays = (*problem.scalars, problem.scale), (*zip(captures, problem.captures, strict=True), *more)
 
         def value(kind: str, slot: int, detail: Any) -> Leaf:
             if kind == "scalar":

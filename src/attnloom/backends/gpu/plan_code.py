@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 
 from attnloom.backends.gpu.emitter import Code, Module, dtype_of
-from attnloom.expr.bounds import extremes
-from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Op, const
+from attnloom.expr.bounds import Bounds, extremes
+from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Node, Op, const, rewrite
 from attnloom.schedule.plan import Plan
 
 _OUTER = {BATCH: "b", HEAD: "h"}
@@ -41,4 +41,22 @@ def plan_code(plan: Plan) -> Code:
             is_end = f"({body.value(span.index[2])} != {neighbour}) | (tokens == {end})"
             entry = body.address(span.slot, (*span.index, const(column)))
             body.line(f"tl.atomic_max({entry}, {body.value(span.values[column])}, mask={is_end}, sem='relaxed')")
+    return Code(module)
+
+
+@functools.cache
+def reach_code(mask: Node) -> Code:
+    """`may_see`, which bounds a mask on two ranges of indices without visiting their tokens. False is a proof."""
+
+    def unsummarised(node: Node) -> Node:
+        if node.op in (Op.LOW, Op.HIGH) and node.attr not in (Q_INDEX, KV_INDEX):
+            return const(node.low if node.op is Op.LOW else node.high)
+        return node
+
+    ends = dict(
+        zip((*extremes(Q_INDEX), *extremes(KV_INDEX)), ("q_first", "q_last", "kv_first", "kv_last"), strict=True)
+    )
+    module = Module()
+    body = module.function("may_see", f"operands, b, h, {', '.join(ends.values())}", _OUTER | ends)
+    body.line(f"return {body.value(rewrite(Bounds(mask)[mask].high, unsummarised))}")
     return Code(module)

@@ -62,11 +62,11 @@ class Scheduler:
 
         program, code = Program(chip), plan_code(recipe)
         program.input(problem.dtype)  # q, which tells the front end where to allocate
-        arrays = [Captured(*pair) for pair in zip(capture_inputs(program, problem), problem.captures, strict=True)]
+        captures, tables = capture_inputs(program, problem), []
         for span in recipe.spans:
             spec = Spec.contiguous(span.shape(problem.batch, problem.heads, problem.kv_len), "int32")
-            arrays.append(Captured(program.scratch(math.prod(spec.shape), "int32", zeroed=True), spec))
-        operands = code.pack(0.0, problem.scalars, arrays)
+            tables.append(Captured(program.scratch(math.prod(spec.shape), "int32", zeroed=True), spec))
+        operands = code.operands(problem, captures, *tables)
         schedule = self.argument(program.output(self.shape, "int32"))
         summaries = program.scratch(copies * other.summary_count * other.tiles, "int64") if other.summary_count else 0
 
@@ -88,7 +88,8 @@ class Scheduler:
             grid = (copies * -(-own.tiles // kernels.ORDER_BLOCK.value),)
             program.call(kernels.order, grid, schedule, own.tiles, head_copies)
         self.launch = program.finish()
-        self._key = Scheduler, code, operands, queries, keys, by_keys, ordered, self.shape, chip
+        # The first operand is the scale, which no mask reads.
+        self._key = Scheduler, code, operands[1:], queries, keys, by_keys, ordered, self.shape, chip
 
     def argument(self, rows: Pointer) -> Schedule:
         _, _, tiles, row_length = self.shape

@@ -17,12 +17,10 @@ is `slope_factor * slope`, where `slope_factor` is the same for the whole call. 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
-from attnloom.backends.gpu.arguments import Leaf, Pointer
+from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.chips import Chip
-from attnloom.backends.gpu.emitter import Captured, Code, Function, Module
+from attnloom.backends.gpu.emitter import Code, Function, Module
 from attnloom.backends.gpu.program import Program
 from attnloom.expr.derivative import read_slopes, score_slope
 from attnloom.expr.lowering import Lowered
@@ -100,10 +98,6 @@ class VariantCode(Code):
             amounts = f"tl.where(visible, dscore * {body.value(read_slope)}, 0.0)"
             body.line(f"add_gradient({target}, {offsets}, {amounts}, MEASURE)")
         super().__init__(module)
-
-    def operands(self, problem: Any, captures: Sequence[Pointer]) -> tuple[Leaf, ...]:
-        arrays = [Captured(*pair) for pair in zip(captures, problem.captures, strict=True)]
-        return self.pack(problem.scale, problem.scalars, arrays)
 
 
 _variant_code = functools.cache(VariantCode)

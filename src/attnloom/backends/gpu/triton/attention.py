@@ -10,12 +10,15 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.gradients import CaptureGradients
 from attnloom.backends.gpu.program import GpuLaunch, Program, compile_together
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
+from attnloom.backends.gpu.triton import is_decoding
 from attnloom.backends.gpu.triton.backward import backward_keys, backward_queries
-from attnloom.backends.gpu.triton.blocks import View, view
+from attnloom.backends.gpu.triton.blocks import input_view, output_view, view
+from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
-from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, first_fitting, ladder
+from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, arithmetic, decoding_ladder, first_fitting, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
 from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
+from attnloom.paging import check_values
 from attnloom.problem import Problem, Spec
 
 
@@ -37,22 +40,23 @@ class Compiled(NamedTuple):
 class Attention:
     def __init__(self, problem: Problem, chip: Chip) -> None:
         self._problem, self._chip = problem, chip
-        keep_scale = 1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0
-        self._sizes = Sizes(problem.heads, problem.group, problem.q_len, problem.kv_len, keep_scale)
+        self._sizes = Sizes(problem.heads, problem.group, problem.q_len, problem.kv_len, 1 / (1 - problem.dropout))
         self._backward: dict[tuple[Spec, Spec, bool, tuple[int, ...]], Compiled] = {}
 
     @property
     def tile(self) -> tuple[int, int]:
-        return self._ladder(Pass.FORWARD)[0][:2]
+        return self._forward_ladder()[0][:2]
 
     def source(self) -> str:
         return variant_code(self._problem, self._chip).source
 
     def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
+        if self._problem.paging:
+            check_values(self._problem, runtime, inputs.captures)
         launch, schedulers = self.compiled_forward
         sinks = () if inputs.sinks is None else (inputs.sinks,)
         schedules = [scheduler.build(runtime, inputs) for scheduler in schedulers]
-        out, lse = runtime.run(launch, (inputs.q, inputs.k, inputs.v, *sinks, *inputs.captures, *schedules))
+        out, lse, *_ = runtime.run(launch, (inputs.q, inputs.k, inputs.v, *sinks, *inputs.captures, *schedules))
         return Result(out, lse)
 
     def backward(
@@ -69,7 +73,7 @@ class Attention:
 
     @functools.cached_property
     def compiled_forward(self) -> Compiled:
-        return first_fitting(self._ladder(Pass.FORWARD), self._compile_forward)
+        return first_fitting(self._forward_ladder(), self._compile_forward)
 
     def compile_backward(self, out: Spec, dout: Spec, has_dlse: bool, slots: tuple[int, ...]) -> Compiled:
         ladders = self._ladder(Pass.QUERIES), self._ladder(Pass.KEYS)
@@ -78,13 +82,15 @@ class Attention:
 
     def _compile_forward(self, tiling: Tiling) -> Compiled:
         problem, program = self._problem, Program(self._chip)
+        if is_decoding(problem):
+            return Compiled(compile_decoding(problem, self._chip, tiling), ())
         code = variant_code(problem, self._chip)
-        q, k, v = (_input(program, spec) for spec in (problem.q, problem.k, problem.v))
+        q, k, v = (input_view(program, spec) for spec in (problem.q, problem.k, problem.v))
         sinks = program.input("float32", aligned=False) if problem.has_sinks else 0
         operands = code.operands(problem, capture_inputs(program, problem))
-        config = configure(problem, self._chip, tiling.resident, tiling.streamed, has_sinks=problem.has_sinks)
+        config = self._config(tiling.resident, tiling.streamed, has_sinks=problem.has_sinks)
         schedulers, schedule = self._schedule(program, config, by_keys=False)
-        out, lse = self._output(program, problem.out), self._output(program, problem.lse)
+        out, lse = output_view(program, problem, problem.out), output_view(program, problem, problem.lse)
         grid = (problem.batch * problem.heads * -(-problem.q_len // config.tile_q),)
         arguments = q, k, v, sinks, out, lse, schedule, operands, self._sizes, code, config
         program.call(attention_forward, grid, *arguments, **tiling.options)
@@ -96,17 +102,17 @@ class Attention:
         problem, chip, program = self._problem, self._chip, Program(self._chip)
         code = variant_code(problem, chip, slots)
         specs = problem.q, problem.k, problem.v
-        q, k, v, out, lse, dout = (_input(program, spec) for spec in (*specs, out_spec, problem.lse, dout_spec))
-        dlse = _input(program, problem.lse) if has_dlse else 0
+        q, k, v, out, lse, dout = (input_view(program, spec) for spec in (*specs, out_spec, problem.lse, dout_spec))
+        dlse = input_view(program, problem.lse) if has_dlse else 0
         operands = code.operands(problem, capture_inputs(program, problem))
         # The first kernel adds to the captures' gradients, or else measures them for the second.
         is_split = code.has_gradients and problem.deterministic
-        first = configure(problem, chip, of_q.resident, of_q.streamed, scatters=code.has_gradients, measures=is_split)
-        second = configure(problem, chip, of_kv.streamed, of_kv.resident, scatters=is_split)
+        first = self._config(of_q.resident, of_q.streamed, scatters=code.has_gradients, measures=is_split)
+        second = self._config(of_kv.streamed, of_kv.resident, scatters=is_split)
         q_schedulers, q_schedule = self._schedule(program, first, by_keys=False)
         kv_schedulers, kv_schedule = self._schedule(program, second, by_keys=True)
 
-        dq, dk, dv = (self._output(program, problem.result(spec.shape, spec.dtype)) for spec in specs)
+        dq, dk, dv = (output_view(program, problem, problem.result(spec.shape, spec.dtype)) for spec in specs)
         q_programs = problem.batch * problem.heads * -(-problem.q_len // first.tile_q)
         kv_programs = problem.batch * problem.kv_heads * -(-problem.kv_len // second.tile_kv)
         gradients = CaptureGradients(program, problem, slots, q_programs * -(-problem.kv_len // first.tile_kv))
@@ -121,11 +127,18 @@ class Attention:
         gradients.finish()
         return _compiled(program, q_schedulers + kv_schedulers)
 
+    def _forward_ladder(self) -> tuple[Tiling, ...]:
+        problem = self._problem
+        if not is_decoding(problem):
+            return self._ladder(Pass.FORWARD)
+        dtypes, rows = (problem.dtype, problem.k.dtype, problem.v.dtype), min(typical_rows(problem), 64)
+        return decoding_ladder(self._chip, dtypes, problem.dim, problem.v_dim, rows)
+
     def _ladder(self, kind: Pass) -> tuple[Tiling, ...]:
         return ladder(kind, self._chip, self._problem.dtype, self._problem.dim, self._problem.v_dim)
 
-    def _output(self, program: Program, spec: Spec) -> View:
-        return view(program.output(self._problem.layout.swap(spec.shape), spec.dtype), spec)
+    def _config(self, tile_q: int, tile_kv: int, **switches: bool) -> Config:
+        return Config(tile_q, tile_kv, *arithmetic(self._problem, self._chip), **switches)
 
     def _schedule(
         self, program: Program, config: Config, by_keys: bool
@@ -134,17 +147,6 @@ class Attention:
             return (), 0
         scheduler = Scheduler(self._problem, self._chip, config.tile_q, config.tile_kv, by_keys)
         return (scheduler,), scheduler.argument(program.input("int32"))
-
-
-def configure(problem: Problem, chip: Chip, tile_q: int, tile_kv: int, **switches: bool) -> Config:
-    is_single = problem.dtype == "float32"
-    precision = "tf32" if is_single and problem.allow_tf32 and chip.is_nvidia() else "ieee"
-    folds_max = variant_code(problem, chip).is_tame and not is_single
-    return Config(tile_q, tile_kv, problem.dim, problem.v_dim, precision, folds_max, **switches)
-
-
-def _input(program: Program, spec: Spec) -> View:
-    return view(program.input(spec.dtype), spec)
 
 
 def _compiled(program: Program, schedulers: tuple[Scheduler, ...]) -> Compiled:

@@ -11,7 +11,8 @@ import triton.language as tl
 
 from attnloom.backends.gpu.arguments import ALIGNMENT, Integer, Pointer, itemsize
 from attnloom.backends.gpu.operations import jit
-from attnloom.problem import Spec
+from attnloom.backends.gpu.program import Program
+from attnloom.problem import Problem, Spec
 
 _NARROWEST = 16  # that `tl.dot` takes
 _MOST_TOKENS = 256  # in a tile
@@ -26,14 +27,25 @@ class View(NamedTuple):
     token_stride: Integer
 
 
-def view(pointer: Pointer, spec: Spec) -> View:
-    """Rows are either all aligned or not known to be, so that no length changes the compiled code."""
+def view(pointer: Pointer, spec: Spec, reach: int = _MOST_TOKENS) -> View:
+    """Rows are either all aligned or not known to be, so that no length changes the compiled code.
+
+    The token stride is wide enough to be multiplied by any 32-bit number up to `reach`.
+    """
     strides = [stride * (size > 1) for size, stride in zip(spec.shape[:3], spec.strides, strict=False)]
     multiple = ALIGNMENT // itemsize(spec.dtype)
     if not (spec.aligned and len(spec.shape) == 4 and all(n % multiple == 0 for n in (*strides, spec.shape[3]))):
         pointer, multiple = dataclasses.replace(pointer, aligned=False), 1
-    widths = 64, 64, 32 if abs(strides[2]) * _MOST_TOKENS < 2**30 else 64
+    widths = 64, 64, 32 if abs(strides[2]) * reach < 2**30 else 64
     return View(pointer, *(Integer(stride, bits, multiple) for stride, bits in zip(strides, widths, strict=True)))
+
+
+def input_view(program: Program, spec: Spec) -> View:
+    return view(program.input(spec.dtype), spec)
+
+
+def output_view(program: Program, problem: Problem, spec: Spec) -> View:
+    return view(program.output(problem.layout.swap(spec.shape), spec.dtype), spec)
 
 
 @triton.constexpr_function

@@ -12,6 +12,8 @@ from attnloom.backends.gpu.arguments import itemsize
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import TooLargeError
 from attnloom.backends.gpu.triton.blocks import widths
+from attnloom.backends.gpu.variant import variant_code
+from attnloom.problem import Problem
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,6 +63,17 @@ _HALF_WIDE = Tiling(16, 32, 4, 1)
 _SINGLE, _SINGLE_WIDE = Tiling(32, 32, 4, 2), Tiling(16, 16, 8, 1)
 
 
+def arithmetic(problem: Problem, chip: Chip) -> tuple[int, int, str, bool]:
+    """A `Config`'s fields from `dim` to `folds_max`."""
+    is_single = problem.dtype == "float32"
+    precision = "tf32" if is_single and problem.allow_tf32 and chip.is_nvidia() else "ieee"
+    return problem.dim, problem.v_dim, precision, variant_code(problem, chip).is_tame and not is_single
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 def padded(dim: int) -> int:
     return sum(widths(dim))
 
@@ -75,11 +88,31 @@ def ladder(kind: Pass, chip: Chip, dtype: str, dim: int, v_dim: int) -> tuple[Ti
         best = _SINGLE if widest <= 128 else _SINGLE_WIDE
     else:
         best = next((tiling for limit, tiling in _HALF[kind].items() if widest <= limit), _HALF_WIDE)
+    token_bytes = (padded(dim) + padded(v_dim)) * itemsize(dtype)
+    return _descent(best, chip, padded(dim) * itemsize(dtype) if kind is Pass.FORWARD else token_bytes, token_bytes)
+
+
+@functools.cache
+def decoding_ladder(chip: Chip, dtypes: tuple[str, str, str], dim: int, v_dim: int, rows: int) -> tuple[Tiling, ...]:
+    """`dtypes` are those of q, k and v, and `rows` is how many a request is likely to have."""
+    widest = max(padded(dim), padded(v_dim))
+    tallest = 64 if widest <= 256 and dtypes[0] != "float32" else _SMALLEST
+    resident = min(max(power_of_two_from(rows), _SMALLEST), tallest)
+    if chip.kind == "interpreter":
+        return (Tiling(resident, 128, 4, 1),)
+    if dtypes[0] == "float32":
+        best = (_SINGLE if widest <= 128 else _SINGLE_WIDE)._replace(resident=resident)
+    else:
+        best = Tiling(resident, 64 if widest <= 128 else 32, 4, 3)
+    token_bytes = padded(dim) * itemsize(dtypes[1]) + padded(v_dim) * itemsize(dtypes[2])
+    return _descent(best, chip, padded(dim) * itemsize(dtypes[0]), token_bytes)
+
+
+def _descent(best: Tiling, chip: Chip, resident_bytes: int, token_bytes: int) -> tuple[Tiling, ...]:
+    """`best` and ever smaller tilings, but for those that surely do not fit."""
     if chip.kind == "hip":
         best = best._replace(warps=min(best.warps, 256 // chip.warp_size), stages=1)
-    token_bytes = (padded(dim) + padded(v_dim)) * itemsize(dtype)
-    resident_bytes = padded(dim) * itemsize(dtype) if kind is Pass.FORWARD else token_bytes
-    steps = list(shrinking(best))
+    steps = list(_shrinking(best))
     fits = (
         step
         for step in steps
@@ -88,7 +121,7 @@ def ladder(kind: Pass, chip: Chip, dtype: str, dim: int, v_dim: int) -> tuple[Ti
     return tuple(fits) or (steps[-1],)
 
 
-def shrinking(tiling: Tiling) -> Iterator[Tiling]:
+def _shrinking(tiling: Tiling) -> Iterator[Tiling]:
     while True:
         yield tiling
         if tiling.stages > 2:
