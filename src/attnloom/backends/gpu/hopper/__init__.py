@@ -1,0 +1,26 @@
+"""Warp-specialised Gluon kernels for H100 and H200 GPUs, in float16 and bfloat16."""
+
+from __future__ import annotations
+
+from attnloom.backends.gpu.chips import chip_of, unavailable
+from attnloom.backends.gpu.hopper.tiles import unsupported
+from attnloom.backends.protocol import Kernels
+from attnloom.problem import Problem
+
+__all__ = ["prepare", "refusal"]
+
+
+def refusal(problem: Problem) -> str | None:
+    if problem.device.kind != "cuda":
+        return "it needs an H100 or H200 GPU"
+    if reason := unavailable(problem.device):
+        return reason
+    if (chip := chip_of(problem.device)).arch != 90:
+        return f"it needs an H100 or H200 GPU (sm_90), and this is {chip.name}"
+    return unsupported(problem)
+
+
+def prepare(problem: Problem) -> Kernels:
+    from attnloom.backends.gpu.hopper.kernels import HopperKernels  # imports Triton, which may be missing
+
+    return HopperKernels(problem, chip_of(problem.device))

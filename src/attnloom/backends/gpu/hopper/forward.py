@@ -1,0 +1,259 @@
+"""The forward pass: one persistent program on each multiprocessor.
+
+One warp plans items and loads their queries, another streams keys and values, and each computing warpgroup owns 64
+queries. A step starts Q.K of one tile and P.V of the one before, then runs its softmax while another warpgroup has the
+tensor cores. The pipeline does not drain between items.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
+
+from attnloom.backends.gpu.hopper import softmax
+from attnloom.backends.gpu.hopper.registers import (
+    PART,
+    QUADS,
+    accumulator,
+    add_product,
+    column_indices,
+    pack,
+    per_row,
+    product,
+    row_indices,
+    zeros,
+)
+from attnloom.backends.gpu.hopper.rings import (
+    Ring,
+    barriers,
+    blocks,
+    give_turn,
+    instruction,
+    mailbox,
+    matrix,
+    post,
+    read,
+    release,
+    slot,
+    start_load,
+    tma_load,
+    tma_store,
+    wait_empty,
+    wait_full,
+    wait_turn,
+)
+from attnloom.backends.gpu.hopper.visibility import FULL, UNPOOLED, first_place, hide, pooled_words
+from attnloom.backends.gpu.hopper.work import (
+    ITEM_SLOTS,
+    STOP,
+    ask_for_next,
+    draw,
+    kind_of,
+    locate,
+    next_run,
+    post_item,
+    take_item,
+    wait_until_asked,
+)
+from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL_RUNS, schedule_row
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any
+    lse_errors: Any  # what rounding took from lse, laid out like it; written only if the score is not tame
+    lse_strides: Any
+    sinks: Any
+    keep_scale: Any
+
+
+class _Channels(NamedTuple):
+    items: Ring
+    gate: Any
+    q: Ring
+    k: Ring
+    v: Ring
+    steps: Any  # a letter for each step: its first key and its kind
+    out: Any
+
+
+@gluon.jit
+def forward(q, k, v, results, queue, masking, group, C: gl.constexpr):
+    """`C` is a `Constants`."""
+    PARTS: gl.constexpr = C.tiles.parts
+    STAGES: gl.constexpr = C.tiles.stages
+    channels = _Channels(
+        Ring(mailbox(ITEM_SLOTS), barriers(ITEM_SLOTS, 1), barriers(ITEM_SLOTS, PARTS + 1)),
+        barriers(1, 1),
+        Ring(blocks(q, C.tiles.q_slots * PARTS), barriers(C.tiles.q_slots, 1), barriers(C.tiles.q_slots, PARTS)),
+        Ring(blocks(k, STAGES), barriers(STAGES, 1), barriers(STAGES, PARTS)),
+        Ring(blocks(v, STAGES), barriers(STAGES, 1), barriers(STAGES, PARTS)),
+        mailbox(8),
+        blocks(results.out, PARTS),
+    )
+    fence_async_shared()
+    instruction("griddepcontrol.wait;")
+    MANY: gl.constexpr = C.tiles.registers
+    FEW: gl.constexpr = C.spare_registers
+    if PARTS == 2:
+        gl.warp_specialize(
+            [
+                (_compute, (channels, results, masking, C, 0)),
+                (_compute, (channels, results, masking, C, 1)),
+                (_plan, (channels, q, queue, C)),
+                (_stream, (channels, k, v, queue.schedule, masking.pool, group)),
+            ],
+            [4, 1, 1],
+            [MANY, FEW, FEW],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (channels, results, masking, C, 0)),
+                (_compute, (channels, results, masking, C, 1)),
+                (_compute, (channels, results, masking, C, 2)),
+                (_plan, (channels, q, queue, C)),
+                (_stream, (channels, k, v, queue.schedule, masking.pool, group)),
+            ],
+            [4, 4, 1, 1],
+            [MANY, MANY, FEW, FEW],
+        )
+
+
+@gluon.jit
+def _plan(channels, q, queue, C: gl.constexpr):
+    PARTS: gl.constexpr = C.tiles.parts
+    item, number = 0, gl.program_id(0)
+    while number < queue.all_heads * queue.tiles:
+        b, h, tile = locate(queue, number, 1, C.ordering)
+        steps = gl.load(schedule_row(queue.schedule, b, h, tile) + ALL_TILES)
+        post_item(channels.items, item, b, h, tile, gl.maximum(steps, 1))
+        wait_empty(channels.q, item)
+        at = slot(channels.q, item)
+        mbarrier.expect(channels.q.full.index(at), PARTS * q.block_type.nbytes)
+        for part in gl.static_range(PARTS):
+            buffer = channels.q.buffers.index(at * PARTS + part)
+            tma_load(q, [b, h, (tile * PARTS + part) * PART, 0], channels.q.full.index(at), buffer)
+        wait_until_asked(channels.gate, item)
+        item, number = item + 1, gl.num_programs(0) + draw(queue)
+    post_item(channels.items, item, 0, 0, 0, STOP)
+
+
+@gluon.jit
+def _stream(channels, k, v, schedule, pool, group):
+    item, step = 0, 0
+    b, h, tile, steps = take_item(channels.items, item)
+    while steps != STOP:
+        row, place, kv_head = schedule_row(schedule, b, h, tile), first_place(pool, b, h, tile), h // group
+        partial_runs, full_runs = gl.load(row + PARTIAL_RUNS), gl.load(row + FULL_RUNS)
+        stop_place, stop_step = place + pool.share, step + steps
+        if partial_runs + full_runs == 0:  # an item needs a step, and the mask hides all of this one
+            ask_for_next(channels.gate, 1, 1)
+            _load_step(channels, k, v, step, b, kv_head, 0, UNPOOLED)
+            step += 1
+        while step < stop_step:
+            start, stop, is_partial, partial_runs, full_runs = next_run(row, schedule.capacity, partial_runs, full_runs)
+            while stop > start:
+                stop -= 1
+                ask_for_next(channels.gate, steps, stop_step - step)
+                _load_step(channels, k, v, step, b, kv_head, stop, kind_of(is_partial, place, stop_place))
+                step, place = step + 1, place + is_partial.to(gl.int32)
+        item += 1
+        b, h, tile, steps = take_item(channels.items, item)
+
+
+@gluon.jit
+def _load_step(channels, k, v, step, b, kv_head, kv_tile, kind):
+    first_key = kv_tile * k.block_shape[2]
+    wait_empty(channels.k, step)
+    post(channels.steps, step, (first_key, kind))
+    start_load(channels.k, step, k, b, kv_head, first_key)
+    wait_empty(channels.v, step)
+    start_load(channels.v, step, v, b, kv_head, first_key)
+
+
+@gluon.jit
+def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
+    V: gl.constexpr = C.variant
+    KEYS: gl.constexpr = C.tiles.keys
+    DTYPE: gl.constexpr = channels.v.buffers.dtype
+    acc, weights = zeros(channels.v.buffers.shape[4]), pack(zeros(KEYS), DTYPE)
+    row_max, row_sum = softmax.lowest_max(KEYS), gl.zeros([PART, 4], gl.float32, QUADS)
+    item, step, steps, b, h, first_query = 0, 0, 0, 0, 0, 0
+    if C.tiles.takes_turns and C.tiles.parts - 1 == OWN:
+        give_turn(0)
+    while steps != STOP:
+        # An item's first Q.K goes with the last P.V of the one before. Before the first item and after the last, one of
+        # the two reads stale memory and is thrown away: a product inside a branch would be serialised.
+        old_b, old_h, old_first_query, old_max, old_sum = b, h, first_query, row_max, row_sum
+        b, h, tile, steps = take_item(channels.items, item)
+        first_query = (tile * C.tiles.parts + OWN) * PART
+        shared = V.shared(masking.operands, b, h)
+        place = b, h, first_query, shared, V.queries(shared, row_indices(first_query, accumulator(KEYS)))
+        factor = V.factors(shared)[0]
+        wait_full(channels.q, item, steps != STOP)
+        q = matrix(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN)
+        acc, values, kept = _step(channels, masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN)
+        row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
+        weights, row_sum = softmax.weigh(values, row_max, factor, kept, V, DTYPE)
+        if item > 0:
+            _store(channels, results, masking, acc, old_max, old_sum, old_b, old_h, old_first_query, C, OWN)
+        acc = zeros(acc.shape[1])
+        for later in range(step + 1, step + steps):
+            acc, values, kept = _step(channels, masking, place, q, weights, acc, later, True, True, C, OWN)
+            acc, row_max, row_sum, weights = softmax.update(acc, row_max, row_sum, values, factor, kept, V, DTYPE, C.tiles.optimistic)
+        release(channels.q, item, steps != STOP)
+        item, step = item + 1, step + steps
+    if C.tiles.takes_turns and OWN == 0:
+        wait_turn(0)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.constexpr, OWN: gl.constexpr):
+    """Add the weights of the step before to `acc`. Also gives this step's scores, and which of them dropout keeps."""
+    V: gl.constexpr = C.variant
+    b, h, first_query, shared, queries = place
+    wait_full(channels.k, step, has_k)
+    first_key = gl.where(has_k, read(channels.steps, step, 0), 0)
+    kind = gl.where(has_k, read(channels.steps, step, 1), FULL)
+    words = pooled_words(masking, b, h, kind, first_query, first_key, OWN, C)
+    if C.tiles.takes_turns:
+        wait_turn(OWN)
+    dots = product(q, matrix(channels.k.buffers, slot(channels.k, step)).permute((1, 0)))
+    wait_full(channels.v, step - 1, has_v)
+    pending = add_product(acc, weights, matrix(channels.v.buffers, slot(channels.v, step - 1)))
+    if C.tiles.takes_turns:
+        give_turn((OWN + 1) % C.tiles.parts)
+    dots = warpgroup_mma_wait(1, deps=[dots])
+    release(channels.k, step, has_k)
+    keys = V.keys(shared, column_indices(first_key, C.tiles.keys))
+    values = V.score(shared, queries, keys, dots)[0]
+    if kind != FULL:
+        values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
+    acc = warpgroup_mma_wait(0, deps=[pending])
+    release(channels.v, step - 1, has_v)
+    return acc, values, V.keep(shared, queries, keys)
+
+
+@gluon.jit
+def _store(channels, results, masking, acc, row_max, row_sum, b, h, first_query, C: gl.constexpr, OWN: gl.constexpr):
+    V: gl.constexpr = C.variant
+    normaliser, lse, lse_error = softmax.finish(row_max, row_sum, results.sinks, h, V, C.has_sinks)
+    out = (acc * per_row(normaliser * results.keep_scale, acc)).to(results.out.dtype)
+    WIDTH: gl.constexpr = results.out.block_shape[3]
+    if out.shape[1] > WIDTH:  # noqa: SIM108
+        pieces = gl.split(out.reshape([PART, 2, WIDTH]).permute((0, 2, 1)))
+    else:
+        pieces = (out,)
+    for i in gl.static_range(len(pieces)):
+        tma.store_wait(0)
+        matrix(channels.out, OWN).store(pieces[i])
+        fence_async_shared()
+        tma_store(results.out, [b, h, first_query, i * WIDTH], channels.out.index(OWN))
+    q_idx = first_query + gl.arange(0, PART, lse.type.layout)
+    offsets = b * results.lse_strides[0] + h * results.lse_strides[1] + q_idx * results.lse_strides[2]
+    gl.store(results.lse + offsets, lse, q_idx < masking.row_length)
+    if not V.is_tame:
+        gl.store(results.lse_errors + offsets, lse_error, q_idx < masking.row_length)

@@ -1,0 +1,83 @@
+"""The plain Triton kernels that run before the backward pass."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnloom.backends.gpu.operations import LOG2E
+from attnloom.backends.gpu.schedule_kernels import FULL_RUNS, PARTIAL_RUNS, RUNS, schedule_row
+
+RANK_BLOCK = tl.constexpr(8)
+_RANK_CHUNK = tl.constexpr(128)
+
+
+class Strided(NamedTuple):
+    pointer: Any
+    strides: Any  # of the batch, the head and the token
+
+
+@triton.jit
+def _rows(array, b, h, q_idx):
+    return array.pointer + (b * array.strides[0] + h * array.strides[1]) + q_idx * array.strides[2]
+
+
+@triton.jit
+def gather_statistics(
+    out, do, lse, lse_error, dlse, statistics, counters, counter_count, heads, q_len, dim,
+    QUERIES: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, HAS_ERROR: tl.constexpr, HAS_DLSE: tl.constexpr,
+    ZERO: tl.constexpr, sums
+):  # fmt: skip
+    """Write `COUNT` vectors for each tile of queries, and zero the main kernel's counters.
+
+    The first is lse, in the units of `softmax`; it is +inf for an empty row, whose weights are then 0. The second is
+    delta, what the softmax takes from each weight's gradient. A score that is not tame has a third: what rounding took
+    from lse, in units of log2. Under a bias such as -1e9, that is the whole of the row's normaliser.
+    """
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+    tiles, program = tl.cdiv(q_len, QUERIES), tl.program_id(0)
+    b, h = program // tiles // heads, program // tiles % heads
+    q_idx, columns = program % tiles * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
+    is_inside = (q_idx < q_len)[:, None] & (columns < dim)
+    outs = tl.load(_rows(out, b, h, q_idx)[:, None] + columns, is_inside, 0.0).to(tl.float32)
+    delta = tl.sum(outs * tl.load(_rows(do, b, h, q_idx)[:, None] + columns, is_inside, 0.0).to(tl.float32), 1)
+    if HAS_DLSE:
+        delta -= tl.load(_rows(dlse, b, h, q_idx), q_idx < q_len, 0.0)
+    log_sum = tl.load(_rows(lse, b, h, q_idx), q_idx < q_len, -float("inf"))
+    is_empty = log_sum == -float("inf")
+    vectors = statistics + program * (COUNT * QUERIES) + tl.arange(0, QUERIES)
+    tl.store(vectors, tl.where(is_empty, float("inf"), log_sum * (LOG2E if COUNT == 2 else 1.0)))
+    tl.store(vectors + QUERIES, tl.where(is_empty, 0.0, delta))
+    if COUNT == 3:
+        error = tl.load(_rows(lse_error, b, h, q_idx), ~is_empty & HAS_ERROR, 0.0)
+        tl.store(vectors + 2 * QUERIES, error * LOG2E)
+    for counter in range(program, counter_count, tl.num_programs(0)):
+        tl.store(counters + counter, ZERO + 0 * counter if counter < tl.num_programs(0) else 0)
+    if ZERO:
+        tl.store(sums + program.to(tl.int64) * QUERIES * WIDTH + tl.arange(0, QUERIES * WIDTH), 0.0)
+
+
+@triton.jit
+def rank_tiles(schedule, table, head_copies, kv_tiles, q_tiles):
+    """Fill the table of `Ranks` from a schedule by keys."""
+    blocks = tl.cdiv(q_tiles, RANK_BLOCK)
+    copy = tl.program_id(0) // blocks
+    q_tile = (tl.program_id(0) % blocks * RANK_BLOCK + tl.arange(0, RANK_BLOCK))[None, :]
+    before = tl.zeros([1, RANK_BLOCK], tl.int32)
+    for first in range(0, kv_tiles, _RANK_CHUNK):
+        kv_tile = first + tl.arange(0, _RANK_CHUNK)[:, None]
+        row = schedule_row(schedule, copy // head_copies, copy % head_copies, kv_tile)
+        visits = _visits(row + RUNS, tl.load(row + PARTIAL_RUNS, kv_tile < kv_tiles, 0), q_tile)
+        visits += _visits(row + RUNS + 2 * schedule.capacity, tl.load(row + FULL_RUNS, kv_tile < kv_tiles, 0), q_tile)
+        addresses = table + (copy.to(tl.int64) * kv_tiles + kv_tile) * q_tiles + q_tile
+        tl.store(addresses, before + tl.cumsum(visits, 0) - visits, (kv_tile < kv_tiles) & (q_tile < q_tiles))
+        before += tl.sum(visits, 0, keep_dims=True)
+
+
+@triton.jit
+def _visits(runs, counts, q_tile):
+    found = tl.zeros([_RANK_CHUNK, RANK_BLOCK], tl.int32)
+    for run in range(tl.max(counts)):
+        start, stop = tl.load(runs + 2 * run, run < counts, 0), tl.load(runs + 2 * run + 1, run < counts, 0)
+        found += ((start <= q_tile) & (q_tile < stop)).to(tl.int32)
+    return found

@@ -1,0 +1,82 @@
+"""The online softmax of the forward pass.
+
+Weights are relative to `row_max`, which is the greatest score that a row had when it was last raised. It is raised only
+when a weight grows large, so most steps neither look for a maximum nor rescale the accumulator.
+
+With a tame score (see `VariantCode`), `row_max` is in units of log2, and one multiply-add precedes the exponential.
+Any other score may be near float32's limit: there `row_max` is in the score's units, and is subtracted first.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from attnloom.backends.gpu.hopper.registers import PART, QUADS, accumulator, pack, per_row, thread_sums, warp_exceeds
+from attnloom.backends.gpu.operations import LOG2E
+
+# No finite score is below this, and unlike -inf it can be subtracted from a hidden pair's -inf.
+_LOWEST = gl.constexpr(-3.4028234663852886e38)
+_LIMIT = gl.constexpr(1024.0)  # on one thread's sum of a step's weights in a row; far inside float16's range
+
+
+@gluon.jit
+def lowest_max(COLUMNS: gl.constexpr):
+    return gl.full([PART], _LOWEST, gl.float32, gl.SliceLayout(1, accumulator(COLUMNS)))
+
+
+@gluon.jit
+def raised_max(row_max, values, factor, V: gl.constexpr):
+    greatest = gl.max(values, 1)
+    if V.is_tame:
+        greatest *= factor * LOG2E
+    return gl.maximum(row_max, greatest)
+
+
+@gluon.jit
+def weigh(values, row_max, factor, kept, V: gl.constexpr, DTYPE: gl.constexpr):
+    """The weights that dropout keeps, packed for a product, and each thread's sums of them all."""
+    if V.is_tame:
+        weights = gl.exp2(values * (factor * LOG2E) - row_max[:, None])
+    else:
+        weights = gl.exp2((values - row_max[:, None]) * LOG2E)
+    sums = thread_sums(weights)
+    if V.has_dropout:
+        weights = gl.where(kept, weights, 0.0)
+    return pack(weights, DTYPE), sums
+
+
+@gluon.jit
+def update(acc, row_max, row_sum, values, factor, kept, V: gl.constexpr, DTYPE: gl.constexpr, OPTIMISTIC: gl.constexpr):
+    """Take in a tile's scores. No product may be in flight: ptxas would serialise them all to rescale `acc`."""
+    if OPTIMISTIC:
+        weights, sums = weigh(values, row_max, factor, kept, V, DTYPE)
+        if warp_exceeds(sums, _LIMIT):
+            acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, kept, V, DTYPE)
+    else:
+        acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, kept, V, DTYPE)
+    return acc, row_max, row_sum + sums, weights
+
+
+@gluon.jit
+def _raise(acc, row_max, row_sum, values, factor, kept, V: gl.constexpr, DTYPE: gl.constexpr):
+    new_max = raised_max(row_max, values, factor, V)
+    decay = gl.exp2((row_max - new_max) * (1.0 if V.is_tame else LOG2E))
+    weights, sums = weigh(values, new_max, factor, kept, V, DTYPE)
+    return acc * per_row(decay, acc), new_max, row_sum * per_row(decay, row_sum), weights, sums
+
+
+@gluon.jit
+def finish(row_max, row_sum, sinks, h, V: gl.constexpr, HAS_SINKS: gl.constexpr):
+    """The factor that normalises the accumulator, lse, and what rounding took from lse."""
+    total = gl.sum(row_sum, 1)
+    top = gl.convert_layout(row_max, gl.SliceLayout(1, QUADS), assert_trivial=True)
+    if V.is_tame:
+        top *= 1.0 / LOG2E
+    decay = 1.0
+    if HAS_SINKS:
+        sink = gl.load(sinks + h)
+        decay = gl.exp2(gl.minimum(top - sink, 0.0) * LOG2E)
+        top = gl.maximum(top, sink)
+        total = total * decay + gl.exp2((sink - top) * LOG2E)
+    log_total = gl.log2(total) * (1.0 / LOG2E)
+    lse = top + log_total
+    return gl.where(total == 0, 0.0, decay / total), lse, (top - lse) + log_total

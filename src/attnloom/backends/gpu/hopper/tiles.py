@@ -1,0 +1,91 @@
+"""Which problems the kernels take, and the tile shapes for each. The choices were measured on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from attnloom.problem import Problem, Spec
+from attnloom.schedule.plan import plan
+
+PART = 64  # the rows of a wgmma, and so those that one warpgroup owns
+MAX_DIM = 256
+MAX_BACKWARD_DIM = 128  # beyond it, dK and dV of 64 keys fill a warpgroup's registers
+_VECTOR = 8  # the elements in 16 bytes, which is the tensor memory accelerator's unit
+_RANK_TABLE_FLOOR = 2**24
+
+
+@dataclass(frozen=True)
+class ForwardTiles:
+    parts: int  # warpgroups that compute
+    keys: int
+    stages: int
+    q_slots: int = 2
+    takes_turns: bool = True
+    registers: int = 232  # for each thread that computes; the loading warps have the rest
+    optimistic: bool = True
+
+    @property
+    def queries(self) -> int:
+        return self.parts * PART
+
+
+@dataclass(frozen=True)
+class BackwardTiles:
+    queries: int
+    stages: int
+    v_slots: int
+    holds_keys: bool = False  # K and V stay in registers, which spares shared memory's bandwidth
+    registers: int = 240
+    claims: bool = True
+    background: bool = True
+    spare_loads: int = 2
+
+    @property
+    def keys(self) -> int:
+        return 2 * PART
+
+
+def padded(dim: int) -> int:
+    """The width in shared memory, where the columns past the dim read as 0."""
+    return max(64, 1 << (dim - 1).bit_length())
+
+
+def forward_tiles(problem: Problem) -> ForwardTiles:
+    width = padded(max(problem.dim, problem.v_dim))
+    if width == 64:
+        return ForwardTiles(parts=2, keys=128, stages=4)
+    if width == 128:
+        return ForwardTiles(parts=2, keys=128, stages=2)
+    return ForwardTiles(parts=2, keys=64, stages=2, q_slots=1)
+
+
+def backward_tiles(problem: Problem) -> BackwardTiles:
+    if padded(max(problem.dim, problem.v_dim)) == 64:
+        return BackwardTiles(queries=64, stages=4, v_slots=2, holds_keys=True, registers=232)
+    return BackwardTiles(queries=64, stages=2, v_slots=1)
+
+
+def is_addressable(spec: Spec) -> bool:
+    """Whether the tensor memory accelerator can read an array of 16-bit numbers."""
+    steps = (stride for size, stride in zip(spec.shape[:3], spec.strides, strict=False) if size > 1)
+    return spec.aligned and all(0 <= stride < 2**39 and stride % _VECTOR == 0 for stride in steps)
+
+
+def unsupported(problem: Problem) -> str | None:
+    """Why the kernels cannot take a problem, even on the right GPU; None if they can."""
+    if problem.dtype not in ("float16", "bfloat16"):
+        return "it needs float16 or bfloat16"
+    if any(dim > MAX_DIM or dim % _VECTOR for dim in (problem.dim, problem.v_dim)):
+        return f"it needs head dims that are multiples of {_VECTOR}, up to {MAX_DIM}"
+    if not all(map(is_addressable, (problem.q, problem.k, problem.v))):
+        return "it needs q, k and v with addresses and strides that are multiples of 16 bytes, and none negative"
+    rows = problem.batch * problem.heads * (max(problem.q_len, problem.kv_len) + 2 * PART)
+    if rows >= 2**29:
+        return "it needs fewer than 2**29 tokens over all batch entries and heads"
+    if problem.deterministic:
+        batch, heads = plan(problem.variant.mask, len(problem.captures)).copies(problem.batch, problem.heads)
+        tiles = backward_tiles(problem)
+        ranks = batch * heads * -(-problem.q_len // tiles.queries) * -(-problem.kv_len // tiles.keys)
+        if ranks > max(_RANK_TABLE_FLOOR, rows * PART):
+            return "its deterministic mode keeps a number for each pair of tiles, and these lengths have too many"
+    return None
