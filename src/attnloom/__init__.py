@@ -2,9 +2,28 @@
 
 from attnloom import masks, scores
 from attnloom.api import attention, merge
+from attnloom.balancing import balance
 from attnloom.errors import TraceError, UnsupportedError
 from attnloom.explanation import explain
 from attnloom.expr.tracing import index, table
+from attnloom.imports import import_after
 from attnloom.paged.api import paged_attention
+from attnloom.parallel import Parallel
 
-__all__ = ["TraceError", "UnsupportedError", "attention", "explain", "index", "masks", "merge", "paged_attention", "scores", "table"]
+__all__ = [
+    "Parallel",
+    "TraceError",
+    "UnsupportedError",
+    "attention",
+    "balance",
+    "explain",
+    "index",
+    "masks",
+    "merge",
+    "paged_attention",
+    "scores",
+    "table",
+]
+
+# An exported torch model names our operator, so that must exist before anyone calls us.
+import_after("torch", "attnloom.frontends.torch")

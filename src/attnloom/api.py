@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnloom.arguments import parse
-from attnloom.arrays import AnyArray, dtype_name
+from attnloom.arrays import AnyArray, dtype_name, library_of
 from attnloom.expr.nodes import FLOAT_DTYPES
 from attnloom.expr.tracing import Function
 from attnloom.frontends.base import frontend_of
+from attnloom.parallel import Parallel
 
 
 def attention(
@@ -31,6 +32,7 @@ def attention(
     layout: str | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    parallel: Parallel | None = None,
     backend: str | None = None,
 ) -> Any:
     """Fused, block-sparse attention. The steps are: scale, score, mask, softmax, dropout.
@@ -51,17 +53,25 @@ def attention(
         layout: `"bhsd"`, or `"bshd"` for `[batch, token, head, dim]`. JAX callers must name one.
         return_lse: Also return each row's log-sum-exp, in natural log and of shape `out.shape[:-1]`.
         deterministic: Give the same bits on every run, gradients included.
+        parallel: For sharded arrays: mesh axis names, the kind of exchange, or a balanced token order.
         backend: `"cpu"`, `"hopper"`, `"triton"`, `"tpu"` or `"portable"`; by default the fastest that accepts the call.
 
     Returns:
         The output, of the same kind, device, dtype and layout as `q`, or `(out, lse)`. A query that sees no key gives
         zeros and an lse of `-inf`.
     """
+    if library_of(q, "q").is_staging():
+        return library_of(q).stage(attention, locals())
     frontend = frontend_of(q=q, k=k, v=v)
     call, inputs = parse(
         frontend, q, k, v, mask, score, scale, q_offset, kv_offset, sinks, dropout, seed, layout, deterministic, backend
     )
-    out, lse = frontend.attend(call, inputs)
+    if parallel is None:
+        out, lse = frontend.attend(call, inputs)
+    elif isinstance(parallel, Parallel):
+        out, lse = frontend.attend_parallel(call, inputs, parallel)
+    else:
+        raise TypeError(f"parallel must be an attnloom.Parallel or None, but is a {type(parallel).__name__}.")
     return (out, lse) if return_lse else out
 
 

@@ -14,7 +14,9 @@ from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Kernels, R
 from attnloom.checks import Call, make_problem
 from attnloom.errors import UnsupportedError
 from attnloom.expr.variant import Traced
+from attnloom.frontends.parts import Part, check_whole, place
 from attnloom.paging import NO_GRADIENT, check_values, make_paged_problem
+from attnloom.parallel import Parallel, refuse_names
 from attnloom.problem import Device, Layout, Problem, Spec
 
 
@@ -75,6 +77,15 @@ class Frontend(Runtime):
         inputs = self.gather(inputs)
         result = self.forward(self.prepare(call, inputs), inputs).result
         return result.out, result.lse
+
+    def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[AnyArray, AnyArray]:
+        """On one device, only the token order matters. A front end with sharded arrays overrides this."""
+        refuse_names(parallel, "q is not a shard. Axes are named only inside jax.shard_map, and for torch_xla.")
+        if parallel.order is None:
+            return self.attend(call, inputs)
+        check_whole(call, inputs, parallel)
+        call, captures = place(call, inputs.captures, Part(queries=parallel.order, keys=parallel.order))
+        return self.attend(call, inputs._replace(captures=captures, memo=None))
 
     def gather(self, inputs: Inputs) -> Inputs:
         """The caller's arrays as back ends want them. Only differentiable operations are used."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnloom.arrays import AnyArray, library_of
-from attnloom.expr.bounds import extremes
+from attnloom.expr.bounds import Bounds, extremes
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Node, Op, walk
 from attnloom.problem import Problem
@@ -18,6 +18,9 @@ from attnloom.schedule.plan import Plan, plan
 
 _FANOUT = 8  # tiles along each side of the next coarser tile
 _PAIRS_AT_ONCE = 2**21
+# Limits on the time that `regions` takes where bounds say little, to under a second each.
+_MOST_UNDECIDED_TILES = 2**22
+_MOST_SCANNED_PAIRS = 2**26
 
 
 class Tiles(NamedTuple):
@@ -39,11 +42,39 @@ class Grid:
     b: int = 0
     h: int = 0
 
+    @property
+    def plan(self) -> Plan:
+        return plan(self.mask, len(self.evaluator.arrays))
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The tiles along each side."""
+        return -(-self.lengths[0] // self.tile[0]), -(-self.lengths[1] // self.tile[1])
+
     def visited(self, scan: bool = True) -> Tiles:
         """The tiles that the plan does not prove empty. Without `scan`, its bounds alone decide."""
-        recipe = plan(self.mask, len(self.evaluator.arrays))
-        tiles = self._bounded(recipe)
-        return self.scanned(tiles) if scan and recipe.scans else tiles
+        tiles = self._bounded(self.plan)
+        return self.scanned(tiles) if scan and self.plan.scans else tiles
+
+    def regions(self) -> np.ndarray:
+        """Disjoint rectangles over the visited tiles: rows of query starts, query stops, key starts and key stops.
+
+        A coarse tile that is full stays in one piece, so the cost follows the mask's outline and not its area.
+        """
+        found = []
+        for span, tiles in self._levels(self.plan, opens_full=False):
+            is_last = span == 1 or (~tiles.full).sum() * _FANOUT**2 > _MOST_UNDECIDED_TILES
+            if span == 1 and Bounds(self.mask).unknown and self.scan_cost(tiles) <= _MOST_SCANNED_PAIRS:
+                tiles = self.scanned(tiles)
+            q, kv = (x[tiles.full | is_last] * span for x in (tiles.q, tiles.kv))
+            found.append([q, np.minimum(q + span, self.counts[0]), kv, np.minimum(kv + span, self.counts[1])])
+            if is_last:
+                break
+        return np.concatenate(found, axis=1)
+
+    def scan_cost(self, tiles: Tiles) -> int:
+        """The pairs that `scanned` would test."""
+        return int((~tiles.full).sum()) * self.tile[0] * self.tile[1]
 
     def scanned(self, tiles: Tiles) -> Tiles:
         """The same tiles classed exactly, by testing each pair of those that are undecided."""
@@ -98,7 +129,13 @@ class Grid:
         return levels
 
     def _bounded(self, recipe: Plan) -> Tiles:
-        counts = [-(-length // size) for length, size in zip(self.lengths, self.tile, strict=True)]
+        *_, (_, (q, kv, full)) = self._levels(recipe, opens_full=True)
+        order = np.lexsort((kv, q))
+        return Tiles(q[order], kv[order], full[order])
+
+    def _levels(self, recipe: Plan, opens_full: bool) -> Iterator[tuple[int, Tiles]]:
+        """From coarse to fine: the fine tiles along a side of this level's tiles, and those that are not empty."""
+        counts = self.counts
         depth = next(level for level in itertools.count() if max(counts) <= _FANOUT ** (level + 1))
         evaluator = self._with_spans(recipe)
         of_q = self._summaries(evaluator, 0, recipe.q_summaries, depth)
@@ -113,15 +150,23 @@ class Grid:
             classes = self._values(evaluator, [recipe.sometimes, recipe.always], known)
             sometimes, always = (np.broadcast_to(x, q.shape) for x in classes)
             q, kv, full = q[sometimes], kv[sometimes], always[sometimes]
-        order = np.lexsort((kv, q))
-        return Tiles(q[order], kv[order], full[order])
+            yield _FANOUT**level, Tiles(q, kv, full)
+            if not opens_full:
+                q, kv = q[~full], kv[~full]
 
 
 def grids(problem: Problem, captures: Sequence[AnyArray], tile: tuple[int, int]) -> Iterator[Grid]:
+    operands = Evaluator(problem.scalars, captures, float_dtype=problem.compute_dtype)
+    extent = problem.batch, problem.heads, problem.q_len, problem.kv_len
+    return grids_over(problem.variant.mask, operands, extent, tile)
+
+
+def grids_over(
+    mask: Node, operands: Evaluator, extent: tuple[int, int, int, int], tile: tuple[int, int]
+) -> Iterator[Grid]:
     """One grid for each batch entry and head that has a schedule of its own. Copies the mask's arrays to the host."""
-    mask = problem.variant.mask
     read = {node.attr.slot for node in walk(mask) if node.op is Op.LOAD}
-    arrays = [library_of(x).to_numpy(x) if slot in read else x for slot, x in enumerate(captures)]
-    evaluator = Evaluator(problem.scalars, arrays, float_dtype=problem.compute_dtype)
-    for b, h in np.ndindex(plan(mask, len(arrays)).copies(problem.batch, problem.heads)):
-        yield Grid(mask, evaluator, (problem.q_len, problem.kv_len), tile, b, h)
+    arrays = [library_of(x).to_numpy(x) if slot in read else x for slot, x in enumerate(operands.arrays)]
+    evaluator = dataclasses.replace(operands, arrays=arrays)
+    for b, h in np.ndindex(plan(mask, len(arrays)).copies(*extent[:2])):
+        yield Grid(mask, evaluator, extent[2:], tile, b, h)
