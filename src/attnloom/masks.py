@@ -13,10 +13,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from attnloom.arrays import AnyArray, library_of
+from attnloom.draw import MaskPicture, Picture
 from attnloom.expr.nodes import Op, Type
+from attnloom.expr.serial import to_text
 from attnloom.expr.stock import PAIR_SHAPES, Stock, apply_to_arrays, array_argument, entry, fit, number_argument, offset
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
-from attnloom.expr.values import recorder_of
+from attnloom.expr.values import NUMBER_TYPES, recorder_of
 from attnloom.expr.variant import Traced, join
 
 __all__ = [
@@ -77,11 +79,27 @@ class Mask(Traceable):
     def __repr__(self) -> str:
         return getattr(self._function, "__name__", None) or repr(self._function)
 
+    def draw(self, q_len: int, kv_len: int, *, b: int = 0, h: int = 0, q_offset: int = 0, tile: int = 1) -> Picture:
+        """A picture that prints as text and shows as an image in notebooks.
+
+        Long sides are drawn in cells of whole tiles of `tile` tokens, each empty, partial or full.
+        """
+        return MaskPicture(self, (q_len, kv_len), b, h, q_offset, tile)
+
+    def plot(self, q_len: int, kv_len: int, *, ax: Any = None, **options: int) -> Any:
+        """`draw` on matplotlib axes, which are returned."""
+        return self.draw(q_len, kv_len, **options).plot(ax)
+
     def frozen(self) -> Mask:
         """This mask with copies of the arrays and numbers that it reads now, so that its schedule can be reused."""
-        traced = trace(self, Role.MASK)
-        copies = tuple(library_of(array).copy(library_of(array).detach(array)) for array in traced.arrays)
-        return Mask(Frozen(traced._replace(arrays=copies), repr(self)))
+        return freeze(self)
+
+
+def freeze(mask: Mask) -> Mask:
+    """Not in the method, because torch.compile can replace only functions."""
+    traced = trace(mask, Role.MASK)
+    copies = tuple(library_of(array).copy(library_of(array).detach(array)) for array in traced.arrays)
+    return Mask(Frozen(traced._replace(arrays=copies), repr(mask)))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,11 +128,15 @@ class Frozen(Traceable):
     traced: Traced
     name: str
     memo: dict[Any, Any] = field(default_factory=dict)  # the back ends' schedules
+    text: str = field(init=False)  # the expression, in a form that a compiler's graph can hold
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", to_text(self.traced.root))
 
     def __call__(self, *args: Any) -> Any:
         if recorder := recorder_of(args):
             return recorder.replay(self.traced, dict(zip(Role.MASK.value, args, strict=True)))
-        return apply_to_arrays(self.traced, Role.MASK, args)
+        return apply_to_arrays(self, Role.MASK, args)
 
     def _trace(self, role: Role, device: Any) -> Traced:
         return self.traced
@@ -132,7 +154,7 @@ def _per_token(name: str, value: Any) -> AnyArray:
 
 
 def _per_entry(name: str, value: Any) -> Any:
-    if isinstance(value, int):
+    if isinstance(value, int) or type(value) in NUMBER_TYPES:
         return number_argument(name, value)
     return array_argument(name, value, Type.INT, {0: "[]", 1: "[batch]"})
 
@@ -169,7 +191,14 @@ _CAUSAL = _stock(_causal, None, None)
 
 
 def sliding_window(size: int | AnyArray) -> Mask:
-    """Each query sees the latest `size` keys, counting its own position."""
+    """Each query sees the latest `size` keys, counting its own position.
+
+    >>> sliding_window(2).draw(4, 4)
+    # . . .
+    # # . .
+    . # # .
+    . . # #
+    """
     return _stock(_sliding_window, number_argument("size", size, above=0))
 
 
@@ -178,7 +207,14 @@ def _sliding_window(size: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
 
 
 def band(left: int | AnyArray | None, right: int | AnyArray | None) -> Mask:
-    """Each query sees `left` keys before its position, its own, and `right` after. `None` leaves a side open."""
+    """Each query sees `left` keys before its position, its own, and `right` after. `None` leaves a side open.
+
+    >>> band(1, None).draw(4, 4)
+    # # # #
+    # # # #
+    . # # #
+    . . # #
+    """
     reaches = (None if x is None else number_argument(name, x) for name, x in (("left", left), ("right", right)))
     return _stock(_band, *reaches)
 
@@ -191,6 +227,12 @@ def documents(q_ids: AnyArray, kv_ids: AnyArray | None = None) -> Mask:
     """Tokens see those with the same id. A negative id is padding, which sees nothing. Ids may come in any order.
 
     A single array is read by position on both sides, so it also serves a call that has offsets.
+
+    >>> documents([7, 7, 3, -1]).draw(4, 4)
+    # # . .
+    # # . .
+    . . # .
+    . . . .
     """
     return _stock(_documents, _per_token("q_ids", q_ids), None if kv_ids is None else _per_token("kv_ids", kv_ids))
 
@@ -236,7 +278,15 @@ def _sizes(name: str, value: int | Sequence[int], count: int) -> tuple[int, ...]
 
 
 def neighborhood(shape: int | Sequence[int], kernel: int | Sequence[int]) -> Mask:
-    """On a row-major grid of 1 to 3 axes, each token sees the `kernel` around it, shifted inward at the borders."""
+    """On a row-major grid of 1 to 3 axes, each token sees the `kernel` around it, shifted inward at the borders.
+
+    >>> neighborhood(5, 3).draw(5, 5)
+    # # # . .
+    # # # . .
+    . # # # .
+    . . # # #
+    . . # # #
+    """
     shape = _sizes("shape", shape, 1)
     kernel = _sizes("kernel", kernel, len(shape))
     if not 1 <= len(shape) == len(kernel) <= 3:
@@ -261,6 +311,12 @@ def tree(parents: AnyArray) -> Mask:
     """The queries are the nodes of a tree: each sees itself, its ancestors and every key before the first node.
 
     `parents` is `[node]` or `[batch, node]`, with -1 for a root. The first node's position is the query offset.
+
+    >>> tree([-1, 0, 0, 2]).draw(4, 6, q_offset=2)
+    # # # . . .
+    # # # # . .
+    # # # . # .
+    # # # . # #
     """
     return _stock(_tree, array_argument("parents", parents, Type.INT, {1: "[node]", 2: "[batch, node]"}), derives=True)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnloom.arrays import AnyArray
+from attnloom.draw import Picture, ScorePicture
 from attnloom.expr.nodes import Type
 from attnloom.expr.stock import PAIR_SHAPES, Stock, array_argument, entry, number_argument
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
@@ -35,6 +36,16 @@ class Score(Traceable):
         if role is not Role.SCORE:
             raise TypeError(f"{self!r} is a score, but was passed as a mask. Pass it as `score`.")
         return trace(self._function, role, device)
+
+    def draw(
+        self, q_len: int, kv_len: int, *, b: int = 0, h: int = 0, q_offset: int = 0, score: float = 0.0
+    ) -> Picture:
+        """A picture of what `score` becomes at each pair. It prints as text and shows as an image in notebooks."""
+        return ScorePicture(self, (q_len, kv_len), b, h, q_offset, score)
+
+    def plot(self, q_len: int, kv_len: int, *, ax: Any = None, **options: Any) -> Any:
+        """`draw` on matplotlib axes, which are returned."""
+        return self.draw(q_len, kv_len, **options).plot(ax)
 
     def __repr__(self) -> str:
         return getattr(self._function, "__name__", None) or repr(self._function)
@@ -72,7 +83,13 @@ def _bias(array: Any, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> An
 
 
 def relative_bias(table: AnyArray) -> Score:
-    """Adds `table[h, clamp(kv_idx - q_idx, -R, R) + R]`, for a table of shape `[head, 2R + 1]`."""
+    """Adds `table[h, clamp(kv_idx - q_idx, -R, R) + R]`, for a table of shape `[head, 2R + 1]`.
+
+    >>> relative_bias([[-1.0, 0.0, 2.0]]).draw(3, 3)
+     0  2  2
+    -1  0  2
+    -1 -1  0
+    """
     table = array_argument("table", table, Type.FLOAT, {2: "[head, 2R + 1]"})
     if table.shape[1] % 2 == 0:
         raise ValueError(f"table must have an odd number of columns, for distances -R to R, but has {table.shape[1]}.")

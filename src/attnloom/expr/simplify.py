@@ -44,6 +44,9 @@ def separate(root: Node, bare: Axes = Axes.KV) -> Node:
             return above & below if above and below else node
         if node.op in COMPARISONS:
             return compare(node.op, a, b) or node
+        if node.op in (Op.FLOORDIV, Op.MOD) and a.op is Op.ABS and not a.wraps and _split(a.args[0], bare):
+            of_positive, of_negative = (rule(apply(node.op, x, b)) for x in (a.args[0], -a.args[0]))
+            return where(rule(a.args[0] >= 0), of_positive, of_negative) if side(b) is Axes.NONE else node
         if node.op in (Op.FLOORDIV, Op.MOD) and side(b) is Axes.NONE and (parts := _split(a, bare)):
             x, y = parts[0], parts[2] - parts[1]  # a = x - y
             if not (a.wraps or x.wraps or y.wraps):

@@ -305,8 +305,13 @@ class Table:
     def __getitem__(self, key: Any) -> Any:
         if recorder_of(key if isinstance(key, tuple) else (key,)):
             return call("getitem", self.array, key)
-        part = self.array[key]
-        return Table(part) if isinstance(key, int) and np.ndim(part) else part
+        return read_table(self.array, key)
+
+
+def read_table(array: AnyArray, key: Any) -> Any:
+    """At indices that are not traced. Not in the method, because torch.compile can replace only functions."""
+    part = array[key]
+    return Table(part) if isinstance(key, int) and np.ndim(part) else part
 
 
 def recorder_of(args: Any) -> Recorder | None:
@@ -420,6 +425,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "min": _extreme("min"),
     "max": _extreme("max"),
     "getitem": _getitem,
+    "unsqueeze": lambda recorder, x, dim: recorder.wrap(np.expand_dims(np.asarray(recorder.lift(x), object), dim)),
     "rsub": lambda recorder, x, other: call("sub", other, x),
     "stack": lambda recorder, values: recorder.wrap(np.array([recorder.lift(x) for x in values], object)),
     "full_like": _filled,

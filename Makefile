@@ -1,0 +1,50 @@
+# Every target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# uv reads none of pip's settings, so pass on the one that says where local wheels lie.
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+ifeq ($(UV_FIND_LINKS),)
+unexport UV_FIND_LINKS
+endif
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+
+.PHONY: test demo lint docs test-long test-oldest test-xla clean
+
+test: lint docs $(VENV)/triton-oldest
+	$(PYTEST) --durations=15
+
+demo: $(VENV)/.ready
+	$(BIN)/python examples/train.py
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.ready
+	$(BIN)/mkdocs build --strict --quiet
+
+# Over 20,000 random cases.
+test-long: $(VENV)/.ready
+	PROPERTY_SCALE=20 $(PYTEST) tests/properties --timeout=0
+
+test-oldest: $(VENV)/.ready
+	$(BIN)/uv venv --quiet --allow-existing .venv-oldest
+	$(INSTALL) --python .venv-oldest/bin/python --editable . --group oldest
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n auto --dist worksteal
+
+$(VENV)/.ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --python $(BIN)/python --editable . --group dev
+	touch $@
+
+# The Hopper kernels must compile well on the oldest supported Triton too.
+$(VENV)/triton-oldest: | $(VENV)/.ready
+	$(INSTALL) --python $(BIN)/python --no-deps --target $@ triton==3.6.0
+
+clean:
+	rm -rf .venv .venv-* site dist

@@ -1,0 +1,5 @@
+import sys
+
+from attnloom.cli import main
+
+sys.exit(main())

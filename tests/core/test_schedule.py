@@ -1,0 +1,90 @@
+"""How tight schedules are at 128k tokens. That they drop no visible pair is a property test."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import attnloom
+from attnloom import masks
+
+LENGTH = 2**17
+RNG = np.random.default_rng(0)
+IDS = np.repeat(np.arange(LENGTH // 64), RNG.lognormal(6.5, 0.9, LENGTH // 64).astype(int) + 1)[:LENGTH]
+SHUFFLED = RNG.permutation(LENGTH // 64)[IDS]
+POSITIONS = np.arange(LENGTH) - np.searchsorted(IDS, IDS)
+
+
+def explain(mask, length=LENGTH, batch=1, heads=1, **options):
+    x = np.broadcast_to(np.zeros(64, np.float32), (batch, heads, length, 64))
+    return attnloom.explain(x, x, x, mask=mask, **options)
+
+
+# Each with how far bounds alone, before any pair is tested, may exceed the tiles that are needed.
+STOCK = {
+    "causal": (masks.causal(), 1),
+    "window": (masks.sliding_window(1000), 1),
+    "band": (masks.band(300, 77), 1),
+    "documents": (masks.documents(IDS) & masks.causal(), 1),
+    "shuffled documents": (masks.documents(SHUFFLED) & masks.causal(), 1.05),
+    "short shuffled documents": (masks.documents(RNG.permutation(LENGTH)[np.arange(LENGTH) // 24]), 1.05),
+    "hashed ids": (masks.documents(RNG.integers(2**62, size=LENGTH)[IDS]), 1.05),
+    "padded documents": (masks.documents(np.where(POSITIONS < 500, SHUFFLED, -1)), 1.25),
+    "restarting positions": (masks.documents(SHUFFLED, SHUFFLED) & masks.causal(POSITIONS, POSITIONS), 1.25),
+    "padding": (masks.padding([5000], [70_001]), 1),
+    "prefix": (masks.prefix_lm([1000]), 1),
+    "chunked": (masks.chunked(2000) & masks.causal(), 1),
+    "neighborhood": (masks.neighborhood((256, 512), 13), 1.05),
+    "odd neighborhood": (masks.neighborhood((16, 91, 91), (3, 7, 7)), 3),
+    "blocks": (masks.blocks(RNG.random((1024, 1024)) < 0.01, 128), 1),
+}
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_stock_masks_visit_few_tiles_beyond_those_needed(name):
+    mask, slack = STOCK[name]
+    tiles = explain(mask).tiles
+    assert tiles.needed <= tiles.visited <= 1.25 * tiles.needed
+    assert tiles.undecided <= slack * tiles.needed
+
+
+def test_a_tree_is_full_before_its_first_node():
+    keys = np.broadcast_to(np.zeros(64, np.float32), (1, 1, LENGTH, 64))
+    tiles = attnloom.explain(keys[:, :, :4], keys, keys, mask=masks.tree([-1, 0, 0, 1]), q_offset=LENGTH - 4).tiles
+    assert tiles.visited - tiles.full == 1
+
+
+def test_a_dense_mask_skips_its_empty_tiles():
+    plan = explain(masks.dense(np.kron(np.eye(4), np.ones((512, 512))) > 0), 2048)
+    assert plan.tiles.visited == plan.tiles.full == plan.tiles.total // 4
+    assert plan.loose == {"array0[q, kv]": plan.tiles.total * 3 // 4}
+
+
+def test_schedules_are_per_entry_and_head_only_where_the_mask_is():
+    from attnloom.schedule.plan import plan
+
+    def copies(mask):
+        problem = explain(mask, 256, 3, 4)._problem
+        return plan(problem.variant.mask, len(problem.captures)).copies(3, 4)
+
+    assert copies(masks.documents(IDS[None]) & masks.causal()) == (1, 1)
+    assert copies(masks.padding([1, 2, 3])) == (3, 1)
+    assert copies(lambda b, h, i, j: i - j < 8 * h) == (1, 4)
+
+
+def test_nothing_is_quadratic_at_four_million_tokens():
+    length = 2**22
+    mask = masks.documents(np.arange(length, dtype=np.int32) // 1000) & masks.sliding_window(256)
+    problem = explain(mask, 256)._problem
+    from attnloom.expr.evaluate import Evaluator
+    from attnloom.schedule.tiles import Grid
+
+    ids = np.arange(length) // 1000
+    tracemalloc.start()
+    tiles = Grid(problem.variant.mask, Evaluator(problem.scalars, [ids]), (length, length), (128, 128)).visited(
+        scan=False
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(tiles.q) <= 3 * length // 128
+    assert peak < (length // 128) ** 2  # a byte for each pair of tiles
