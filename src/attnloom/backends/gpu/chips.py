@@ -26,6 +26,10 @@ class Chip(NamedTuple):
     def name(self) -> str:
         return f"sm_{self.arch}" if self.kind == "cuda" else str(self.arch)
 
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.is_nvidia(90)
+
     def is_nvidia(self, since: int = 0) -> bool:
         return self.kind == "cuda" and int(self.arch) >= since
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 from attnloom.arrays import AnyArray
 from attnloom.backends.gpu import schedule_kernels as kernels
@@ -11,9 +13,10 @@ from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.emitter import Captured
 from attnloom.backends.gpu.plan_code import plan_code
-from attnloom.backends.gpu.program import Program
+from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.backends.protocol import Inputs, Runtime
+from attnloom.expr.nodes import Op, walk
 from attnloom.problem import Problem, Spec
 from attnloom.schedule.plan import plan
 
@@ -51,45 +54,60 @@ class Scheduler:
     def __init__(
         self, problem: Problem, chip: Chip, tile_q: int, tile_kv: int, by_keys: bool = False, ordered: bool = False
     ) -> None:
-        recipe = plan(problem.variant.mask, len(problem.captures))
-        queries = _Side(False, problem.q_len, tile_q, len(recipe.q_summaries))
-        keys = _Side(True, problem.kv_len, tile_kv, len(recipe.kv_summaries))
-        own, other = (keys, queries) if by_keys else (queries, keys)
-        batch_copies, head_copies = recipe.copies(problem.batch, problem.heads)
-        copies = batch_copies * head_copies
-        self._capacity = min(other.tiles // 2 + 2, MAX_RUNS)
-        self.shape = batch_copies, head_copies, own.tiles, kernels.RUNS.value + 4 * self._capacity
+        self._problem, self._chip, self._ordered = problem, chip, ordered
+        self._plan = plan(problem.variant.mask, len(problem.captures))
+        self._queries = _Side(False, problem.q_len, tile_q, len(self._plan.q_summaries))
+        self._keys = _Side(True, problem.kv_len, tile_kv, len(self._plan.kv_summaries))
+        self._own, self._other = (self._keys, self._queries) if by_keys else (self._queries, self._keys)
+        self._capacity = min(self._other.tiles // 2 + 2, MAX_RUNS)
+        copies = self._plan.copies(problem.batch, problem.heads)
+        self.shape = *copies, self._own.tiles, kernels.RUNS.value + 4 * self._capacity
 
-        program, code = Program(chip), plan_code(recipe)
-        program.input(problem.dtype)  # q, which tells the front end where to allocate
-        captures, tables = capture_inputs(program, problem), []
-        for span in recipe.spans:
+    def add_to(self, program: Program, captures: Sequence[Pointer], rows: Pointer | None = None) -> Schedule:
+        """Make building the schedule a program's next steps. The rows go in its scratch memory by default."""
+        problem, own, other, overlaps = self._problem, self._own, self._other, self._chip.overlaps_launches
+        code, head_copies, copies = plan_code(self._plan), self.shape[1], self.shape[0] * self.shape[1]
+        tables = []
+        for span in self._plan.spans:
             spec = Spec.contiguous(span.shape(problem.batch, problem.heads, problem.kv_len), "int32")
             tables.append(Captured(program.scratch(math.prod(spec.shape), "int32", zeroed=True), spec))
         operands = code.operands(problem, captures, *tables)
-        schedule = self.argument(program.output(self.shape, "int32"))
+        schedule = self.argument(rows or program.scratch(math.prod(self.shape), "int32"))
         summaries = program.scratch(copies * other.summary_count * other.tiles, "int64") if other.summary_count else 0
 
-        for side in keys, queries:  # in this order, as the queries' summaries read the spans
+        def call(kernel: Any, programs: int, *args: Any, warps: int = 4) -> None:
+            program.call(
+                kernel, (copies * programs,), *args, overlaps, num_warps=warps, num_stages=1, launch_pdl=overlaps
+            )
+
+        for side in self._keys, self._queries:  # in this order, as the queries' summaries read the spans
             count = side.summary_count if side is other else 0
-            if count or (side is keys and recipe.spans):
+            if count or (side.is_keys and tables):
                 constants = code, side.tile, side.is_keys, count
-                grid = (copies * side.tiles,)
-                program.call(kernels.survey, grid, operands, summaries, side.length, head_copies, *constants)
-        program.call(
-            kernels.classify,
-            (copies * own.tiles,),
-            *(operands, schedule, summaries, own.length, other.length, head_copies),
-            *(code, own.tile, other.tile, by_keys, other.summary_count, recipe.scans),
-            num_warps=8 if recipe.scans else 1,
-            num_stages=1,
+                call(kernels.survey, side.tiles, operands, summaries, side.length, head_copies, *constants)
+        call(
+            *(kernels.classify, own.tiles, operands, schedule, summaries, own.length, other.length, head_copies),
+            *(code, own.tile, other.tile, own.is_keys, other.summary_count, self._plan.scans),
+            warps=8 if self._plan.scans else 1,
         )
-        if ordered:
-            grid = (copies * -(-own.tiles // kernels.ORDER_BLOCK.value),)
-            program.call(kernels.order, grid, schedule, own.tiles, head_copies)
-        self.launch = program.finish()
-        # The first operand is the scale, which no mask reads.
-        self._key = Scheduler, code, operands[1:], queries, keys, by_keys, ordered, self.shape, chip
+        if self._ordered:
+            call(kernels.order, -(-own.tiles // kernels.ORDER_BLOCK.value), schedule, own.tiles, head_copies)
+        return schedule
+
+    @functools.cached_property
+    def launch(self) -> GpuLaunch:
+        """From q, which only tells the front end where to allocate, and the captures, to the rows."""
+        program = Program(self._chip)
+        program.input(self._problem.dtype)
+        self.add_to(program, capture_inputs(program, self._problem), program.output(self.shape, "int32"))
+        return program.finish()
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        """All that shapes the rows, but for the values of the mask's arrays."""
+        slots = [node.attr.slot for node in walk(self._plan.mask) if node.op is Op.SCALAR]
+        numbers = tuple(self._problem.scalars[slot] for slot in slots)
+        return self._plan.mask, numbers, self._own, self._other, self._ordered, self.shape, self._chip
 
     def argument(self, rows: Pointer) -> Schedule:
         _, _, tiles, row_length = self.shape

@@ -8,7 +8,7 @@ as many for full runs.
 import triton
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.operations import await_predecessor, jit
 from attnloom.schedule.plan import TileClass
 
 PARTIAL_TILES = tl.constexpr(0)
@@ -16,6 +16,7 @@ ALL_TILES = tl.constexpr(1)
 PARTIAL_RUNS = tl.constexpr(2)
 FULL_RUNS = tl.constexpr(3)
 ORDER = tl.constexpr(4)  # in row i of an ordered schedule, the tile with the i-th most work
+COUNTER = tl.constexpr(5)  # 0, for a persistent kernel to draw its work from
 RUNS = tl.constexpr(8)
 
 ORDER_WINDOW = tl.constexpr(1024)  # tiles are sorted among this many neighbours, which keeps the work linear
@@ -67,9 +68,10 @@ def _summary(operands, b, h, tile, length, PLAN: tl.constexpr, TILE: tl.constexp
 @jit
 def survey(
     operands, summaries, length, head_copies,
-    PLAN: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr, COUNT: tl.constexpr,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr, COUNT: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Store `COUNT` summaries of each tile, as `[copy, summary, tile]`. A pass over the keys also fills the spans."""
+    await_predecessor(OVERLAPS)
     tiles = tl.cdiv(length, TILE)
     b, h, tile = _locate(tiles, head_copies)
     summary = _summary(operands, b, h, tile, length, PLAN, TILE, OF_KEYS)
@@ -83,9 +85,10 @@ def survey(
 def classify(
     operands, schedule, summaries, length, other_length, head_copies,
     PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, COUNT: tl.constexpr,
-    SCANS: tl.constexpr,
+    SCANS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Write one row. `summaries` holds `COUNT` for each tile of the other side."""
+    await_predecessor(OVERLAPS)
     b, h, tile = _locate(tl.cdiv(length, TILE), head_copies)
     own = _summary(operands, b, h, tile, length, PLAN, TILE, BY_KEYS)
     others = tl.cdiv(other_length, OTHER_TILE)
@@ -130,6 +133,7 @@ def classify(
     tl.store(row + ALL_TILES, partial_tiles + full_tiles)
     tl.store(row + PARTIAL_RUNS, partial_runs)
     tl.store(row + FULL_RUNS, full_runs)
+    tl.store(row + COUNTER, 0)
 
 
 @jit
@@ -182,8 +186,9 @@ def _scan(operands, b, h, queries, keys, PLAN: tl.constexpr, TILE_KV: tl.constex
 
 
 @jit
-def order(schedule, tiles, head_copies):
+def order(schedule, tiles, head_copies, OVERLAPS: tl.constexpr):
     """Sort tiles by falling work: each one counts those that go before it."""
+    await_predecessor(OVERLAPS)
     b, h, block = _locate(tl.cdiv(tiles, ORDER_BLOCK), head_copies)
     tile = block * ORDER_BLOCK + tl.arange(0, ORDER_BLOCK)
     first = block * ORDER_BLOCK // ORDER_WINDOW * ORDER_WINDOW

@@ -12,6 +12,14 @@ from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.operations import jit, power_of_two
 from attnloom.backends.gpu.triton import blocks
 
+# Two of a register's four bytes as float16, in two instructions where the compiler finds five.
+_EVEN_E4M3, _ODD_E4M3 = (
+    tl.constexpr(
+        f"{{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $1, 0, {pick}; mov.b32 {{a, b}}, t; cvt.rn.f16x2.e4m3x2 $0, a; }}"
+    )
+    for pick in ("0x20", "0x31")
+)
+
 
 class Table(NamedTuple):
     address: Pointer | int  # 0 if request r owns page r
@@ -45,10 +53,24 @@ def locate(table, request, kv_idx, is_key, CONFIG: tl.constexpr):
 
 
 @jit
-def read(pool, kv_head, page, slot, is_key, q, DIM: tl.constexpr, CONFIG: tl.constexpr):
-    """A tile as it is stored, short of its scales, in the dtype of its products."""
+def read(pool, kv_head, page, slot, is_key, q, DIM: tl.constexpr, IN_PAIRS: tl.constexpr, CONFIG: tl.constexpr):
+    """A tile as it is stored, short of its scales, in the dtype of its products.
+
+    `IN_PAIRS` gives 8-bit features as two pieces, the even and the odd. Shared memory is transposed 16 bits at a time,
+    and would otherwise be read byte by byte.
+    """
     starts = pool.address + kv_head * pool.head_stride + (page * pool.batch_stride + slot * pool.token_stride)
-    stored = blocks.load(starts, is_key, DIM)
+    if IN_PAIRS:
+        pairs = blocks.load(tl.multiple_of(starts.to(tl.pointer_type(tl.int16)), 16), is_key, DIM // 2)[0]
+        if CONFIG.converts_float8 and starts.dtype.element_ty == tl.uint8:
+            stored = (
+                tl.inline_asm_elementwise(_EVEN_E4M3, "=r,r", [pairs], tl.float16, True, 2),
+                tl.inline_asm_elementwise(_ODD_E4M3, "=r,r", [pairs], tl.float16, True, 2),
+            )
+        else:
+            stored = pairs.to(starts.dtype.element_ty), (pairs >> 8).to(starts.dtype.element_ty)
+    else:
+        stored = blocks.load(starts, is_key, DIM)
     tile = ()
     for piece in tl.static_range(len(stored)):
         x = stored[piece]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
-from attnloom.backends.gpu.operations import LOG2E, jit
+from attnloom.backends.gpu.operations import LOG2E, await_predecessor, jit
 from attnloom.backends.gpu.triton import blocks, cache, softmax
 from attnloom.backends.gpu.triton import work as field
 from attnloom.backends.gpu.triton.work import may_see
@@ -50,8 +50,9 @@ def _addresses(array, record, q_idx, h, CONFIG: tl.constexpr):
 @jit
 def attention_decode(
     q, k, v, table, k_scales, v_scales, sinks, out, lse, work, partials, operands, reach_operands, heads, keep_scale,
-    V: tl.constexpr, REACH: tl.constexpr, CONFIG: tl.constexpr,
+    V: tl.constexpr, REACH: tl.constexpr, CONFIG: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    await_predecessor(OVERLAPS)
     TILE_Q: tl.constexpr = CONFIG.tile_q
     TILE_KV: tl.constexpr = CONFIG.tile_kv
     item, kv_head = tl.program_id(0) // heads.kv_heads, tl.program_id(0) % heads.kv_heads
@@ -79,6 +80,9 @@ def attention_decode(
         edges, tl.minimum(edges + span, stop) - 1, REACH,
     )  # fmt: skip
     state = softmax.start(CONFIG)
+    if CONFIG.pairs_values:
+        half = blocks.zeros(TILE_Q, CONFIG.v_dim // 2)[0]
+        state = state[0], state[1], (half, half)
     v_unit = 1e-30  # the largest scale so far. Weights are relative to it, lest a small one underflow float16
     run_start = tl.min(tl.where(is_seen, edges, stop), 0)
     while run_start < stop:
@@ -87,7 +91,7 @@ def attention_decode(
             kv_idx = first + tl.arange(0, TILE_KV)
             is_key = kv_idx < stop
             page, slot = cache.locate(table, b, kv_idx, is_key, CONFIG)
-            keys = cache.read(k, kv_head, page, slot, is_key, q, CONFIG.dim, CONFIG)
+            keys = cache.read(k, kv_head, page, slot, is_key, q, CONFIG.dim, False, CONFIG)
             dots = blocks.inner_products(queries, keys, CONFIG) * unit[:, None]
             if k_scales.by_token.dtype.is_ptr():
                 dots *= cache.token_scales(k_scales, kv_head, page, slot, is_key)[None, :]
@@ -103,10 +107,12 @@ def attention_decode(
                 largest = tl.maximum(v_unit, tl.max(tl.abs(scales), 0))
                 weights, total = weights * (scales / largest)[None, :], blocks.scaled(total, v_unit / largest)
                 v_unit = largest
-            values = cache.read(v, kv_head, page, slot, is_key, q, CONFIG.v_dim, CONFIG)
+            values = cache.read(v, kv_head, page, slot, is_key, q, CONFIG.v_dim, CONFIG.pairs_values, CONFIG)
             state = state[0], state[1], blocks.add_weighted(total, weights, values, CONFIG)
         run_start = tl.min(tl.where((edges > run_stop) & is_seen, edges, stop), 0)
 
+    if CONFIG.pairs_values:
+        state = state[0], state[1], (tl.interleave(state[2][0], state[2][1]),)
     gain = cache.head_scale(v_scales, kv_head) * keep_scale
     if v_scales.by_token.dtype.is_ptr():
         gain *= v_unit

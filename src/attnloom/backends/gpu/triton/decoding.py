@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from attnloom.backends.gpu.arguments import Integer, Pointer
+from attnloom.backends.gpu.arguments import Integer, Pointer, itemsize
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.emitter import strides_of
 from attnloom.backends.gpu.plan_code import reach_code
@@ -29,6 +29,7 @@ class DecodeConfig(Config):
     is_ragged: bool  # whether the requests' tokens lie end to end
     page_size: int
     converts_float8: bool  # in hardware
+    pairs_values: bool  # see `cache.read`
     slot_rows: int  # that a split's partial result has room for
     merged_slots: int
 
@@ -73,6 +74,7 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
         is_ragged=paging is not None,
         page_size=problem.k.shape[2] if has_table else 0,
         converts_float8=chip.is_nvidia(89),
+        pairs_values=itemsize(problem.v.dtype) == 1 and v.address.aligned and problem.v_dim in (32, 64, 128, 256, 512),
         slot_rows=slot_rows,
         merged_slots=max(1, _MERGED_FLOATS // power_of_two_from(padded(problem.v_dim)) // slot_rows),
     )
@@ -95,8 +97,9 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
         lengths(paging.q_lengths if paging else None, problem.q_len),
         lengths(paging.kv_lengths if paging else None, problem.kv_len),
         *(reach_operands, problem.batch, _tokens(problem), problem.group, problem.heads if is_per_head else 1),
-        *(reach, config.tile_q, problem.deterministic),
+        *(reach, config.tile_q, problem.deterministic, chip.overlaps_launches),
         num_stages=1,
+        launch_pdl=chip.overlaps_launches,
     )
     scales = (paging.k_scale, paging.v_scale) if paging else (Scale(), Scale())
     program.call(
@@ -105,7 +108,8 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
         *(q, k, v, _table(problem, captures), *(_scales(scale, captures) for scale in scales), sinks, out, lse),
         *(work, partials, code.operands(problem, captures), reach_operands),
         Heads(problem.kv_heads, problem.group, problem.group if is_per_head else 1),
-        *(1 / (1 - problem.dropout), code, reach, config),
+        *(1 / (1 - problem.dropout), code, reach, config, chip.overlaps_launches),
+        launch_pdl=chip.overlaps_launches,
         **tiling.options,
     )
     launch = program.finish()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
-from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.operations import await_predecessor, jit
 
 # The int32 fields of a tile's record.
 REQUEST = tl.constexpr(0)
@@ -67,9 +67,10 @@ def may_see(operands, b, first_head, heads, q_first, q_last, kv_first, kv_last, 
 @jit
 def divide_work(
     work, q_lengths, kv_lengths, operands, requests, tokens, group, head_copies,
-    REACH: tl.constexpr, TILE_Q: tl.constexpr, IS_DETERMINISTIC: tl.constexpr,
+    REACH: tl.constexpr, TILE_Q: tl.constexpr, IS_DETERMINISTIC: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """One program, whose stages pass their results through memory."""
+    await_predecessor(OVERLAPS)
     tiles = _cut_rows(work, q_lengths, requests, tokens, group, TILE_Q)
     for base in range(0, work.arrival_count, _BLOCK):
         tl.store(work.arrivals + base + tl.arange(0, _BLOCK), 0, base + tl.arange(0, _BLOCK) < work.arrival_count)

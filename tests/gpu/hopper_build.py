@@ -1,0 +1,46 @@
+"""Compiles Hopper kernels for sm_90 with whichever Triton is on the path. Takes names; prints ptxas's reports as JSON."""
+
+import contextlib
+import io
+import json
+import sys
+
+import ml_dtypes
+import numpy as np
+import triton
+
+import attnloom
+from attnloom import masks, scores
+from attnloom.backends.gpu.chips import KNOWN
+from attnloom.backends.gpu.compiler import compile_all
+from attnloom.backends.gpu.hopper.kernels import HopperKernels
+from attnloom.backends.gpu.hopper.programs import Given
+
+CHIP, LENGTH, HEADS = KNOWN["sm_90"], 512, 2
+TABLE = np.ones((HEADS, 9), np.float32)
+
+# The dims, the dtype and the options.
+VARIANTS = {
+    "causal-128": ((128, 128), ml_dtypes.bfloat16, {"mask": masks.causal()}),
+    "documents-64": ((64, 64), np.float16, {"mask": masks.documents(np.arange(LENGTH)), "deterministic": True}),
+    "learned-128": ((128, 128), ml_dtypes.bfloat16, {"score": scores.relative_bias(TABLE), "sinks": TABLE[:, 0]}),
+    "softcap-256": ((256, 256), ml_dtypes.bfloat16, {"score": scores.softcap(30.0), "dropout": 0.1, "seed": 0}),
+}
+
+
+def reports(name):
+    dims, dtype, options = VARIANTS[name]
+    q, v = (np.zeros((1, HEADS, LENGTH, dim), dtype) for dim in dims)
+    problem = attnloom.explain(q, q, v, **options, backend="portable")._problem
+    kernels, slots = HopperKernels(problem, CHIP), (0,) * name.startswith("learned")
+    backward, _ = kernels.backward_launch(Given(problem.out, slots, True, bool(slots), is_scheduled=False))
+    for signature in (*kernels.forward_launch(False).signatures, *backward.signatures):
+        if signature.function.__module__.startswith("attnloom.backends.gpu.hopper"):
+            with contextlib.redirect_stdout(io.StringIO()) as log:
+                (kernel,) = compile_all([signature], CHIP)
+            yield kernel.name, log.getvalue()
+
+
+if __name__ == "__main__":
+    triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.always_compile = True
+    print(json.dumps({"version": triton.__version__, **{name: dict(reports(name)) for name in sys.argv[1:]}}))

@@ -1,0 +1,112 @@
+"""The schedule that the device builds, against every pair of the mask."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from attnloom import masks
+from attnloom.backends.gpu import schedule
+from attnloom.backends.gpu import schedule_kernels as layout
+from attnloom.backends.gpu.chips import chip_of
+from attnloom.backends.gpu.schedule import Scheduler
+from attnloom.schedule.plan import TileClass
+from tests.gpu.support import DEVICE, problem_of
+
+pytestmark = pytest.mark.usefixtures("triton_runs")
+
+LENGTH = 300
+_generator = torch.Generator().manual_seed(0)
+IDS = torch.randperm(9, generator=_generator)[(torch.arange(2 * LENGTH) // 70)].view(2, LENGTH).to(DEVICE)
+SCATTERED_IDS = (torch.arange(LENGTH) // 40 % 3 * 1024).to(DEVICE)  # all in one bucket of the span table
+BLOCKS = torch.rand(5, 5, generator=_generator) < 0.5
+DENSE = BLOCKS.repeat_interleave(60, 0).repeat_interleave(60, 1).to(DEVICE)
+WIDTHS = torch.tensor([0, 100], device=DEVICE)
+
+MASKS = {
+    "window": lambda b, h, i, j: (j <= i) & (i - j < 150),
+    "documents": lambda b, h, i, j: (IDS[b, i] == IDS[b, j]) & (j <= i),
+    "scattered-ids": lambda b, h, i, j: SCATTERED_IDS[i] == SCATTERED_IDS[j],
+    "dense": lambda b, h, i, j: DENSE[i, j],
+    "per-head": lambda b, h, i, j: abs(i - j) < WIDTHS[h],
+}
+
+
+def build(mask, tile, lengths=(LENGTH, LENGTH), heads=2, **options):
+    frontend, problem, inputs = problem_of(*lengths, heads, mask=mask)
+    return Scheduler(problem, chip_of(problem.device), *tile, **options).build(frontend, inputs).cpu()
+
+
+def listed_classes(rows, others):
+    """`[b, h, tile, other tile]`, checking that no tile is listed twice and that the counts agree with the runs."""
+    classes = torch.zeros(*rows.shape[:3], others, dtype=torch.int64)
+    for row, found in zip(rows.flatten(0, 2), classes.flatten(0, 2), strict=True):
+        partial, full = row[layout.RUNS.value :].view(2, -1, 2).tolist()
+        counts = row[layout.PARTIAL_RUNS.value], row[layout.FULL_RUNS.value]
+        for kind, runs in (TileClass.PARTIAL, partial[: counts[0]]), (TileClass.FULL, full[: counts[1]]):
+            for start, stop in runs:
+                assert 0 <= start < stop <= others
+                assert not found[start:stop].any()
+                found[start:stop] = kind
+        assert row[layout.PARTIAL_TILES.value] == (found == TileClass.PARTIAL).sum()
+        assert row[layout.ALL_TILES.value] == found.count_nonzero()
+    return classes
+
+
+def true_classes(mask, tile, lengths, copies, by_keys):
+    b, h, i, j = torch.meshgrid(*(torch.arange(n, device=DEVICE) for n in (*copies, *lengths)), indexing="ij")
+    visible = mask(b, h, i, j).float().cpu()
+    some, every = (sign * torch.nn.functional.max_pool2d(sign * visible, tile, ceil_mode=True) for sign in (1, -1))
+    classes = (some + every).long().mT if by_keys else (some + every).long()
+    if lengths[not by_keys] % tile[not by_keys]:
+        classes[..., -1].clamp_(max=TileClass.PARTIAL)
+    return classes
+
+
+@pytest.mark.parametrize("by_keys", [False, True], ids=["by-queries", "by-keys"])
+@pytest.mark.parametrize("name", MASKS)
+def test_classes_are_exact(name, by_keys):
+    rows = build(MASKS[name], (48, 32), by_keys=by_keys)
+    truth = true_classes(MASKS[name], (48, 32), (LENGTH, LENGTH), rows.shape[:2], by_keys)
+    assert torch.equal(listed_classes(rows, truth.shape[-1]), truth)
+
+
+def test_a_copy_is_made_only_for_what_the_mask_reads():
+    copies = {name: tuple(build(MASKS[name], (128, 128)).shape[:2]) for name in ("window", "documents", "per-head")}
+    assert copies == {"window": (1, 1), "documents": (2, 1), "per-head": (1, 2)}
+
+
+@pytest.mark.parametrize("most_runs", [schedule.MAX_RUNS, 5])
+def test_runs_cross_chunks_and_the_surplus_is_partial(most_runs):
+    def stripes(b, h, i, j):
+        return (j // 56 % 2 == 0) & (j < 4400)
+
+    lengths = (20, 4800)
+    with mock.patch.object(schedule, "MAX_RUNS", most_runs):
+        rows = build(stripes, (32, 16), lengths)
+    found, truth = listed_classes(rows, 300), true_classes(stripes, (32, 16), lengths, (1, 1), False)
+    assert rows.shape[-1] <= layout.RUNS.value + 4 * most_runs
+    assert torch.equal(found, truth) == (most_runs > 5)
+    assert ((found == truth) | (found == TileClass.PARTIAL)).all()
+    assert not found[..., 4400 // 16 :].any()
+
+
+def test_the_order_is_by_falling_work():
+    rows = build(MASKS["documents"], (16, 16), ordered=True)
+    for copy in rows.flatten(0, 1):
+        order = copy[:, layout.ORDER.value].long()
+        assert sorted(order.tolist()) == list(range(len(copy)))
+        assert (copy[order, layout.ALL_TILES.value].diff() <= 0).all()
+
+
+def test_a_frozen_mask_keeps_one_schedule_for_each_tiling():
+    frozen = (masks.documents(IDS, IDS) & masks.causal()).frozen()
+
+    def built(tile, **options):
+        frontend, problem, inputs = problem_of(LENGTH, LENGTH, mask=frozen, **options)
+        return Scheduler(problem, chip_of(problem.device), tile, tile).build(frontend, inputs)
+
+    first = built(128)
+    assert built(128, scale=0.3) is first
+    assert built(128, q_offset=1) is not first
+    assert built(64) is not first
