@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -68,6 +68,14 @@ class Library:
     def to_numpy(self, array: AnyArray) -> np.ndarray:
         return np.asarray(array)
 
+    def is_staging(self) -> bool:
+        """Whether a compiler is reading the Python code that runs now, so that a public function must `stage`."""
+        return False
+
+    def stage(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """Have that compiler call the function later, with these arguments by name."""
+        return function(**arguments)
+
     def adopt(self, array: AnyArray, like: AnyArray, role: str) -> AnyArray:
         """An array that a function captured, ready to be read beside `like`."""
         if not isinstance(array, np.ndarray):
@@ -82,8 +90,13 @@ NUMPY = Library()
 _FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
 
 
-@functools.cache
 def _library_for(kind: type) -> Library | None:
+    """Plain functions stand before the caches, here and below, because torch.compile can replace only those."""
+    return _find_library(kind)
+
+
+@functools.cache
+def _find_library(kind: type) -> Library | None:
     for base in kind.__mro__:
         if framework := _FRAMEWORKS.get(base.__module__.partition(".")[0]):
             if not hasattr(kind, "shape") or issubclass(kind, np.generic):
@@ -95,17 +108,26 @@ def _library_for(kind: type) -> Library | None:
 
 
 def is_array(value: object) -> bool:
-    return _library_for(type(value)) is not None  # type: ignore[arg-type]
+    return _library_for(type(value)) is not None
 
 
 def library_of(array: AnyArray, role: str = "the value") -> Library:
-    library = _library_for(type(array))  # type: ignore[arg-type]
+    library = _library_for(type(array))
     if library is None:
         raise TypeError(f"{role} must be a NumPy, torch or JAX array, but is a {type(array).__name__}.")
     return library
 
 
-@functools.cache
-def dtype_name(dtype: object) -> str:
+def dtype_name(dtype: Hashable) -> str:
     """The name of a dtype of any of the libraries, such as "bfloat16"."""
+    return _find_name(dtype)
+
+
+@functools.cache
+def _find_name(dtype: object) -> str:
     return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def dtype_of(array: AnyArray) -> str:
+    """A function of its own, because torch.compile cannot ask a NumPy array for its dtype."""
+    return _find_name(array.dtype)

@@ -44,7 +44,7 @@ def make_problem(
     options = call.options
     check_arrays(qkv, sinks, options.layout)
     q, k, v = (spec.swapped(options.layout) for spec in qkv)
-    check_variant(call, captures, Extent(*q.shape[:3], k.shape[2]))
+    check_variant(call, captures, Extent(q.shape[0], q.shape[1], q.shape[2], k.shape[2]))
     k, v = (_over_batch(spec, q.shape[0]) for spec in (k, v))
     q, k, v = (spec._replace(strides=(*spec.strides[:3], 1)) for spec in (q, k, v))  # a dim of 1 has any stride
     # A seed is as often small as not, and must not decide which kernel runs.

@@ -126,7 +126,7 @@ class MaskPicture(Picture):
     def _colours(self, cells: np.ndarray) -> np.ndarray:
         share = cells[..., None]
         partial = _TINT + (_WARM - _TINT) * share * 0.6
-        return np.where(share == 0, _PAPER, np.where(share == 1, _INK, partial)).astype(np.uint8)
+        return np.asarray(np.where(share == 0, _PAPER, np.where(share == 1, _INK, partial)), np.uint8)
 
     def _add_key(self, axes: Any, cells: np.ndarray, cell: tuple[int, int]) -> None:
         from matplotlib.patches import Patch
@@ -171,7 +171,7 @@ class ScorePicture(Picture):
         level = cells[..., None] / (max(map(abs, self._range(cells))) or 1)
         with np.errstate(invalid="ignore"):
             shade = _PAPER + abs(level) * (np.where(level < 0, _INK, _WARM) - _PAPER)
-        return np.where(np.isfinite(level), shade, _GREY).astype(np.uint8)
+        return np.asarray(np.where(np.isfinite(level), shade, _GREY), np.uint8)
 
     def _add_key(self, axes: Any, cells: np.ndarray, cell: tuple[int, int]) -> None:
         from matplotlib import cm, colors

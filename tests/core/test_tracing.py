@@ -123,10 +123,8 @@ def test_and_points_at_the_line_and_shows_the_fix():
     with pytest.raises(TraceError) as caught:
         run(mask=nearby)
     message = str(caught.value)
-    assert (
-        f"`nearby` needs a single True or False from a traced value (test_tracing.py, line {nearby.__code__.co_firstlineno + 1})"
-        in message
-    )
+    line = nearby.__code__.co_firstlineno + 1
+    assert f"`nearby` needs a single True or False from a traced value (test_tracing.py, line {line})" in message
     assert "    return kv_idx <= q_idx and q_idx - kv_idx < 256\n" in message
     assert message.endswith("    return (kv_idx <= q_idx) & (q_idx - kv_idx < 256)")
 

@@ -80,8 +80,9 @@ def run(options: argparse.Namespace) -> int:
     )
     try:
         variant = _variant(options, framework, kv_len)
-        call = {"mask": variant.mask, "score": variant.scores, "q_offset": variant.q_offset, "layout": "bhsd"}
-        print(explain(*qkv, **call, backend=options.backend), end="\n\n", flush=True)
+        call: dict[str, Any] = {"mask": variant.mask, "score": variant.scores, "q_offset": variant.q_offset}
+        call |= {"layout": "bhsd", "backend": options.backend}
+        print(explain(*qkv, **call), end="\n\n", flush=True)
     except (ValueError, TypeError, IndexError) as error:
         options.parser.error(str(error))
 
@@ -91,7 +92,7 @@ def run(options: argparse.Namespace) -> int:
         out = step(*arguments)[0] if options.backward else step(*arguments)
         return _seconds(framework, lambda: step(*arguments)), library_of(out).to_numpy(out).astype(np.float32)
 
-    ours, out = measure(functools.partial(attention, **call, backend=options.backend))
+    ours, out = measure(functools.partial(attention, **call))
     print(f"{'forward + backward' if options.backward else 'forward':32}{'ms':>10}{'/ attnloom':>12}{'differs by':>12}")
     print(f"{'attnloom':32}{ours * 1e3:10.3f}{1:12.2f}", flush=True)
     for label, make in PEERS[name].items():

@@ -128,7 +128,9 @@ def _fmod(a: Node, b: Node) -> Node:
 
 
 def _div(input: Node, other: Node, rounding_mode: str | None = None) -> Node:
-    return {None: divide, "floor": floor_divide, "trunc": _truncating_divide}[rounding_mode](input, other)
+    if rounding_mode is None:
+        return divide(input, other)
+    return floor_divide(input, other) if rounding_mode == "floor" else _truncating_divide(input, other)
 
 
 def shift_left(a: Node, count: Node) -> Node:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from attnloom.expr.nodes import (
     COMPARISONS,
     Axes,
@@ -27,13 +29,14 @@ def separate(root: Node, bare: Axes = Axes.KV) -> Node:
     """
 
     def compare(op: Op, a: Node, b: Node) -> Node | None:
-        parts = _split(a - b, bare)
-        if parts is None or (op is not Op.EQ and (a - b).wraps):
+        if (terms := _split(a - b, bare)) is None:
             return None
-        rest, added, taken = parts
-        # a - b = rest + added - taken, of which the last two are on the bare side.
-        left, right = (rest, taken - added) if added is _ZERO else (added - taken, -rest)
-        return None if op is not Op.EQ and (left.wraps or right.wraps) else apply(op, left, right)
+        if terms.bare_added is _ZERO:
+            left, right = terms.rest_added - terms.rest_taken, terms.bare_taken
+        else:
+            left, right = terms.bare_added - terms.bare_taken, terms.rest_taken - terms.rest_added
+        # Equality survives wrapping; order does not.
+        return apply(op, left, right) if op is Op.EQ or not ((a - b).wraps or left.wraps or right.wraps) else None
 
     def rule(node: Node) -> Node:
         if not is_pairwise(node) or len(node.args) != 2 or node.args[0].type is not Type.INT:
@@ -47,8 +50,8 @@ def separate(root: Node, bare: Axes = Axes.KV) -> Node:
         if node.op in (Op.FLOORDIV, Op.MOD) and a.op is Op.ABS and not a.wraps and _split(a.args[0], bare):
             of_positive, of_negative = (rule(apply(node.op, x, b)) for x in (a.args[0], -a.args[0]))
             return where(rule(a.args[0] >= 0), of_positive, of_negative) if side(b) is Axes.NONE else node
-        if node.op in (Op.FLOORDIV, Op.MOD) and side(b) is Axes.NONE and (parts := _split(a, bare)):
-            x, y = parts[0], parts[2] - parts[1]  # a = x - y
+        if node.op in (Op.FLOORDIV, Op.MOD) and side(b) is Axes.NONE and (terms := _split(a, bare)):
+            x, y = terms.rest_added - terms.rest_taken, terms.bare_taken - terms.bare_added  # a = x - y
             if not (a.wraps or x.wraps or y.wraps):
                 gap = x % b - y % b
                 borrows = (gap < 0) & (b > 0) | (gap > 0) & (b < 0)
@@ -62,27 +65,30 @@ _ZERO = const(0)
 _MAX_TERMS = 64  # a sum that shares its parts has exponentially many terms
 
 
-def _split(total: Node, bare: Axes) -> tuple[Node, Node, Node] | None:
-    """A sum as `rest + added - taken`, the last two holding the terms of side `bare`; None if a term has both."""
-    rest = added = taken = _ZERO
-    stack = [(total, True)]
+class _Terms(NamedTuple):
+    bare_added: Node
+    bare_taken: Node
+    rest_added: Node
+    rest_taken: Node
+
+
+def _split(total: Node, bare: Axes) -> _Terms | None:
+    """The terms of a sum, added up by side and by sign; None if one of them has both sides."""
+    sums = [_ZERO] * 4
+    stack = [(total, False)]
     for _ in range(_MAX_TERMS):
         if not stack:
-            return rest, added, taken
-        node, is_positive = stack.pop()
+            return _Terms(*sums)
+        node, is_taken = stack.pop()
         opens = is_pairwise(node) or (side(node) is bare and not node.wraps)
         if opens and node.op in (Op.ADD, Op.SUB):
-            stack += [(node.args[1], is_positive == (node.op is Op.ADD)), (node.args[0], is_positive)]
+            stack += [(node.args[1], is_taken != (node.op is Op.SUB)), (node.args[0], is_taken)]
         elif opens and node.op is Op.NEG:
-            stack.append((node.args[0], not is_positive))
+            stack.append((node.args[0], not is_taken))
         elif is_pairwise(node):
             return None
-        elif side(node) is not bare:
-            rest = rest + node if is_positive else -node if rest is _ZERO else rest - node
-        elif is_positive:
-            added += node
         else:
-            taken += node
+            sums[2 * (side(node) is not bare) + is_taken] += node
     return None
 
 

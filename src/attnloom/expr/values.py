@@ -14,7 +14,7 @@ import numpy as np
 
 from attnloom.arrays import AnyArray, dtype_name, is_array
 from attnloom.errors import TraceError
-from attnloom.expr import operations
+from attnloom.expr import foreign, operations
 from attnloom.expr.diagnostics import trace_error, truth_error
 from attnloom.expr.nodes import ARRAY_TYPES, INT64, Array, Node, Op, Scalar, Type, const, make, substitute
 from attnloom.expr.operations import ELEMENTWISE, REDUCTIONS
@@ -117,7 +117,11 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Symbolic, Any], A
 
 
 def _needs_number(self: Symbolic, *args: Any, **kwargs: Any) -> NoReturn:
-    raise trace_error(
+    raise needs_number_error()
+
+
+def needs_number_error() -> TraceError:
+    return trace_error(
         "needs a plain number or array from a traced value",
         "To index a NumPy array or a list, wrap it first: attnloom.table(array)[q_idx]. "
         "For arithmetic, use operators and torch, NumPy or jax.numpy functions, not `math`, `int` or `float`.",
@@ -142,7 +146,7 @@ class Symbolic:
     __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", True)
     __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", True)
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
     __rpow__ = _operator("pow", True)
     __hash__ = object.__hash__
     __index__ = __int__ = __float__ = __array__ = item = _needs_number
@@ -174,7 +178,7 @@ class Symbolic:
         if name == "where":  # the method takes its arguments in another order than the function
             return lambda condition, other: call("where", condition, self, other)
         if name.rstrip("_") not in ELEMENTWISE and name not in _OTHERS:
-            raise _MissingMethodError(*_unknown(name).args)
+            raise _MissingMethodError(*unknown_error(name).args)
         if name.endswith("_"):
             raise _MissingMethodError(*trace_error(f"uses `{name}` in place", f"Use `{name[:-1]}`.").args)
         return functools.partial(call, name, self)
@@ -185,7 +189,7 @@ class Symbolic:
 
     @property
     def dtype(self) -> Any:
-        name = {Type.BOOL: "bool", Type.INT: "int64", Type.FLOAT: "float32"}[_type_of(self)]
+        name = {Type.BOOL: "bool", Type.INT: "int64", Type.FLOAT: "float32"}[np.ravel(self.recorder.lift(self))[0].type]
         is_torch = type(self.device).__module__ == "torch"
         return getattr(sys.modules["torch"], name) if is_torch else np.dtype(name)
 
@@ -310,6 +314,8 @@ class Table:
 
 def read_table(array: AnyArray, key: Any) -> Any:
     """At indices that are not traced. Not in the method, because torch.compile can replace only functions."""
+    if defer := foreign.STATE.defer:
+        return defer(lambda array, key: Table(array)[key], array, key)
     part = array[key]
     return Table(part) if isinstance(key, int) and np.ndim(part) else part
 
@@ -321,7 +327,7 @@ def recorder_of(args: Any) -> Recorder | None:
     return None
 
 
-def _unknown(name: str) -> TraceError:
+def unknown_error(name: str) -> TraceError:
     return trace_error(
         f"uses `{name}`, which cannot run in a kernel",
         "Compute that part outside the function and index the resulting array, or spell it with: + - * / // % **, "
@@ -336,7 +342,7 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
     assert recorder is not None
     operation = _OTHERS.get(name) or ELEMENTWISE.get(name)
     if operation is None:
-        raise _unknown(name)
+        raise unknown_error(name)
     try:
         return (
             operation(recorder, *args, **kwargs)

@@ -109,4 +109,4 @@ def keep_rule(seed: Node, threshold: Node) -> Node:
     stream = scramble(scramble(seed ^ 0x243F6A88) ^ (seed >> 32))
     query = scramble(scramble(scramble(stream ^ BATCH) ^ HEAD) ^ Q_POSITION)
     key = scramble(scramble(stream ^ 0x13198A2E) ^ KV_POSITION)
-    return threshold - 2 ** (KEEP_BITS - 1) <= scramble(query ^ key) >> (32 - KEEP_BITS)
+    return threshold - (1 << KEEP_BITS - 1) <= scramble(query ^ key) >> (32 - KEEP_BITS)

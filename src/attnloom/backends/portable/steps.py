@@ -16,12 +16,12 @@ from attnloom.problem import Problem
 class Queries(NamedTuple):
     """A tile of queries. Arrays are `[batch, head, token, ...]` in the compute dtype, here and below."""
 
-    index: AnyArray  # type: ignore[assignment]
+    index: AnyArray
     q: AnyArray
 
 
 class Keys(NamedTuple):
-    index: AnyArray  # type: ignore[assignment]
+    index: AnyArray
     k: AnyArray
     v: AnyArray
     exists: AnyArray | None = None  # False for keys that only fill the tile; it broadcasts against the scores

@@ -1,0 +1,45 @@
+site_name: attnloom
+site_description: Fused, programmable, block-sparse attention
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+exclude_docs: "*.py"
+nav:
+  - index.md
+  - Using it:
+      - variants.md
+      - gallery.md
+      - inspecting.md
+      - pytorch.md
+      - jax.md
+      - decoding.md
+      - sharding.md
+      - migrating.md
+  - Reference:
+      - performance.md
+      - support.md
+      - api.md
+  - Inside:
+      - architecture.md
+      - cpu.md
+      - gpu.md
+      - hopper.md
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, toc]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
