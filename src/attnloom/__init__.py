@@ -27,3 +27,5 @@ __all__ = [
 
 # An exported torch model names our operator, so that must exist before anyone calls us.
 import_after("torch", "attnloom.frontends.torch")
+# And a mask must be a pytree before it is first given to a jitted function.
+import_after("jax", "attnloom.frontends.jax")

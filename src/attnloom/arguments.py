@@ -81,7 +81,7 @@ def _scaled(scale: Any) -> tuple[Traced, float | None]:
     if scale is None:
         return UNCHANGED, None
     scale = number_argument("scale", scale, Type.FLOAT)
-    if isinstance(scale, Real):
+    if not is_array(scale):
         if not math.isfinite(scale):
             raise ValueError(f"scale must be finite, but is {scale}.")
         if 1e-20 < float(scale) < 1e20:

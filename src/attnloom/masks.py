@@ -16,7 +16,7 @@ from attnloom.arrays import AnyArray, library_of
 from attnloom.draw import MaskPicture, Picture
 from attnloom.expr.nodes import Op, Type
 from attnloom.expr.serial import to_text
-from attnloom.expr.stock import PAIR_SHAPES, Stock, apply_to_arrays, array_argument, entry, fit, number_argument, offset
+from attnloom.expr.stock import PAIR_SHAPES, Stock, array_argument, call_on_arrays, entry, fit, number_argument, offset
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
 from attnloom.expr.values import NUMBER_TYPES, recorder_of
 from attnloom.expr.variant import Traced, join
@@ -136,7 +136,7 @@ class Frozen(Traceable):
     def __call__(self, *args: Any) -> Any:
         if recorder := recorder_of(args):
             return recorder.replay(self.traced, dict(zip(Role.MASK.value, args, strict=True)))
-        return apply_to_arrays(self, Role.MASK, args)
+        return call_on_arrays(self, Role.MASK, args)
 
     def _trace(self, role: Role, device: Any) -> Traced:
         return self.traced

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from attnloom.arrays import NUMPY, AnyArray, dtype_name, is_array, library_of
+from attnloom.arrays import NUMPY, AnyArray, dtype_name, dtype_of, is_array, library_of
+from attnloom.expr import foreign
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import ARRAY_TYPES, BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, TRUE, Op, Type, const, make
@@ -26,27 +28,36 @@ class Stock(Traceable):
     once, unless it `derives` new arrays from its parameters.
     """
 
-    __slots__ = ("_traced", "derives", "parameters", "role", "rule")
+    __slots__ = ("_traced", "array_places", "derives", "parameters", "role", "rule")
 
     def __init__(self, role: Role, rule: Function, *parameters: Any, derives: bool = False) -> None:
         self.role, self.rule, self.parameters, self.derives = role, rule, parameters, derives
+        self.array_places: tuple[int, ...] | None = None  # set by JAX, which may put anything in an array's place
         self._traced: Traced | None = None
 
     def _trace(self, role: Role, device: Any) -> Traced:
         if role is not self.role:
             raise TypeError(f"{self!r} is a {self.role.name.lower()}, but was passed as `{role.name.lower()}`.")
-        if self._traced is None or self.derives:
-            self._traced = record(functools.partial(self.rule, *self.parameters), role)
-        return self._traced
+        traced = self._traced or record(functools.partial(self.rule, *self.parameters), role)
+        if not self.derives:  # a derived array may be out of date by the next call, or one of JAX's tracers
+            self._traced = traced
+        return traced
 
     def __call__(self, *args: Any) -> Any:
         if recorder := recorder_of(args):
             return self.rule(*self.parameters, *(recorder.wrap(recorder.lift(x)) for x in args))
-        return apply_to_arrays(self._trace(self.role, None), self.role, args)
+        return call_on_arrays(self, self.role, args)
 
     def __repr__(self) -> str:
         shown = (f"array{list(x.shape)}" if is_array(x) else repr(x) for x in self.parameters if x is not None)
         return f"{self.rule.__name__.lstrip('_')}({', '.join(shown)})"
+
+
+def call_on_arrays(function: Traceable, role: Role, args: Sequence[Any]) -> AnyArray:
+    """Not in the methods that use it, because torch.compile can replace only functions."""
+    if defer := foreign.STATE.defer:
+        return defer(lambda function, *args: function(*args), function, *args)
+    return apply_to_arrays(function._trace(role, None), role, args)
 
 
 def apply_to_arrays(traced: Traced, role: Role, args: Sequence[Any]) -> AnyArray:
@@ -69,7 +80,7 @@ def apply_to_arrays(traced: Traced, role: Role, args: Sequence[Any]) -> AnyArray
 def array_argument(name: str, value: Any, type: Type, shapes: dict[int, str]) -> AnyArray:
     """`value` as an array of that type, with one of the ranks in `shapes`."""
     array = value.array if isinstance(value, Table) else value if is_array(value) else np.asarray(value)
-    dtype = dtype_name(array.dtype)
+    dtype = dtype_of(array)
     if type is Type.FLOAT and not is_array(value) and dtype.startswith("int"):
         array, dtype = array.astype("float64"), "float64"
     if ARRAY_TYPES.get(dtype) is not type:
@@ -85,7 +96,7 @@ def number_argument(name: str, value: Any, type: Type = Type.INT, above: int | N
     if is_array(value):
         return array_argument(name, value, type, {0: "[]"})
     value = value.item() if isinstance(value, np.generic) else value
-    if NUMBER_TYPES.get(value.__class__) not in (type, Type.INT):
+    if NUMBER_TYPES.get(builtins.type(value)) not in (type, Type.INT):
         raise TypeError(f"{name} must be {'an int' if type is Type.INT else 'a number'}, but is {value!r}.")
     if above is not None and isinstance(value, int | float) and not above < value < float("inf"):
         raise ValueError(f"{name} must be finite and above {above}, but is {value}.")
@@ -109,4 +120,6 @@ def entry(name: str, array: Any, outer: Sequence[Any], *inner: Any) -> Any:
     count = array.ndim - len(inner)
     first = Value(outer[0].recorder, const(0))
     leading = zip(outer[len(outer) - count :], array.shape, strict=False)
-    return Table(array)[(*(first if size == 1 else fit(name, i) for i, size in leading), *inner)]
+    # A size that is symbolic is not 1, or is not known yet.
+    fitted = (first if isinstance(size, int) and size == 1 else fit(name, i) for i, size in leading)
+    return Table(array)[(*fitted, *inner)]

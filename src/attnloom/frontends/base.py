@@ -8,7 +8,7 @@ import functools
 import math
 from typing import Any, NamedTuple, cast
 
-from attnloom.arrays import AnyArray, library_of
+from attnloom.arrays import AnyArray, dtype_name, library_of
 from attnloom.backends.choice import Choice
 from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Kernels, Result, Runtime
 from attnloom.checks import Call, make_problem
@@ -91,7 +91,7 @@ class Frontend(Runtime):
         """The caller's arrays as back ends want them. Only differentiable operations are used."""
         q, k, v, sinks, captures, memo = inputs
         if sinks is not None:
-            dtype = "float64" if self.describe(q).dtype == "float64" else "float32"
+            dtype = "float64" if dtype_name(q.dtype) == "float64" else "float32"
             sinks = self.contiguous(self.cast(self.adopt(sinks, q, "sinks"), dtype))
         if captures:
             captures = tuple([self.adopt(x, q, "An array that a mask, score, offset or seed reads") for x in captures])

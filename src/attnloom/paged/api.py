@@ -66,6 +66,8 @@ def paged_attention(
     Returns:
         The output, `[token, head, dim]` with the dim of the values, or `(out, lse)`.
     """
+    if library_of(q, "q").is_staging():
+        return library_of(q).stage(paged_attention, locals())
     frontend = frontend_of(q=q, k_pages=k_pages, v_pages=v_pages)
     if q.ndim != 3:
         raise ValueError(

@@ -1,7 +1,8 @@
-"""Attention on torch tensors, with autograd."""
+"""Attention on torch tensors: straight to the kernels when nothing is watching, and else through the operator."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,12 +13,22 @@ from attnloom.checks import Call
 from attnloom.expr.nodes import Array, Op, Type, make
 from attnloom.expr.variant import Traced
 from attnloom.frontends.base import Forward, Frontend
-from attnloom.frontends.torch.tensors import Tensors
-
-_ALWAYS_COPIED = 2**20  # elements
+from attnloom.frontends.torch import operators, sharding
+from attnloom.frontends.torch.internals import is_autocasting, is_symbolic_zero
+from attnloom.frontends.torch.stored import Stored
+from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, is_small, needs_gradient
+from attnloom.parallel import DEFAULT, Parallel
 
 
 class TorchFrontend(Tensors):
+    def is_staging(self) -> bool:
+        return torch.compiler.is_dynamo_compiling()
+
+    def stage(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        from attnloom.frontends.torch.dynamo import stage  # it imports Dynamo, which takes seconds
+
+        return stage(function, arguments)
+
     def seed(self, seed: Any, like: Tensor) -> Traced | None:
         if seed is not None:
             return None
@@ -25,29 +36,29 @@ class TorchFrontend(Tensors):
         return Traced(make(Op.READ, Type.INT, (), Array(0, "int64")), (), (drawn,))
 
     def attend(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        for name, array in (("k", inputs.k), ("v", inputs.v)):
-            if array.device != inputs.q.device:
-                raise ValueError(f"q is on {inputs.q.device} but {name} is on {array.device}. Move them to one device.")
-        inputs = self.gather(inputs)
-        q, k, v, sinks, captures, memo = inputs
-        if not torch.is_grad_enabled() or not any(
-            x is not None and x.requires_grad for x in (q, k, v, sinks, *captures)
-        ):
+        if is_autocasting():
+            inputs = Inputs(*autocast(*inputs[:3]), *inputs[3:])
+        q, k, v, sinks, captures, memo = inputs = self.gather(inputs)
+        arrays = (q, k, v, *captures) if sinks is None else (q, k, v, sinks, *captures)
+        if not is_direct(arrays) or q.is_xla:
+            if sharding.is_sharded(inputs):
+                return sharding.attend(self, call, inputs, DEFAULT)
+            return operators.attend(call, inputs)
+        if not needs_gradient(arrays):
             result = self.forward(self.prepare(call, inputs), inputs).result
             return result.out, result.lse
-        captures = tuple(_snapshot(x, q) for x in captures)
+        captures = tuple(x.clone() if is_small(x, q) else x for x in captures)
         return _Attend.apply(self, call, memo, q, k, v, sinks, *captures)  # type: ignore[no-any-return,no-untyped-call]
 
-
-def _snapshot(capture: Tensor, q: Tensor) -> Tensor:
-    """A copy, so that a buffer may be refilled before the backward pass.
-
-    An array larger than q, such as a dense bias, is not copied: autograd raises if it has changed by then.
-    """
-    return capture.clone() if capture.numel() <= max(_ALWAYS_COPIED, q.numel()) else capture
+    def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Tensor, Tensor]:
+        if not sharding.is_sharded(inputs):
+            return super().attend_parallel(call, inputs, parallel)
+        return sharding.attend(self, call, self.gather(Inputs(*autocast(*inputs[:3]), *inputs[3:])), parallel)
 
 
 class _Attend(torch.autograd.Function):
+    """It costs a fraction of the operator's autograd, and hands the forward pass's schedule to the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, frontend: Frontend, call: Call, memo: Any, *arrays: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v, sinks, *captures = arrays
@@ -59,18 +70,14 @@ class _Attend(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        frontend: Frontend = ctx.frontend
-        out, lse, q, k, v, sinks, *captures = ctx.saved_tensors
-        # Checkpointing and offloading hand back tensors of their own, whose strides may differ.
-        inputs = frontend.gather(Inputs(q, k, v, sinks, tuple(captures), ctx.memo))
-        result = Result(out.contiguous(), lse.contiguous(), ctx.kept)
+        out, lse, q, k, v, sinks, *captures = saved = ctx.saved_tensors
         cotangents = Cotangents(torch.zeros_like(out) if d_out is None else d_out, d_lse)
-        wants_sinks, *wants_capture = ctx.needs_input_grad[6:]
-        slots = tuple(slot for slot, is_wanted in enumerate(wants_capture) if is_wanted)
-        prepared = frontend.prepare(ctx.call, inputs)
-        found = frontend.backward(prepared, inputs, Forward(result, ctx.kernels), cotangents, slots)
-        d_sinks = frontend.sinks_gradient(prepared.problem, sinks, result, cotangents) if wants_sinks else None
-        d_captures = dict(zip(slots, found.captures, strict=True))
-        return None, None, None, found.q, found.k, found.v, d_sinks, *map(d_captures.get, range(len(captures)))
+        wanted, given = ctx.needs_input_grad[6:], [x for x in cotangents if x is not None]
+        if torch.is_grad_enabled() or not is_direct([*given, out, q, k, v]) or any(map(is_symbolic_zero, given)):
+            found = operators.differentiate(Stored.of(ctx.call), wanted, cotangents, saved)
+        else:
+            inputs = Inputs(q, k, v, sinks, tuple(captures), ctx.memo)
+            forward = Forward(Result(out, lse, ctx.kept), ctx.kernels)
+            found = ctx.frontend.gradients(ctx.call, inputs, forward, cotangents, wanted)
+        return None, None, None, *operators.in_places(found, wanted)

@@ -10,12 +10,23 @@ import torch
 from torch import Tensor
 
 from attnloom.arrays import NUMPY, AnyArray, dtype_name
-from attnloom.backends.protocol import Context, Launch
-from attnloom.frontends.base import Frontend, Settings
+from attnloom.backends.protocol import Context, Cotangents, Inputs, Launch, Result
+from attnloom.checks import Call
+from attnloom.frontends.base import Forward, Frontend, Settings
+from attnloom.frontends.torch.internals import (
+    dispatch_modes,
+    example_size,
+    has_storage,
+    is_forward_mode,
+    is_jit_tracing,
+    is_transforming,
+)
 from attnloom.problem import Device, Spec
 
 _GPU_KIND = "hip" if torch.version.hip else "cuda"
 _WITH_OPENMP = Context(openmp=torch.backends.openmp.is_available())  # type: ignore[no-untyped-call]
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_ALWAYS_COPIED = 2**20  # elements
 
 
 class Tensors(Frontend):
@@ -62,7 +73,8 @@ class Tensors(Frontend):
         return array.contiguous()
 
     def can_inspect(self, arrays: Sequence[Tensor]) -> bool:
-        return not any(x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()) for x in arrays)
+        is_recorded = any(x.is_cuda and torch.cuda.is_current_stream_capturing() for x in arrays)
+        return not arrays or (has_values(arrays) and not is_recorded)
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
         if array.dtype is torch.bfloat16:
@@ -76,9 +88,16 @@ class Tensors(Frontend):
             return _resolved(array, role)
         if not (array.is_cpu and array.ndim == 0):
             raise ValueError(f"{role} is on {array.device}, but q is on {like.device}. Move it with .to(q.device).")
-        if array.requires_grad:
+        if array.requires_grad or not is_direct([array]):
             return array.to(like.device)
         return torch.full((), array.item(), dtype=array.dtype, device=like.device)  # a CUDA graph can record this
+
+    def gather(self, inputs: Inputs) -> Inputs:
+        device = inputs.q.device
+        if inputs.k.device != device or inputs.v.device != device:
+            name, other = ("k", inputs.k.device) if inputs.k.device != device else ("v", inputs.v.device)
+            raise ValueError(f"q is on {device} but {name} is on {other}. Move them to one device.")
+        return super().gather(inputs)
 
     def readable(self, array: Tensor) -> Tensor:
         array = _resolved(array, "q, k or v")
@@ -107,6 +126,58 @@ class Tensors(Frontend):
         outputs = [torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in launch.outputs]
         launch([x.data_ptr() for x in (*inputs, *outputs)], _context(like))
         return outputs
+
+    def gradients(
+        self, call: Call, inputs: Inputs, forward: Forward, cotangents: Cotangents, wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        """To q, k, v, and those of the sinks and the captures that are `wanted`."""
+        # Checkpointing, offloading and compilers hand back tensors of their own, whose strides may differ.
+        ready, (out, lse, kept) = self.gather(inputs), forward.result
+        forward = forward._replace(result=Result(out.contiguous(), lse.contiguous(), kept))
+        prepared = self.prepare(call, ready)
+        slots = tuple([slot for slot, is_wanted in enumerate(wanted[1:]) if is_wanted])
+        d_q, d_k, d_v, d_captures = self.backward(prepared, ready, forward, cotangents, slots)
+        others = [x.to(inputs.captures[slot].device) for x, slot in zip(d_captures, slots, strict=True)]
+        if wanted[0]:
+            d_sinks = self.sinks_gradient(prepared.problem, ready.sinks, forward.result, cotangents)
+            others.insert(0, d_sinks.to(inputs.sinks))
+        return [d_q, d_k, d_v, *others]
+
+
+def has_values(arrays: Sequence[Tensor]) -> bool:
+    """Whether these are ordinary tensors with memory, and nothing records or wraps the operations on them."""
+    for array in arrays:
+        if type(array) not in _PLAIN_TYPES or not has_storage(array) or array.is_meta:
+            return False
+    return not (dispatch_modes() or is_transforming() or is_jit_tracing())
+
+
+def is_direct(arrays: Sequence[Tensor]) -> bool:
+    """Whether kernels may simply be handed these tensors' addresses."""
+    return has_values(arrays) and not is_forward_mode()
+
+
+def needs_gradient(arrays: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
+
+
+def is_small(capture: Tensor, q: Tensor) -> bool:
+    """Whether a capture is copied for the backward pass, so that its buffer may be refilled before then.
+
+    An array larger than q, such as a dense bias, is not: autograd raises if it has changed.
+    """
+    count = example_size(capture.numel())
+    return count <= _ALWAYS_COPIED or count <= example_size(q.numel())
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As torch's own attention does. Captures keep their precision."""
+    kind = q.device.type
+    if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(kind)
+    q, k, v = (x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x for x in (q, k, v))
+    return q, k, v
 
 
 def _context(like: Tensor) -> Context:

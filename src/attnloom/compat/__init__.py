@@ -1,0 +1,37 @@
+"""Drop-ins with the signature and meaning of their originals. Each imports its framework when it is first used."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from attnloom.compat.flash import flash_attn_func, flash_attn_varlen_func
+    from attnloom.compat.flex import create_block_mask, flex_attention
+    from attnloom.compat.sdpa import scaled_dot_product_attention
+
+_MODULES = {
+    "create_block_mask": "flex",
+    "flash_attn_func": "flash",
+    "flash_attn_varlen_func": "flash",
+    "flex_attention": "flex",
+    "scaled_dot_product_attention": "sdpa",
+}
+
+__all__ = [
+    "create_block_mask",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flex_attention",
+    "scaled_dot_product_attention",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return __all__

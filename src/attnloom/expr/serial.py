@@ -1,0 +1,141 @@
+"""Expressions as plain data, for exported models. What this writes, every later release must read.
+
+Reading trusts nothing: it admits only what tracing can produce, so lowering still makes every array read safe.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from attnloom.errors import TraceError
+from attnloom.expr.nodes import ARRAY_TYPES, COMPARISONS, INT64, MAX_NODES, Array, Node, Op, Scalar, Type, make, walk
+from attnloom.expr.operations import convert
+
+_NUMBERS, _BITS = (Type.INT, Type.FLOAT), (Type.BOOL, Type.INT)
+
+# The operations whose arguments share one type: how many they take, and of which types.
+_UNIFORM: dict[Op, tuple[int, tuple[Type, ...]]] = {
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, *COMPARISONS), (2, _NUMBERS)),
+    **dict.fromkeys((Op.NEG, Op.ABS), (1, _NUMBERS)),
+    **dict.fromkeys((Op.AND, Op.OR, Op.XOR), (2, _BITS)),
+    **dict.fromkeys((Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR), (2, (Type.INT,))),
+    **dict.fromkeys((Op.EXP2, Op.LOG2, Op.SQRT, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.FLOOR), (1, (Type.FLOAT,))),
+    **dict.fromkeys((Op.SCRAMBLE, Op.FIT), (1, (Type.INT,))),
+    Op.NOT: (1, _BITS),
+    Op.DIV: (2, (Type.FLOAT,)),
+}
+_LEAVES = dict.fromkeys((Op.BATCH, Op.HEAD, Op.Q_INDEX, Op.KV_INDEX, Op.Q_POSITION, Op.KV_POSITION), Type.INT)
+_LEAVES[Op.SCORE] = Type.FLOAT
+_STORED_OPS = {op.value: op for op in (*_UNIFORM, *_LEAVES, Op.CONST, Op.SCALAR, Op.READ, Op.WHERE, Op.CAST)}
+_ARGUMENT_NAME = re.compile(r"\w{1,64}", re.ASCII)
+
+
+class FormatError(ValueError):
+    """Stored data is not what any release writes."""
+
+
+def to_rows(roots: Sequence[Node]) -> tuple[list[list[Any]], list[int]]:
+    """One row `[operation, type, earlier rows, *details]` for each node, and the row of each root."""
+    places = {node: place for place, node in enumerate(walk(*roots))}
+    rows = [[node.op.value, node.type.value, [places[arg] for arg in node.args], *_details(node)] for node in places]
+    return rows, [places[root] for root in roots]
+
+
+@functools.cache
+def to_text(root: Node) -> str:
+    """The rows of one expression as JSON. The root is the last."""
+    return json.dumps(to_rows([root])[0])
+
+
+def _details(node: Node) -> list[Any]:
+    match node.op:
+        case Op.CONST:
+            return [repr(node.attr) if node.type is Type.FLOAT else node.attr]  # JSON has no infinity
+        case Op.SCALAR:
+            return [node.attr.slot]
+        case Op.READ:
+            return list(node.attr)
+        case Op.FIT:
+            return [node.attr]
+    return []
+
+
+def from_rows(rows: Any, scalars: Sequence[Type], array_count: int) -> list[Node]:
+    """The node of each row, given the type of each scalar slot and the number of array slots."""
+    if type(rows) is not list or len(rows) > MAX_NODES:
+        raise FormatError(f"the nodes are not a list of at most {MAX_NODES}")
+    nodes: list[Node] = []
+    for place, row in enumerate(rows):
+        try:
+            nodes.append(_node(row, nodes, scalars, array_count))
+        except (ValueError, TraceError) as error:
+            raise FormatError(f"node {place} is invalid: {error}") from None
+    return nodes
+
+
+def is_slot(value: Any, count: int) -> bool:
+    return type(value) is int and 0 <= value < count
+
+
+def _node(row: Any, earlier: list[Node], scalars: Sequence[Type], array_count: int) -> Node:
+    match row:
+        case [str(name), str(type_name), list(places), *details] if name in _STORED_OPS:
+            op, result = _STORED_OPS[name], Type(type_name)
+        case _:
+            raise FormatError("it is not [operation, type, arguments, ...] with a known operation")
+    if not all(is_slot(place, len(earlier)) for place in places):
+        raise FormatError("its arguments are not earlier nodes")
+    args = tuple(earlier[place] for place in places)
+    if not _is_well_typed(op, result, args):
+        raise FormatError(f"{name} does not give {type_name} from ({', '.join(arg.type.value for arg in args)})")
+    node = make(op, result, args, _attribute(op, result, details, scalars, array_count))
+    if op in (Op.SHL, Op.SHR) and not 0 <= args[1].low <= args[1].high <= 63:
+        raise FormatError("its shift count may leave 0 to 63")
+    if op is Op.CAST and args[0].type is Type.FLOAT and not _is_saturating(node):
+        raise FormatError("it turns a float of any size into an integer")
+    return node
+
+
+def _is_well_typed(op: Op, result: Type, args: tuple[Node, ...]) -> bool:
+    given = [arg.type for arg in args]
+    if op in _UNIFORM:
+        count, allowed = _UNIFORM[op]
+        return any(given == [x] * count and result is (Type.BOOL if op in COMPARISONS else x) for x in allowed)
+    match op:
+        case Op.WHERE:
+            return given == [Type.BOOL, result, result]
+        case Op.CAST:
+            return len(given) == 1 and result not in (given[0], Type.BOOL)
+        case Op.READ:
+            return all(x is Type.INT for x in given)
+    return not given and _LEAVES.get(op, result) is result
+
+
+def _attribute(op: Op, result: Type, details: list[Any], scalars: Sequence[Type], array_count: int) -> Any:
+    match op, result, details:
+        case Op.CONST, Type.BOOL, [bool(value)]:
+            return value
+        case Op.CONST, Type.INT, [number] if type(number) is int and INT64[0] <= number <= INT64[1]:
+            return number
+        case Op.CONST, Type.FLOAT, [str(digits)]:
+            return float(digits)
+        case Op.SCALAR, _, [slot] if is_slot(slot, len(scalars)) and scalars[slot] is result:
+            return Scalar(slot)
+        case Op.READ, _, [slot, str(dtype)] if is_slot(slot, array_count) and dtype in ARRAY_TYPES:
+            if ARRAY_TYPES[dtype] is result:
+                return Array(slot, dtype)
+        case Op.FIT, _, [str(name)] if _ARGUMENT_NAME.fullmatch(name):
+            return name
+        case _, _, [] if op not in (Op.CONST, Op.SCALAR, Op.READ, Op.FIT):
+            return None
+    raise FormatError(f"its value, slot, dtype or name does not suit a {result.value} {op.value} in this call")
+
+
+def _is_saturating(cast: Node) -> bool:
+    """Kernels may assume that the float fits, which holds if it has been through `convert`."""
+    guard = cast.args[0]
+    return guard.op is Op.WHERE and guard.args[0].op is Op.EQ and convert(guard.args[0].args[0], Type.INT) is cast

@@ -1,0 +1,276 @@
+"""Attention inside torch.compile.
+
+Dynamo cannot follow our tracer, so it is not shown it. It captures the user's functions on stand-in tensors, and the
+captured graph is later replayed with traced values in their place, ending in an ordinary call of the public function.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from attnloom import arrays, masks
+from attnloom.errors import TraceError
+from attnloom.expr import stock, tracing, values
+from attnloom.expr.nodes import Op, Type
+from attnloom.expr.serial import from_rows
+from attnloom.expr.stock import Stock
+from attnloom.expr.tracing import Function, Role, Traceable, checked_result
+from attnloom.expr.values import NUMBER_TYPES, Recorder, Table, Value
+from attnloom.expr.variant import Traced
+from attnloom.frontends import numpy as numpy_frontend
+from attnloom.frontends import torch as torch_frontend
+from attnloom.frontends.torch.internals import dynamo_hooks, let_dynamo_invert
+from attnloom.masks import Combination, Frozen, Mask
+from attnloom.scores import Score
+
+_ROLES = {"mask": "MASK", "score": "SCORE"}
+_AUGMENTED = {
+    Tensor.add_: "iadd",
+    Tensor.sub_: "isub",
+    Tensor.mul_: "imul",
+    Tensor.div_: "itruediv",
+    Tensor.remainder_: "imod",
+}
+_HOOKS = dynamo_hooks()
+_state = threading.local()
+_in_graph = torch.compiler.allow_in_graph
+
+
+def stage(function: Function, arguments: dict[str, Any]) -> Any:
+    """Put a call of a public function into the graph. Dynamo traces this."""
+    if _HOOKS is None or _is_sharded(arguments):
+        return _outside_graph(function, arguments)
+    (replace, permit, configure), q = _HOOKS, arguments["q"]
+
+    def body() -> Any:
+        reads = _Reads()
+        permit(_enter, reads)
+        try:
+            packed = {name: _pack(value, _ROLES.get(name), q) for name, value in arguments.items()}
+        finally:
+            permit(_leave, reads)
+        return _finish(function.__module__, function.__name__, packed)
+
+    # The operator fixes floats anyway, and Dynamo cannot share a symbolic one between two bodies.
+    with configure(specialize_float=True):
+        return replace(_replay, body)
+
+
+def _is_sharded(arguments: dict[str, Any]) -> bool:
+    """What ranks exchange depends on the values of the mask, so it cannot be fixed in a graph."""
+    return arguments.get("parallel") is not None or hasattr(arguments["q"], "device_mesh")
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_graph(function: Function, arguments: dict[str, Any]) -> Any:
+    return function(**arguments)
+
+
+def _replay(graph: Any) -> Function:
+    if isinstance(graph, torch.fx.GraphModule) and any(x.target is _updated and not x.users for x in graph.graph.nodes):
+        raise TraceError("A mask or score function changes a value in place. Assign the result: x = x + y.")
+
+    def run(*inputs: Any) -> Any:
+        before, _state.is_replaying = _is_replaying(), True
+        try:
+            return graph(*inputs)
+        finally:
+            _state.is_replaying = before
+
+    return run
+
+
+def _is_replaying() -> bool:
+    """If not, Dynamo is asking for the shapes of results."""
+    return getattr(_state, "is_replaying", False)
+
+
+def _pack(value: Any, role: str | None, q: Tensor) -> tuple[Any, ...]:
+    """An argument in the few types that a graph can hold. `_unpack` undoes it."""
+    if isinstance(value, Mask | Score):
+        is_mask = isinstance(value, Mask)
+        return "mask" if is_mask else "score", _pack(value._function, "MASK" if is_mask else "SCORE", q)
+    if isinstance(value, Combination):
+        return "combination", value.op.value, [_pack(part, "MASK", q) for part in value.parts]
+    if isinstance(value, Stock):
+        parameters = [_pack(x, None, q) for x in value.parameters]
+        return "stock", value.role.name, value.rule.__module__, value.rule.__name__, value.derives, parameters
+    if isinstance(value, Frozen):
+        traced = value.traced
+        return "frozen", value.text, list(traced.scalars), [_pack(x, None, q) for x in traced.arrays]
+    if isinstance(value, list | tuple):
+        return "tuple", [_pack(x, role, q) for x in value]
+    if isinstance(value, np.ndarray | Table):
+        return "plain", torch.as_tensor(value.array if isinstance(value, Table) else value).to(q.device)
+    if role is not None and callable(value):
+        leaves = _begin(role, q)
+        return "function", role, leaves[0], value(*leaves)
+    return "plain", value
+
+
+def _unpack(packed: Any) -> Any:
+    match packed:
+        case "mask", function:
+            return Mask(_unpack(function))
+        case "score", function:
+            return Score(_unpack(function))
+        case "combination", op, parts:
+            return Combination(Op(op), tuple(map(_unpack, parts)))
+        case "stock", role, module, name, derives, parameters:
+            return Stock(Role[role], getattr(sys.modules[module], name), *map(_unpack, parameters), derives=derives)
+        case "frozen", text, scalars, captures:
+            root = from_rows(json.loads(text), [NUMBER_TYPES[type(x)] for x in scalars], len(captures))[-1]
+            return Frozen(Traced(root, tuple(scalars), tuple(map(_unpack, captures))), "mask")
+        case "tuple", items:
+            return tuple(map(_unpack, items))
+        case "function", role, leaf, result:
+            return _Captured(leaf, result)
+    return float(packed[1]) if isinstance(packed[1], torch.SymFloat) else packed[1]
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class _Captured(Traceable):
+    """What a user's function returned in the graph, and one of the arguments that it was given."""
+
+    leaf: Value | Tensor
+    result: Any
+
+    def _trace(self, role: Role, device: Any) -> Traced:
+        if isinstance(self.leaf, Value):
+            recorder, result = self.leaf.recorder, self.result
+        else:  # only the result's type counts, and whether it needs a gradient
+            recorder = Recorder()
+            result = self.result.reshape(-1)[0] if isinstance(self.result, Tensor) else self.result
+        root = checked_result(self, role, recorder, result)
+        return Traced(root, tuple(recorder.scalars), tuple(recorder.arrays))
+
+    def __call__(self, *args: Any) -> Any:
+        return self.result
+
+
+@_in_graph
+def _begin(role: str, q: Tensor) -> tuple[Any, ...]:
+    if _is_replaying():
+        recorder = Recorder(q.device)
+        return tuple(Value(recorder, leaf) for leaf in Role[role].value)
+    dtypes = {Type.INT: torch.int64, Type.FLOAT: torch.promote_types(q.dtype, torch.float32)}
+    return tuple(torch.zeros((), dtype=dtypes[leaf.type], device=q.device) for leaf in Role[role].value)
+
+
+@_in_graph
+def _finish(module: str, name: str, packed: dict[str, Any]) -> Any:
+    return getattr(sys.modules[module], name)(**{name: _unpack(value) for name, value in packed.items()})
+
+
+class _Reads(TorchFunctionMode):
+    """Indexing with a tensor that has no axes would ask for its value, and `+=` would work in place."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            return _read(args[0], args[1], False)
+        if function in _AUGMENTED and not kwargs:
+            return _updated(_AUGMENTED[function], args[0], args[1])
+        return function(*args, **(kwargs or {}))
+
+
+def _enter(mode: _Reads) -> None:
+    mode.__enter__()
+
+
+def _leave(mode: _Reads) -> None:
+    mode.__exit__(None, None, None)
+
+
+@_in_graph
+def _read(array: Any, key: Any, may_move: bool) -> Any:
+    keys = key if isinstance(key, tuple) else (key,)
+    devices = [x.device for x in keys if isinstance(x, Tensor | Value)]
+    if may_move and devices:
+        array = array.to(devices[0])
+    if _is_replaying():
+        return array[key]
+    return array[tuple(0 if isinstance(x, Tensor) and x.ndim == 0 and x.dtype != torch.bool else x for x in keys)]
+
+
+@_in_graph
+def _updated(name: str, target: Any, other: Any) -> Any:
+    return getattr(operator, name)(target, other)
+
+
+@_in_graph
+def _call_packed(packed: Any, args: Any) -> Any:
+    return _unpack(packed)(*args)
+
+
+def _instead_of(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo traces the decorated function wherever it meets the original."""
+    return torch.compiler.substitute_in_graph(original, skip_signature_check=True)
+
+
+@_instead_of(arrays._library_for)
+def _library_for(kind: type) -> arrays.Library | None:
+    if issubclass(kind, Tensor):
+        return torch_frontend.FRONTEND
+    return numpy_frontend.FRONTEND if issubclass(kind, np.ndarray) else None
+
+
+@_instead_of(arrays.dtype_name)
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@_instead_of(arrays.dtype_of)
+def _dtype_of(array: Any) -> str:
+    return str(torch.as_tensor(array).dtype).removeprefix("torch.")
+
+
+@_in_graph
+def _index_in_graph(position: Any) -> Any:
+    return tracing.index(position)
+
+
+@_instead_of(tracing.index)
+def _index(position: Any) -> Any:
+    return _index_in_graph(position) if isinstance(position, Tensor) else position
+
+
+@_instead_of(tracing.table)
+def _table(array: Any) -> Any:
+    return array if isinstance(array, Table) else Table(array if isinstance(array, Tensor) else np.asarray(array))
+
+
+@_instead_of(values.read_table)
+def _read_table(array: Any, key: Any) -> Any:
+    part = _read(torch.as_tensor(array), key, not isinstance(array, Tensor))
+    return Table(part) if isinstance(key, int) and part.ndim else part
+
+
+@_instead_of(masks.freeze)
+def _freeze(mask: Mask) -> Any:
+    """A stock mask's arrays are in plain sight. To find those of a function takes the tracer, and a graph break."""
+    function = mask._function
+    if isinstance(function, Combination):
+        return Mask(Combination(function.op, tuple(part.frozen() for part in function.parts)))
+    if isinstance(function, Stock):
+        copies = [torch.as_tensor(x).detach().clone() if arrays.is_array(x) else x for x in function.parameters]
+        return Mask(Stock(function.role, function.rule, *copies, derives=function.derives))
+    return mask if isinstance(function, Frozen) else _outside_graph(Mask.frozen, {"self": mask})
+
+
+@_instead_of(stock.call_on_arrays)
+def _call_on_arrays(function: Stock | Frozen, role: Role, args: Any) -> Any:
+    return _call_packed(_pack(function, None, args[-1]), args)
+
+
+let_dynamo_invert(Mask)

@@ -1,0 +1,65 @@
+"""What we need of torch and it offers under no public name. Each is tested, so a release that moves one is noticed."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active  # torch.func's grad, vmap or jvp
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
+below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_symbolic_zero(array: torch.Tensor) -> bool:
+    """Autograd's zeros that have no memory."""
+    return array._is_zerotensor()
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """The value that a size had when it was traced, or 1 if it depends on data. The graph stays valid for others."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+class DynamoHooks(NamedTuple):
+    """Functions that Dynamo treats specially."""
+
+    replace: Callable[..., Any]  # (wrap, body): captures `body` as a graph, and later calls `wrap(graph)` in its place
+    permit: Callable[..., Any]  # (function, *args): a call that may have side effects inside such a body
+    configure: Callable[..., Any]  # (**settings): a context in which it traces with these settings
+
+
+def dynamo_hooks() -> DynamoHooks | None:
+    """None if this release lacks one."""
+    try:
+        from torch._dynamo import decorators, utils
+        from torch._higher_order_ops import wrap
+
+        if "specialize_float" not in decorators._allowed_config_patches:
+            decorators._allowed_config_patches += ("specialize_float",)  # type: ignore[assignment]
+        permit = utils._disable_side_effect_safety_checks_for_current_subtracer
+        return DynamoHooks(wrap.dynamo_bypassing_wrapper, permit, decorators.patch_dynamo_config)
+    except (ImportError, AttributeError):
+        return None
+
+
+def let_dynamo_invert(kind: type) -> None:
+    """Dynamo follows `&` and `|` into a class's methods, but breaks the graph at `~`. Other classes are unaffected."""
+
+    def call_invert(self: Any, translator: Any, operand: Any) -> Any:
+        is_ours = isinstance(getattr(operand, "value", None), kind)
+        return operand.call_method(translator, "__invert__", [], {}) if is_ours else None
+
+    builtins = getattr(sys.modules.get("torch._dynamo.variables"), "BuiltinVariable", None)
+    if builtins is not None and not hasattr(builtins, "call_invert"):
+        builtins.call_invert = call_invert

@@ -1,0 +1,139 @@
+"""A call as the operator's arguments: a JSON text and integers that may be symbolic. Exported models hold these."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import SymInt
+
+from attnloom.backends.choice import BACKENDS
+from attnloom.checks import Call, Options
+from attnloom.errors import UnsupportedError
+from attnloom.expr.nodes import Axes, Type
+from attnloom.expr.serial import FormatError, from_rows, is_slot, to_rows
+from attnloom.expr.variant import Variant
+from attnloom.problem import Layout, PagedSlots
+
+VERSION = 1
+_MAX_CHARACTERS = 2**20
+
+# The type of each part of a variant, and what it must not vary with.
+_PARTS = {
+    "mask": (Type.BOOL, Axes.SCORE),
+    "score": (Type.FLOAT, Axes.NONE),
+    "keep": (Type.BOOL, Axes.SCORE),
+    "q_offset": (Type.INT, ~Axes.BATCH),
+    "kv_offset": (Type.INT, ~Axes.BATCH),
+}
+_OPTIONS = ("layout", "scale", "dropout", "deterministic", "backend", "has_q_offset", "paging")
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Not a tuple, so that torch's transforms pass it on whole."""
+
+    integers: Sequence[Any]
+    text: str
+
+    @staticmethod
+    def of(call: Call) -> Stored:
+        """Floats go into the text, since torch fixes their values in a graph anyway."""
+        floats = tuple(None if isinstance(x, int | SymInt) else repr(float(x)) for x in call.scalars)
+        integers = [x for x, digits in zip(call.scalars, floats, strict=True) if digits is None]
+        return Stored(integers, _write(call.variant, floats, call.options))
+
+    def call(self, capture_count: int) -> Call:
+        return _call(self.text, tuple(map(int, self.integers)), capture_count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _write(variant: Variant, floats: tuple[str | None, ...], options: Options) -> str:
+    rows, places = to_rows(variant)
+    fields = {name: getattr(options, name) for name in _OPTIONS}
+    fields |= {"layout": options.layout.value, "paging": options.paging and options.paging._asdict()}
+    scalars = [digits and float(digits) for digits in floats]
+    parts = dict(zip(Variant._fields, places, strict=True))
+    return json.dumps({"version": VERSION, **fields, "scalars": scalars, **parts, "nodes": rows}, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(text: str, integers: tuple[int, ...], capture_count: int) -> Call:
+    variant, floats, options = read(text, len(integers), capture_count)
+    remaining = iter(integers)
+    return Call(variant, tuple(next(remaining) if x is None else x for x in floats), options)
+
+
+@functools.lru_cache(maxsize=1024)
+def read(text: str, integer_count: int, capture_count: int) -> Call:
+    """The call that a text describes, with None for each of its integers."""
+    try:
+        fields = _fields(text)
+        scalars = fields["scalars"]
+        if type(scalars) is not list or not all(x is None or _is_finite(x) for x in scalars):
+            raise FormatError("the scalars are not a list of finite floats and nulls")
+        if scalars.count(None) != integer_count:
+            raise FormatError(f"it takes {scalars.count(None)} integers, but comes with {integer_count}")
+        nodes = from_rows(fields["nodes"], [Type.INT if x is None else Type.FLOAT for x in scalars], capture_count)
+        for name, (kind, forbidden) in _PARTS.items():
+            node = nodes[fields[name]] if is_slot(fields[name], len(nodes)) else None
+            if node is None or node.type is not kind or node.axes & forbidden:
+                raise FormatError(f"{name} does not name a node that can be one")
+        variant = Variant(*(nodes[fields[name]] for name in Variant._fields))
+        return Call(variant, tuple(scalars), _options(fields, capture_count))
+    except FormatError as error:
+        raise ValueError(f"The attention call stored in this model is damaged: {error}. Export it again.") from None
+
+
+def _fields(text: str) -> dict[str, Any]:
+    if len(text) > _MAX_CHARACTERS:
+        raise FormatError(f"it is longer than {_MAX_CHARACTERS} characters")
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise FormatError("it is not JSON") from None
+    if type(fields) is not dict or type(fields.get("version")) is not int or fields["version"] < 1:
+        raise FormatError("it has no version")
+    if fields["version"] > VERSION:
+        raise UnsupportedError(
+            f"This model stores its attention in format version {fields['version']}, but this release of attnloom "
+            f"reads versions up to {VERSION}. Upgrade attnloom."
+        )
+    if odd := fields.keys() ^ {"version", "scalars", "nodes", *_PARTS, *_OPTIONS}:
+        raise FormatError(f"the field {min(odd)[:64]!r} is unknown or missing")
+    return fields
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) is float and math.isfinite(value)
+
+
+def _options(fields: dict[str, Any], capture_count: int) -> Options:
+    layout, scale, dropout, deterministic, backend, has_q_offset, paging = (fields[name] for name in _OPTIONS)
+    is_valid = {
+        "layout": layout in [x.value for x in Layout],
+        "scale": scale is None or (_is_finite(scale) and 1e-20 < scale < 1e20),
+        "dropout": _is_finite(dropout) and 0 <= dropout < 1,
+        "deterministic": type(deterministic) is bool,
+        "backend": backend in (None, *BACKENDS),
+        "has_q_offset": type(has_q_offset) is bool,
+        "paging": paging is None or (_is_paging(paging, capture_count) and layout == "bshd" and dropout == 0),
+    }
+    for name in _OPTIONS:
+        if not is_valid[name]:
+            raise FormatError(f"{name} is invalid")
+    slots = None if paging is None else PagedSlots(**paging)
+    return Options(Layout(layout), scale, dropout, deterministic, backend, has_q_offset, slots)
+
+
+def _is_paging(fields: Any, capture_count: int) -> bool:
+    if type(fields) is not dict or fields.keys() != set(PagedSlots._fields) or fields["kv_lengths"] is None:
+        return False
+    return all(
+        _is_finite(value) if name.endswith("_factor") else value is None or is_slot(value, capture_count)
+        for name, value in fields.items()
+    )
