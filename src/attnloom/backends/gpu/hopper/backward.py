@@ -90,18 +90,19 @@ def backward(resident, streamed, sums, ranks, rounding, queue, masking, targets,
     """`C` is a `Constants`."""
     STAGES: gl.constexpr = C.tiles.stages
     QUERIES: gl.constexpr = C.tiles.queries
-    ds = gl.allocate_shared_memory(resident.k.dtype, [2, 2 * PART, QUERIES], gl.NVMMASharedLayout(128, 16))
+    KEYS: gl.constexpr = C.tiles.keys
+    ds = gl.allocate_shared_memory(resident.k.dtype, [2, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16))
     staging = gl.allocate_shared_memory(gl.float32, [2, sums.lines.block_shape[0], 256], sums.lines.layout)
     channels = _Channels(
         Ring(mailbox(ITEM_SLOTS), barriers(ITEM_SLOTS, 1), barriers(ITEM_SLOTS, 4)),
         barriers(1, 1),
-        Ring(blocks(resident.k, 2), barriers(2, 1), barriers(2, 2)),
+        Ring(blocks(resident.k, C.tiles.k_slots), barriers(C.tiles.k_slots, 1), barriers(C.tiles.k_slots, 2)),
         Ring(blocks(resident.v, C.tiles.v_slots), barriers(C.tiles.v_slots, 1), barriers(C.tiles.v_slots, 2)),
         Ring(blocks(streamed.q, STAGES), barriers(STAGES, 1), barriers(STAGES, 2)),
         blocks(streamed.do, STAGES),
         gl.allocate_shared_memory(gl.float32, [STAGES * C.statistics, QUERIES], streamed.statistics.layout),
         mailbox(8),
-        Ring(ds, barriers(2, 2), barriers(2, 2)),
+        Ring(ds, barriers(2, C.parts), barriers(2, 2)),
         Ring(staging, barriers(2, 1), barriers(2, 1)),
     )
     fence_async_shared()
@@ -132,16 +133,17 @@ def _plan(channels, resident, queue, group, C: gl.constexpr):
             steps += gl.load(schedule_row(queue.schedule, b, h, tile) + ALL_TILES)
         post_item(channels.items, item, b, kv_head, tile, steps)
         _retire(channels.k, resident.dk, channels.items, item)
-        start_load(channels.k, item, resident.k, b, kv_head, tile * (2 * PART))
+        start_load(channels.k, item, resident.k, b, kv_head, tile * C.tiles.keys)
         _retire(channels.v, resident.dv, channels.items, item)
-        start_load(channels.v, item, resident.v, b, kv_head, tile * (2 * PART))
+        start_load(channels.v, item, resident.v, b, kv_head, tile * C.tiles.keys)
         wait_until_asked(channels.gate, item)
         item, number = item + 1, draw(queue)
     post_item(channels.items, item, 0, 0, 0, STOP)
     for i in gl.static_range(2):
         if i < C.tiles.v_slots:
             _retire(channels.v, resident.dv, channels.items, item + i)
-        _retire(channels.k, resident.dk, channels.items, item + i)
+        if i < C.tiles.k_slots:
+            _retire(channels.k, resident.dk, channels.items, item + i)
 
 
 @gluon.jit
@@ -151,7 +153,7 @@ def _retire(ring, gradient, items, item):
     earlier = item - ring.full.shape[0]
     if earlier >= 0:
         b, kv_head = read(items.buffers, earlier, 0), read(items.buffers, earlier, 1)
-        first_key = read(items.buffers, earlier, 2) * (2 * PART)
+        first_key = read(items.buffers, earlier, 2) * gradient.block_shape[2]
         tma_store(gradient, [b, kv_head, first_key, 0], ring.buffers.index(slot(ring, item)))
         tma.store_wait(0)
 
@@ -164,7 +166,7 @@ def _stream(channels, streamed, schedule, masking, sums, C: gl.constexpr):
         if steps == 0:
             ask_for_next(channels.gate, 1, 1)
         h, stop_step = kv_head * sums.group, step + steps
-        full_kind = gl.where((tile + 1) * (2 * PART) > masking.row_length, UNPOOLED, FULL)
+        full_kind = gl.where((tile + 1) * C.tiles.keys > masking.row_length, UNPOOLED, FULL)
         while step < stop_step:
             row, place = schedule_row(schedule, b, h, tile), first_place(masking.pool, b, h, tile)
             partial_runs, full_runs = gl.load(row + PARTIAL_RUNS), gl.load(row + FULL_RUNS)
@@ -216,9 +218,9 @@ def _start_dq(channels, item, step, OWN: gl.constexpr):
     """This warpgroup's half of dS.K over all 128 keys: half the columns for 64 queries, or half of 128 queries."""
     k, ds = _resident(channels.k, item, step + 1), channels.ds.buffers.index(slot(channels.ds, step))
     if ds.shape[1] == PART:
-        pending = product(ds.permute((1, 0)), k.slice(OWN * (k.shape[1] // 2), k.shape[1] // 2, dim=1))
+        pending = product(ds.permute((1, 0)), _columns(k, OWN, 2))
     else:
-        pending = product(ds.slice(OWN * PART, PART, dim=1).permute((1, 0)), k)
+        pending = product(_columns(ds, OWN, 2).permute((1, 0)), k)
     return pending
 
 
@@ -246,7 +248,7 @@ def _weigh(channels, masking, place, words, dots, step, C: gl.constexpr, IS_PART
 
 
 @gluon.jit
-def _differentiate(channels, masking, targets, keep_scale, b, first_key, words, dots, dp, step, C: gl.constexpr):
+def _differentiate(channels, masking, targets, keep_scale, b, first_key, words, dots, dp, step, C: gl.constexpr, SCATTERS: gl.constexpr):
     """From the two products in flight, the packed P that dropout keeps and the packed gradient of the dots."""
     V: gl.constexpr = C.variant
     DTYPE: gl.constexpr = channels.ds.buffers.dtype
@@ -266,7 +268,7 @@ def _differentiate(channels, masking, targets, keep_scale, b, first_key, words, 
     if V.has_dropout:
         kept = V.keep(shared, queries, keys)
         dp = gl.where(kept, dp * keep_scale, 0.0)
-    if V.has_gradients:
+    if V.has_gradients and SCATTERS:
         V.scatter(targets, shared, queries, keys, dots, weights * (dp - delta), ~(weights == 0), C.measures)
     ds = pack(sloped * (dp - delta), DTYPE)
     if V.has_dropout:
@@ -281,7 +283,10 @@ def _compute(channels, masking, targets, keep_scale, sums, rounding, C: gl.const
     item, step = 0, 0
     b, _, tile, steps = take_item(channels.items, item)
     while steps != STOP:
-        _compute_item(channels, masking, targets, keep_scale, item, b, tile, step, step + steps, C, OWN)
+        if C.parts == 2:
+            _compute_item(channels, masking, targets, keep_scale, item, b, tile, step, step + steps, C, OWN)
+        else:
+            _compute_wide_item(channels, masking, targets, keep_scale, item, b, tile, step, step + steps, C, OWN)
         item, step = item + 1, step + steps
         b, _, tile, steps = take_item(channels.items, item)
     round_sums(sums, rounding, masking.operands, C, False)
@@ -313,7 +318,7 @@ def _compute_item(
             dots = product(_resident(channels.k, item, step).slice(OWN * PART, PART), q.permute((1, 0)))
             wait_full(channels.v, item)
             dp = product(_resident(channels.v, item, step).slice(OWN * PART, PART), do.permute((1, 0)))
-        weights, ds = _differentiate(channels, masking, targets, keep_scale, b, first_key, words, dots, dp, step, C)
+        weights, ds = _differentiate(channels, masking, targets, keep_scale, b, first_key, words, dots, dp, step, C, True)
         pending_dv = add_product(dv, weights, do)
         wait_empty(channels.ds, step)
         channels.ds.buffers.index(slot(channels.ds, step)).slice(OWN * PART, PART).store(unpack(ds, DTYPE, SCORES))
@@ -326,7 +331,7 @@ def _compute_item(
         dq = warpgroup_mma_wait(1, deps=[pending_dq])
         if step > first_step:
             release(channels.ds, step - 1)
-            stage(channels.staging, step - 1, dq, OWN)
+            stage(channels.staging, 2 * step - 2 + OWN, dq, OWN)
         dk, dv = warpgroup_mma_wait(0, deps=[pending_dk, pending_dv])
         release(channels.q, step)
     wait_full(channels.v, item)
@@ -336,14 +341,58 @@ def _compute_item(
         wait_full(channels.ds, last)
         dq = warpgroup_mma_wait(0, deps=[_start_dq(channels, item, last, OWN)])
         release(channels.ds, last)
-        stage(channels.staging, last, dq, OWN)
+        stage(channels.staging, 2 * last + OWN, dq, OWN)
         wait_empty(channels.ds, last + 2)  # until the other warpgroup has also read K
     _leave(channels.k, item, dk * V.factors(V.shared(masking.operands, 0, 0))[1], OWN)
 
 
 @gluon.jit
+def _compute_wide_item(
+    channels, masking, targets, keep_scale, item, b, tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
+):
+    """Past dim 128, the gradients of 64 keys fill both warpgroups' registers. So each finds all of P and dS."""
+    V: gl.constexpr = C.variant
+    DTYPE: gl.constexpr = channels.ds.buffers.dtype
+    PIECES: gl.constexpr = C.tiles.pieces
+    dk, dv = zeros(channels.k.buffers.shape[4] // 2), zeros(channels.v.buffers.shape[4] // 2)
+    wait_full(channels.k, item)
+    wait_full(channels.v, item)
+    for step in range(first_step, stop_step):
+        q, do = matrix(channels.q.buffers, slot(channels.q, step)), matrix(channels.do, slot(channels.q, step))
+        wait_full(channels.q, step)
+        first_query, kind, h = read(channels.steps, step, 0), read(channels.steps, step, 1), read(channels.steps, step, 2)
+        words = pooled_words(masking, b, h, kind, tile * PART, first_query, 0, C)
+        k = _resident(channels.k, item, step)
+        dots, dp = product(k, q.permute((1, 0))), product(_resident(channels.v, item, step), do.permute((1, 0)))
+        weights, ds = _differentiate(channels, masking, targets, keep_scale, b, tile * PART, words, dots, dp, step, C, OWN == 0)
+        pending_dv = add_product(dv, weights, _columns(do, OWN, 2))
+        own_ds = channels.ds.buffers.index(OWN + (step >> 30))
+        own_ds.store(unpack(ds, DTYPE, accumulator(PART)))
+        publish(channels.ds, 2 * step + OWN)
+        wait_full(channels.ds, 2 * step + OWN)
+        pending_dq = product(own_ds.permute((1, 0)), _columns(k, OWN, PIECES))
+        pending_dk = add_product(dk, ds, _columns(q, OWN, 2))
+        stage(channels.staging, PIECES * step + OWN, warpgroup_mma_wait(1, deps=[pending_dq]), OWN)
+        dk, dv = warpgroup_mma_wait(0, deps=[pending_dk, pending_dv])
+        release(channels.q, step)
+        for piece in gl.static_range(OWN + 2, PIECES, 2):
+            dq = warpgroup_mma_wait(0, deps=[product(own_ds.permute((1, 0)), _columns(k, piece, PIECES))])
+            stage(channels.staging, PIECES * step + piece, dq, OWN)
+    instruction("bar.sync 12, 256;")  # until the other warpgroup has also read K and V
+    _leave(channels.v, item, dv * keep_scale if V.has_dropout else dv, OWN)
+    _leave(channels.k, item, dk * V.factors(V.shared(masking.operands, 0, 0))[1], OWN)
+
+
+@gluon.jit
+def _columns(tile, WHICH: gl.constexpr, COUNT: gl.constexpr):
+    return tile.slice(WHICH * (tile.shape[1] // COUNT), tile.shape[1] // COUNT, dim=1)
+
+
+@gluon.jit
 def _leave(ring, item, gradient, OWN: gl.constexpr):
-    """Put a gradient in the place of its K or V, for `_retire`."""
-    matrix(ring.buffers, slot(ring, item)).slice(OWN * PART, PART).store(gradient.to(ring.buffers.dtype))
+    """Put this warpgroup's half of a gradient in the place of its K or V, for `_retire`."""
+    whole = matrix(ring.buffers, slot(ring, item))
+    half = _columns(whole, OWN, 2) if whole.shape[0] == PART else whole.slice(OWN * PART, PART)
+    half.store(gradient.to(ring.buffers.dtype))
     fence_async_shared()
     release(ring, item)

@@ -18,6 +18,7 @@ from attnloom.backends.gpu.hopper.registers import (
     accumulator,
     add_product,
     column_indices,
+    keep_packed,
     pack,
     per_row,
     product,
@@ -194,15 +195,17 @@ def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
         factor = V.factors(shared)[0]
         wait_full(channels.q, item, steps != STOP)
         q = matrix(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN)
-        acc, values, kept = _step(channels, masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN)
+        acc, values, first_key = _step(channels, masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN)
         row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
-        weights, row_sum = softmax.weigh(values, row_max, factor, kept, V, DTYPE)
+        weights, row_sum = softmax.weigh(values, row_max, factor, V, DTYPE)
+        weights = _drop(weights, place, first_key, C)
         if item > 0:
             _store(channels, results, masking, acc, old_max, old_sum, old_b, old_h, old_first_query, C, OWN)
         acc = zeros(acc.shape[1])
         for later in range(step + 1, step + steps):
-            acc, values, kept = _step(channels, masking, place, q, weights, acc, later, True, True, C, OWN)
-            acc, row_max, row_sum, weights = softmax.update(acc, row_max, row_sum, values, factor, kept, V, DTYPE, C.tiles.optimistic)
+            acc, values, first_key = _step(channels, masking, place, q, weights, acc, later, True, True, C, OWN)
+            acc, row_max, row_sum, weights = softmax.update(acc, row_max, row_sum, values, factor, V, DTYPE, C.tiles.optimistic)
+            weights = _drop(weights, place, first_key, C)
         release(channels.q, item, steps != STOP)
         item, step = item + 1, step + steps
     if C.tiles.takes_turns and OWN == 0:
@@ -212,7 +215,7 @@ def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
 
 @gluon.jit
 def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.constexpr, OWN: gl.constexpr):
-    """Add the weights of the step before to `acc`. Also gives this step's scores, and which of them dropout keeps."""
+    """Add the weights of the step before to `acc`. Also gives this step's scores and first key."""
     V: gl.constexpr = C.variant
     b, h, first_query, shared, queries = place
     wait_full(channels.k, step, has_k)
@@ -234,7 +237,16 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
         values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
     acc = warpgroup_mma_wait(0, deps=[pending])
     release(channels.v, step - 1, has_v)
-    return acc, values, V.keep(shared, queries, keys)
+    return acc, values, first_key
+
+
+@gluon.jit
+def _drop(weights, place, first_key, C: gl.constexpr):
+    V: gl.constexpr = C.variant
+    if V.has_dropout:
+        shared, queries = place[3], place[4]
+        weights = keep_packed(weights, V.keep(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys))))
+    return weights
 
 
 @gluon.jit

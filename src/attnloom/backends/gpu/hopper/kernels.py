@@ -10,7 +10,6 @@ from attnloom.backends.gpu.hopper import tiles
 from attnloom.backends.gpu.hopper.programs import Given, Pass, backward_launch, forward_launch
 from attnloom.backends.gpu.program import GpuLaunch
 from attnloom.backends.gpu.schedule import Scheduler
-from attnloom.backends.gpu.triton.attention import Attention
 from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
 from attnloom.problem import Problem
 
@@ -35,23 +34,21 @@ class HopperKernels:
     def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
         q, k, v, sinks, captures, memo = inputs
         arrays = (q, k, v, *captures) if sinks is None else (q, k, v, sinks, *captures)
-        if memo is not None or OLD:
+        if memo is not None:
             arrays += (self._forward_pass.scheduler.build(runtime, inputs),)
-        out, lse, *rest = runtime.run(self.forward_launch(memo is not None or OLD), arrays)
+        out, lse, *rest = runtime.run(self.forward_launch(memo is not None), arrays)
         return Result(out, lse, () if self._forward_pass.variant.is_tame else (rest[0],))
 
     def backward(
         self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
     ) -> Gradients:
         problem = self._problem
-        if max(problem.dim, problem.v_dim) > tiles.MAX_BACKWARD_DIM:
-            return self._wide.backward(runtime, inputs, result._replace(kept=()), cotangents, slots)
         out, do = self._addressable(runtime, result.out), self._addressable(runtime, cotangents.out)
         spec, dlse = runtime.describe(do).swapped(problem.layout), () if cotangents.lse is None else (cotangents.lse,)
         launch, scheduler = self.backward_launch(
-            Given(spec, slots, bool(dlse), bool(result.kept), is_scheduled=inputs.memo is not None or OLD)
+            Given(spec, slots, bool(dlse), bool(result.kept), is_scheduled=inputs.memo is not None)
         )
-        rows = () if inputs.memo is None and not OLD else (scheduler.build(runtime, inputs),)
+        rows = () if inputs.memo is None else (scheduler.build(runtime, inputs),)
         arrays = inputs.q, inputs.k, inputs.v, out, do, result.lse, *result.kept, *dlse, *inputs.captures, *rows
         dq, dk, dv, *rest = runtime.run(launch, arrays)
         return Gradients(dq, dk, dv, tuple(rest[: len(slots)]))
@@ -62,12 +59,5 @@ class HopperKernels:
             self._backward_launches[given] = backward_launch(common, given), common.scheduler
         return self._backward_launches[given]
 
-    @functools.cached_property
-    def _wide(self) -> Attention:
-        return Attention(self._problem, self._chip)
-
     def _addressable(self, runtime: Runtime, array: AnyArray) -> AnyArray:
         return array if tiles.is_addressable(runtime.describe(array)) else runtime.copy(runtime.contiguous(array))
-
-
-OLD = not hasattr(Scheduler, "add_to")

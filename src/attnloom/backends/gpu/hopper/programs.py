@@ -21,6 +21,7 @@ from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
 from attnloom.backends.gpu.hopper.words import as_word
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
+from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX
 from attnloom.problem import Problem, Spec
@@ -86,8 +87,9 @@ class Pass:
         self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, ordering is work.SORTED)
 
         parts = rows // PART
-        at_launch = _REGISTER_FILE // (parts + 1) // 8 * 8
-        spare = at_launch * (parts + 1) - tiles.registers * parts
+        computing = max(parts, 2)  # warpgroups; the single warps make one more
+        at_launch = _REGISTER_FILE // (computing + 1) // 8 * 8
+        spare = at_launch * (computing + 1) - tiles.registers * computing
         self.constants = Constants(self.variant, tiles, word is None, by_keys, parts, columns, ordering.value, spare)
         self.options = {"num_warps": 4, "maxnreg": at_launch, "launch_pdl": TUNING["pdl"]}
 
@@ -152,7 +154,7 @@ def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
         keep_scale=_keep_scale(problem),
     )
     schedule, masking = common.begin(program, is_scheduled)
-    counter = program.scratch(1, "int32", zeroed=True) if is_scheduled else schedule.rows + 5
+    counter = program.scratch(1, "int32", zeroed=True) if is_scheduled else schedule.rows + COUNTER.value
     queue = common.queue(counter, schedule)
     constants = replace(common.constants, has_sinks=problem.has_sinks)
     program.call(forward, common.grid(queue), q, k, v, results, queue, masking, problem.group, constants, **common.options)
@@ -214,8 +216,8 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
         # In a fixed order, a short item that took one head at a time would wait for a long one to reach each head.
         interleaved=problem.group if problem.deterministic and common.copies[1] == 1 else 1,
     )
-    piece = tiles.queries * width // 2 // LINE.value
-    lines = _floats(partial_sums, (2 * count * piece, LINE.value), (piece, LINE.value))
+    piece = tiles.queries * width // tiles.pieces // LINE.value
+    lines = _floats(partial_sums, (tiles.pieces * count * piece, LINE.value), (piece, LINE.value))
     for measures in rounds:
         queue = common.queue(counters + count + kv_heads, schedule)
         sums = Sums(lines, counters, counters + count, q_tiles, problem.heads, problem.group)

@@ -63,9 +63,8 @@ class Rounding(NamedTuple):
 
 
 @gluon.jit
-def stage(staging, step, piece, OWN: gl.constexpr):
-    """Hand a warpgroup's piece of a step's share to the adding warp."""
-    n = 2 * step + OWN
+def stage(staging, n, piece, OWN: gl.constexpr):
+    """Hand the n-th piece of dQ to the adding warp. The warpgroups take turns, so each has a slot of its own."""
     lines = piece.reshape([PART, piece.shape[1] // 8, 8]).permute((1, 0, 2)).reshape([staging.buffers.shape[1], LINE])
     wait_empty(staging, n)
     staging.buffers.index(OWN).store(lines)
@@ -74,11 +73,12 @@ def stage(staging, step, piece, OWN: gl.constexpr):
 
 @gluon.jit
 def add_shares(items, letters, staging, sums, ranks, C: gl.constexpr):
+    PIECES: gl.constexpr = C.tiles.pieces
     item, step = 0, 0
     b, kv_head, kv_tile, steps = take_item(items, item)
     while steps != STOP:
         for _ in range(steps):
-            wait_full(staging, 2 * step)
+            wait_full(staging, PIECES * step)
             q_tile, h = read(letters, step, 0) // C.tiles.queries, read(letters, step, 2)
             tile = (b * sums.heads + h) * sums.q_tiles + q_tile
             if C.is_deterministic:
@@ -91,10 +91,10 @@ def add_shares(items, letters, staging, sums, ranks, C: gl.constexpr):
                     _wait_for(sums.states + tile, _STORED)
             else:
                 rank = 1
-            for part in gl.static_range(2):
-                n = 2 * step + part
+            for piece in gl.static_range(PIECES):
+                n = PIECES * step + piece
                 wait_full(staging, n)
-                line = (2 * tile + part) * sums.lines.block_shape[0]
+                line = (PIECES * tile + piece) * sums.lines.block_shape[0]
                 if rank == 0:
                     tma_store(sums.lines, [line, 0], staging.buffers.index(slot(staging, n)))
                 else:
@@ -129,8 +129,9 @@ def _wait_for(counter, least, PAUSE: gl.constexpr = 20):
 def round_sums(sums, rounding, operands, C: gl.constexpr, LATE: gl.constexpr):
     """Write dQ for the early tiles or the late ones. Any warps may share in this, a tile at a time."""
     V: gl.constexpr = C.variant
-    WIDTH: gl.constexpr = sums.lines.block_shape[0] * LINE * 2 // C.tiles.queries
-    ROWS: gl.constexpr = PART if gl.num_warps() > 1 else C.spare_loads * 128 // WIDTH  # what the registers hold
+    WIDTH: gl.constexpr = sums.lines.block_shape[0] * LINE * C.tiles.pieces // C.tiles.queries
+    ROWS: gl.constexpr = PART if gl.num_warps() > 1 else 4
+    COLUMNS: gl.constexpr = WIDTH if gl.num_warps() > 1 else C.spare_loads * 32  # what the registers hold
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0])
     scale = V.factors(V.shared(operands, 0, 0))[1]
     first, stop = (rounding.early, rounding.count) if LATE else (0, rounding.early)
@@ -141,9 +142,9 @@ def round_sums(sums, rounding, operands, C: gl.constexpr, LATE: gl.constexpr):
         has_sum = gl.load(sums.states + tile, volatile=True) != 0
         source = rounding.sums + tile.to(gl.int64) * (C.tiles.queries * WIDTH)
         target = rounding.dq + (head // sums.heads * rounding.strides[0] + head % sums.heads * rounding.strides[1])
-        columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-        for start in range(0, C.tiles.queries, ROWS):
-            rows = start + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+        for block in range(C.tiles.queries // ROWS * (WIDTH // COLUMNS)):
+            rows = block // (WIDTH // COLUMNS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+            columns = block % (WIDTH // COLUMNS) * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
             lines = source + (rows // PART * (PART * WIDTH) + rows % PART * 8)
             values = gl.load(lines + (columns // 8 * (PART * 8) + columns % 8), has_sum, 0.0, cache_modifier=".cg")
             is_inside = (first_query + rows < rounding.q_len) & (columns < rounding.dim)

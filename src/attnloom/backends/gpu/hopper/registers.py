@@ -95,6 +95,13 @@ def pack(tile, DTYPE: gl.constexpr):
 
 
 @gluon.jit
+def keep_packed(packed, kept):
+    """Zero the packed floats where a whole tile of conditions does not hold."""
+    low, high = gl.split(kept.reshape([PART, packed.shape[1], 2]))
+    return packed & (gl.where(low, 0xFFFF, 0) | gl.where(high, -0x10000, 0))
+
+
+@gluon.jit
 def unpack(packed, DTYPE: gl.constexpr, LAYOUT: gl.constexpr):
     """The inverse of `pack`, which takes no instruction."""
     pairs = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [gl.join(packed, packed)], DTYPE.value, True, 2)

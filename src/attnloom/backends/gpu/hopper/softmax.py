@@ -32,35 +32,32 @@ def raised_max(row_max, values, factor, V: gl.constexpr):
 
 
 @gluon.jit
-def weigh(values, row_max, factor, kept, V: gl.constexpr, DTYPE: gl.constexpr):
-    """The weights that dropout keeps, packed for a product, and each thread's sums of them all."""
+def weigh(values, row_max, factor, V: gl.constexpr, DTYPE: gl.constexpr):
+    """The weights, packed for a product, and each thread's sums of them."""
     if V.is_tame:
         weights = gl.exp2(values * (factor * LOG2E) - row_max[:, None])
     else:
         weights = gl.exp2((values - row_max[:, None]) * LOG2E)
-    sums = thread_sums(weights)
-    if V.has_dropout:
-        weights = gl.where(kept, weights, 0.0)
-    return pack(weights, DTYPE), sums
+    return pack(weights, DTYPE), thread_sums(weights)
 
 
 @gluon.jit
-def update(acc, row_max, row_sum, values, factor, kept, V: gl.constexpr, DTYPE: gl.constexpr, OPTIMISTIC: gl.constexpr):
+def update(acc, row_max, row_sum, values, factor, V: gl.constexpr, DTYPE: gl.constexpr, OPTIMISTIC: gl.constexpr):
     """Take in a tile's scores. No product may be in flight: ptxas would serialise them all to rescale `acc`."""
     if OPTIMISTIC:
-        weights, sums = weigh(values, row_max, factor, kept, V, DTYPE)
+        weights, sums = weigh(values, row_max, factor, V, DTYPE)
         if warp_exceeds(sums, _LIMIT):
-            acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, kept, V, DTYPE)
+            acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, V, DTYPE)
     else:
-        acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, kept, V, DTYPE)
+        acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, V, DTYPE)
     return acc, row_max, row_sum + sums, weights
 
 
 @gluon.jit
-def _raise(acc, row_max, row_sum, values, factor, kept, V: gl.constexpr, DTYPE: gl.constexpr):
+def _raise(acc, row_max, row_sum, values, factor, V: gl.constexpr, DTYPE: gl.constexpr):
     new_max = raised_max(row_max, values, factor, V)
     decay = gl.exp2((row_max - new_max) * (1.0 if V.is_tame else LOG2E))
-    weights, sums = weigh(values, new_max, factor, kept, V, DTYPE)
+    weights, sums = weigh(values, new_max, factor, V, DTYPE)
     return acc * per_row(decay, acc), new_max, row_sum * per_row(decay, row_sum), weights, sums
 
 

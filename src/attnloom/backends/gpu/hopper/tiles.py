@@ -9,7 +9,6 @@ from attnloom.schedule.plan import plan
 
 PART = 64  # the rows of a wgmma, and so those that one warpgroup owns
 MAX_DIM = 256
-MAX_BACKWARD_DIM = 128  # beyond it, dK and dV of 64 keys fill a warpgroup's registers
 _VECTOR = 8  # the elements in 16 bytes, which is the tensor memory accelerator's unit
 _RANK_TABLE_FLOOR = 2**24
 
@@ -33,7 +32,10 @@ class ForwardTiles:
 class BackwardTiles:
     queries: int
     stages: int
-    v_slots: int
+    pieces: int = 2  # in which a step's share of dQ leaves the registers
+    parts: int = 2  # of 64 keys. With one, each warpgroup has half the columns of dK and dV
+    k_slots: int = 2
+    v_slots: int = 1
     holds_keys: bool = False  # K and V stay in registers, which spares shared memory's bandwidth
     registers: int = 240
     claims: bool = True
@@ -42,7 +44,7 @@ class BackwardTiles:
 
     @property
     def keys(self) -> int:
-        return 2 * PART
+        return self.parts * PART
 
 
 def padded(dim: int) -> int:
@@ -60,9 +62,14 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
 
 
 def backward_tiles(problem: Problem) -> BackwardTiles:
-    if padded(max(problem.dim, problem.v_dim)) == 64:
+    width, v_width = padded(problem.dim), padded(problem.v_dim)
+    if width == v_width == 64:
         return BackwardTiles(queries=64, stages=4, v_slots=2, holds_keys=True, registers=232)
-    return BackwardTiles(queries=64, stages=2, v_slots=1)
+    if max(width, v_width) == 128:
+        return BackwardTiles(queries=64, stages=2)
+    if width == v_width:
+        return BackwardTiles(queries=64, stages=2, pieces=8, parts=1, k_slots=1)
+    return BackwardTiles(queries=64, stages=2, pieces=max(2, width // 64), parts=1)
 
 
 def is_addressable(spec: Spec) -> bool:

@@ -38,6 +38,8 @@ def as_word(mask: Node, column: Node) -> Node | None:
 def _compared(node: Node, column: Node) -> Node | None:
     is_left = column.axes in node.args[0].axes
     moving, bound = node.args if is_left else node.args[::-1]
+    if bound.bits > moving.bits:  # no comparison changes, and the sums below stay narrow
+        bound = minimum(maximum(bound, moving.low - 1), moving.high + 1)
     while moving is not column:  # move the terms beside the column over to the bound
         if moving.op not in (Op.ADD, Op.SUB) or moving.wraps:
             return None
