@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from attnloom.backends.cpu.lookahead import Meanwhile
 from attnloom.backends.cpu.memory import Matrix
 from attnloom.backends.cpu.module import current, declare, instruction
 from attnloom.backends.cpu.target import Unit
@@ -53,11 +54,14 @@ def _move(name: str, tile: int, matrix: Matrix) -> None:
     call_text(f"llvm.x86.{name}", "void", f"i8 {tile}", place, f"i64 {4 * matrix.stride}")
 
 
-def multiply(out: Matrix, left: Matrix, right: Matrix, shape: tuple[Index, int, Index], *, adds: bool) -> None:
+def multiply(
+    out: Matrix, left: Matrix, right: Matrix, shape: tuple[Index, int, Index], adds: bool, meanwhile: Meanwhile
+) -> None:
     """Rows and columns are rounded up to SIDE, and the depth, in words, to a whole tile."""
     rows, columns, depth = shape
+    square = _square if _has_tiles() else _square_without_tiles
     with loop(0, rows, SIDE) as row, loop(0, columns, SIDE) as column:
-        square = _square if _has_tiles() else _square_without_tiles
+        meanwhile(SIDE)
         square(out.at(row, column), left.at(row), right.at(0, column), depth, adds)
 
 

@@ -10,9 +10,11 @@ turn. Either way the order of the sums is fixed, so every run gives the same bit
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from attnloom.backends.cpu import amx
+from attnloom.backends.cpu.emitter import Operands
 from attnloom.backends.cpu.gradients import GradientStep, Saved
 from attnloom.backends.cpu.launch import Program, Shapes, Tensor, Worker
 from attnloom.backends.cpu.memory import LINE, Matrix, Pointer, ceil_div
@@ -34,6 +36,7 @@ from attnloom.backends.cpu.vector import (
     constant,
     loop,
     minimum,
+    round_up,
     when,
     where,
     while_,
@@ -111,27 +114,53 @@ class _KeyTotals:
         self._products = products = Products(signature)
         self._width = width = products.width(signature.dim) + products.width(signature.v_dim)
         self.tiles = program.integer(lambda job: job.tiles)
-        owner = where(program.flag(lambda job: job.splits_units), unit, seat)
+        self._kv_len, self._is_shared = (
+            program.integer(lambda job: job.problem.kv_len),
+            program.flag(lambda job: job.splits_units),
+        )
 
         def size(job: BackwardJob) -> int:
-            return (job.units if job.splits_units else job.seats) * job.problem.kv_len * width
+            """A tile of its own for each seat, and then the totals."""
+            return (job.seats + (job.units if job.splits_units else job.seats) * job.tiles) * TILE * width
 
-        self._kv_len = program.integer(lambda job: job.problem.kv_len)
-        self._sums = Matrix(program.shared("dk and dv totals", F32, size), width).at(owner * self._kv_len)
+        # A key's row holds its dk and then its dv.
+        self._rows = Matrix(program.shared("dk and dv", F32, size), width)
+        owner = where(self._is_shared, unit, seat)
+        self._own_row, self._first_row = (
+            seat * TILE,
+            (program.integer(lambda job: job.seats) + owner * self.tiles) * TILE,
+        )
+        self._sums = self._rows.at(self._first_row)
         self._is_begun = self.flags(program).offset(unit * self.tiles)
 
     @staticmethod
     def flags(program: Program[BackwardJob]) -> Pointer:
         return program.shared("begun tiles", I8, lambda job: job.units * job.tiles)
 
-    def add(self, tile: Tile, part: Matrix) -> None:
-        sums, lanes = self._sums.at(tile.first).pointer, self._products.lanes
-        is_begun = self._is_begun.load(tile.number).differs(0)
-        with when(is_begun), loop(0, tile.size * self._width, lanes) as entry:
-            sums.add(entry, part.pointer.load(entry, lanes))
-        with when(~is_begun), loop(0, tile.size * self._width, lanes) as entry:
-            sums.store(entry, part.pointer.load(entry, lanes))
-        self._is_begun.store(tile.number, 1)
+    def sums(self, tile: Tile) -> tuple[Matrix, Matrix]:
+        """Where a panel adds to dk and to dv: in the totals, unless other threads share them."""
+        rows = self._rows.at(where(self._is_shared, self._own_row, self._first_row + tile.first))
+        return rows, rows.at(0, self._products.width(self._signature.dim))
+
+    def open(self, tile: Tile) -> None:
+        needs_zeros = Variable(self._is_shared)
+        with when(~self._is_shared):
+            needs_zeros.value = self._is_begun.load(tile.number).equals(0)
+            self._is_begun.store(tile.number, 1)
+        with when(needs_zeros.value):
+            count = round_up(tile.size, self._products.granule) * self._width
+            self.sums(tile)[0].pointer.fill(0, count, 0, self._products.lanes)
+
+    def close(self, tile: Tile, wait: Callable[[], None]) -> None:
+        with when(self._is_shared):
+            wait()
+            sums, part, lanes = self._sums.at(tile.first).pointer, self.sums(tile)[0].pointer, self._products.lanes
+            is_begun = self._is_begun.load(tile.number).differs(0)
+            with when(is_begun), loop(0, tile.size * self._width, lanes) as entry:
+                sums.add(entry, part.load(entry, lanes))
+            with when(~is_begun), loop(0, tile.size * self._width, lanes) as entry:
+                sums.store(entry, part.load(entry, lanes))
+            self._is_begun.store(tile.number, 1)
 
     def write(self, tile: Value) -> None:
         """Convert a finished tile into the outputs."""
@@ -222,7 +251,13 @@ def write_backward(signature: Signature, slots: tuple[int, ...]) -> Program[Back
             with program.phase(lambda job: job.seats) as worker, worker.tasks() as part:
                 for gradient in _capture_gradients(program, signature, slots).values():
                     gradient.gather(part, worker.task_count)
-        program.finish()
+        program.finish(
+            {
+                first_output: lambda job: job.problem.q,
+                first_output + 1: lambda job: job.problem.k,
+                first_output + 2: lambda job: job.problem.v,
+            }
+        )
     return program
 
 
@@ -258,33 +293,35 @@ def _write_task(
     roots = [score_slope(signature.variant.score), *(node for read in reads for node in (read.slope, *read.load.args))]
 
     with loop(first_panel, first_panel + panels_per_task) as number:
-        panel = Panel(program, signature.dtype, batch, kv_head * group + number % group, number // group)
-        sweep = panel.sweep(signature, worker.scratch, _max_blocks(signature), _FIRST_CAPTURE, roots)
-        step = GradientStep(sweep, _saved(program, signature.dtype, panel), reads)
+        place = batch, kv_head * group + number % group, number // group
+        panel = Panel(
+            Operands(program, _FIRST_CAPTURE), signature, worker.scratch, _max_blocks(signature), place, roots
+        )
+        sweep, position = panel.sweep, _FIRST_CAPTURE + signature.capture_count
+        step = GradientStep(sweep, _saved(program, signature, panel), reads)
+        dq = panel.row_of(program.tensor("dq", position, signature.dtype, 3, lambda job: job.gradient(job.problem.q)))
         with sweep.tiles() as tile:
             turns.reach(task, tile.number)
 
             def load() -> None:
-                step.keys.load(panel.keys(tile), tile.size)
-                step.values.load(panel.values(tile), tile.size)
-                step.dkv.pointer.fill(0, tile.size * step.dkv.stride, 0, sweep.products.lanes)
+                panel.load(tile, step.keys, step.values)
+                totals.open(tile)
 
             with sweep.patches(tile, load) as patch:
-                step.step(patch)
+                step.step(patch, *totals.sums(tile))
                 for read, shares in step.shares.items():
                     captures[read.load.attr.slot].add(sweep, patch, read, shares, step.scores, copy)
             with when(sweep.was_seen):
-                turns.wait(task, tile.number)
-                totals.add(tile, step.dkv)
-        position = _FIRST_CAPTURE + signature.capture_count
-        dq = panel.row_of(program.tensor("dq", position, signature.dtype, 3, lambda job: job.gradient(job.problem.q)))
+                totals.close(tile, lambda: turns.wait(task, tile.number))
         with loop(0, sweep.block_count) as block:
             write_rows(sweep, block, step.dq.of(block), step.scales.dot, signature.dim, dq)
     with when(program.flag(lambda job: not job.splits_units)), loop(0, totals.tiles) as number:
         totals.write(number)
 
 
-def _saved(program: Program[BackwardJob], dtype: str, panel: Panel) -> Saved:
+def _saved(program: Program[BackwardJob], signature: Signature, panel: Panel) -> Saved:
+    dtype, v_dim = signature.dtype, signature.v_dim
+
     def per_row(label: str, position: int) -> Tensor:
         return program.tensor(label, position, "float32", 3, lambda job: job.problem.lse)
 
@@ -302,7 +339,9 @@ def _saved(program: Program[BackwardJob], dtype: str, panel: Panel) -> Saved:
     )
     return Saved(
         panel.queries,
-        panel.source(program.tensor("out", _OUT, dtype, 3, lambda job: job.request.out)),
-        panel.source(program.tensor("the cotangent", _OUT_COTANGENT, dtype, 3, lambda job: job.request.out_cotangent)),
+        panel.source(program.tensor("out", _OUT, dtype, 3, lambda job: job.request.out), v_dim),
+        panel.source(
+            program.tensor("the cotangent", _OUT_COTANGENT, dtype, 3, lambda job: job.request.out_cotangent), v_dim
+        ),
         lambda row: (lse(row).load(), optional(*residual, row), optional(*lse_cotangent, row)),
     )

@@ -23,7 +23,7 @@ from attnloom.backends.cpu.vector import (
     minimum,
     where,
 )
-from attnloom.expr.nodes import SCRAMBLE_STEPS, Node, Op, Type
+from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side
 
 
 def kind_of(node: Node) -> Kind:
@@ -112,6 +112,9 @@ class Emitter:
                 return args[0]
             case Op.WHERE:
                 return where(*args)
+            case Op.DIV if Axes.SCORE in node.args[0].axes and side(node.args[1]) is Axes.NONE:
+                # As in a softcap. Division is slow, and a value made from a dot product has no exact last bit to keep.
+                return args[0] * (1.0 / args[1])
         if node.args[0].type is Type.INT:
             args = [arg.to(I32 if node.working_bits == 32 else I64) for arg in args]
         elif node.args[0].type is Type.BOOL and node.op in (Op.LT, Op.LE):

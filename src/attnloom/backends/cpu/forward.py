@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from attnloom.backends.cpu import amx
+from attnloom.backends.cpu.emitter import Operands
 from attnloom.backends.cpu.launch import Program, Shapes
 from attnloom.backends.cpu.module import writing
 from attnloom.backends.cpu.panels import Cut, Panel
@@ -50,21 +51,20 @@ def write_forward(signature: Signature) -> Program[ForwardJob]:
             worker.tasks() as task,
         ):
             panels, heads = program.integer(lambda job: job.cut.panels), program.integer(lambda job: job.problem.heads)
-            panel = Panel(program, signature.dtype, task // panels // heads, task // panels % heads, task % panels)
-            sweep = panel.sweep(signature, worker.scratch, _max_blocks(signature), _FIRST_CAPTURE)
-            sink = _sink(program, panel.head)
+            place = task // panels // heads, task // panels % heads, task % panels
+            panel = Panel(Operands(program, _FIRST_CAPTURE), signature, worker.scratch, _max_blocks(signature), place)
+            sweep, sink = panel.sweep, _sink(program, panel.head)
             softmax = Softmax(sweep, panel.queries, lambda block: sink)
-            with sweep.tiles() as tile:
-
-                def load() -> None:
-                    softmax.keys.load(panel.keys(tile), tile.size)
-                    softmax.values.load(panel.values(tile), tile.size)
-
-                with sweep.patches(tile, load) as patch:
-                    softmax.step(patch)
-
             position = _FIRST_CAPTURE + signature.capture_count
-            out = panel.row_of(program.tensor("out", position, signature.dtype, 3, lambda job: job.problem.out))
+            out = panel.row_of(
+                program.tensor("out", position, signature.dtype, 3, lambda job: job.problem.out), signature.v_dim
+            )
+            with (
+                sweep.tiles() as tile,
+                sweep.patches(tile, lambda: panel.load(tile, softmax.keys, softmax.values)) as patch,
+            ):
+                softmax.step(patch)
+
             lse = panel.row_of(program.tensor("lse", position + 1, "float32", 3, lambda job: job.problem.lse))
             residual = panel.row_of(program.tensor("residual", position + 2, "float32", 3, lambda job: job.problem.lse))
             lanes = worker.scratch.matrix("row totals", F32, 2, BLOCK)
@@ -76,7 +76,7 @@ def write_forward(signature: Signature) -> Program[ForwardJob]:
                 with loop(0, sweep.rows_in(block)) as row:
                     lse(block * BLOCK + row).store(0, lanes.load(0, row))
                     residual(block * BLOCK + row).store(0, lanes.load(1, row))
-        program.finish()
+        program.finish({position: lambda job: job.problem.out})
     return program
 
 

@@ -56,16 +56,12 @@ class GradientStep:
         signature, products, scratch = sweep.signature, sweep.products, sweep.scratch
         self.scales = Scales.of(sweep.program, signature)
         self._slope = score_slope(signature.variant.score)
-        self.keys = TileBuffer(products, scratch, "keys", signature.dim, is_summed=True)
+        self.keys = TileBuffer(products, scratch, "keys", signature.dim, is_summed=True, is_dotted=True)
         self.values = TileBuffer(products, scratch, "values", signature.v_dim, is_summed=False)
         self._queries = _RowOperand(sweep, "queries", signature.dim)
         self._cotangents = _RowOperand(sweep, "cotangents", signature.v_dim)
         self._row_values = block_stack(sweep, "row values", 3)
         self.dq = block_stack(sweep, "dq", products.width(signature.dim))
-        # A key's row holds its dk and then its dv, summed over this panel.
-        key_width = products.width(signature.dim)
-        self.dkv = scratch.matrix("dk and dv", F32, TILE, key_width + products.width(signature.v_dim))
-        self._dv = self.dkv.at(0, key_width)
 
         def per_pair(label: str, rows: int = TILE, words: int = BLOCK) -> Matrix:
             return scratch.matrix(label, F32, rows, words)
@@ -79,29 +75,36 @@ class GradientStep:
             self._weights, self._ddots = (per_pair(label, words=BLOCK // 2) for label in ("weights", "ddots"))
             self._ddots_by_key = per_pair("ddots by key", rows=TILE // 2)
 
-    def step(self, patch: Patch) -> None:
-        signature, products = self._sweep.signature, self._sweep.products
+    def step(self, patch: Patch, dk: Matrix, dv: Matrix) -> None:
+        """Take in a patch of the tile that `keys` and `values` hold, and add to that tile's `[key, feature]` sums."""
+        signature, products, lookahead = self._sweep.signature, self._sweep.products, self._sweep.lookahead
         block, start, size, dim, v_dim = patch.block, patch.start, patch.size, signature.dim, signature.v_dim
         with when(patch.is_first):
             self._begin(block)
-        for out, tile, rows, depth in (
-            (self._logits, self.keys, self._queries, dim),
-            (self._dweights, self.values, self._cotangents, v_dim),
-        ):
-            products.multiply(
-                out.at(start), tile.by_feature.at(start), rows.by_feature.of(block), (size, BLOCK, depth), adds=False
-            )
+        keys, queries = self.keys.by_feature(start), self._queries.by_feature.of(block)
+        products.multiply(
+            self._logits.at(start), keys, queries, (size, BLOCK, dim), adds=False, meanwhile=lookahead.among_keys
+        )
+        values, cotangents = self.values.by_feature(start), self._cotangents.by_feature.of(block)
+        products.multiply(self._dweights.at(start), values, cotangents, (size, BLOCK, v_dim), adds=False)
         if signature.variant.has_score:
             self._score(patch)
         self._sweep.hide(self._logits, patch)
         self._differentiate(patch)
         for out, left, rows, columns in (
-            (self._dv, self._weights, self._cotangents, v_dim),
-            (self.dkv, self._ddots, self._queries, dim),
+            (dv, self._weights, self._cotangents, v_dim),
+            (dk, self._ddots, self._queries, dim),
         ):
             products.multiply(out.at(start), left.at(start), rows.by_token.of(block), (size, columns, BLOCK), adds=True)
         ddots = self._ddots_by_key.at(start >> (products.pair - 1))
-        products.multiply(self.dq.of(block), self.keys.by_token(start), ddots, (dim, BLOCK, size), adds=True)
+        products.multiply(
+            self.dq.of(block),
+            self.keys.by_token(start),
+            ddots,
+            (dim, BLOCK, size),
+            adds=True,
+            meanwhile=lookahead.among_features(dim),
+        )
 
     def _begin(self, block: Value) -> None:
         products, saved, row_values = self._sweep.products, self._saved, self._row_values.of(block)

@@ -11,8 +11,10 @@ function from the job to that number, and binding the kernel to a job evaluates 
 from __future__ import annotations
 
 import ctypes
+import functools
+import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -20,13 +22,27 @@ import numpy as np
 
 from attnloom.backends.cpu import jit, threads
 from attnloom.backends.cpu.memory import FAULT, LINE, Pointer, Scratch, aligned, flush_denormals, set_float_mode
-from attnloom.backends.cpu.module import Module, at_entry, function, statement
-from attnloom.backends.cpu.vector import F32, I8, I32, I64, KINDS, Kind, Value, Variable, round_up, when, while_
+from attnloom.backends.cpu.module import Module, at_entry, current, function, statement
+from attnloom.backends.cpu.vector import (
+    F32,
+    I8,
+    I32,
+    I64,
+    KINDS,
+    Kind,
+    Value,
+    Variable,
+    call_text,
+    round_up,
+    when,
+    while_,
+)
 from attnloom.backends.protocol import Context
 from attnloom.problem import Problem, Spec
 
 ENTRY = "attnloom_launch"
 _SEAT_COUNTER, _TASK_COUNTER = 0, LINE // 8
+_HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 
 class Job(Protocol):
@@ -144,9 +160,11 @@ class Program(Generic[J]):
                 set_float_mode(mode)
                 self._scratch_size = max(self._scratch_size, scratch.size)
 
-    def finish(self) -> None:
-        """Write the entry point, which runs the phases in order."""
+    def finish(self, large_outputs: Mapping[int, Callable[[J], Spec]] | None = None) -> None:
+        """Write the entry point, which runs the phases in order. `large_outputs` gives shapes by position."""
         with function(ENTRY):
+            for position, spec in (large_outputs or {}).items():
+                _ask_for_huge_pages(self._word(1 + position), self.integer(functools.partial(_bytes, spec)))
             counters, runner = self._counters(), self._word(0)
             # OpenMP ends the threads that a smaller team leaves out, so ask for all and let the spare ones return.
             team = self.integer(lambda job: job.problem.device.threads).to(I32)
@@ -166,6 +184,18 @@ class Program(Generic[J]):
 
     def workspace(self, job: J) -> tuple[tuple[int, ...], str]:
         return (LINE + sum(size(job) for size in self._areas.values()),), "uint8"
+
+
+def _bytes(spec: Callable[[J], Spec], job: J) -> int:
+    return math.prod(spec(job).shape) * KINDS[spec(job).dtype].size
+
+
+def _ask_for_huge_pages(address: Value, size: Value) -> None:
+    """As NumPy does for its arrays. Faulting fresh memory in 4 KiB at a time takes a tenth of a sparse call."""
+    if "linux" in current().target.triple:
+        start, stop = round_up(address, _HUGE_PAGE), (address + size) & -_HUGE_PAGE
+        with when(size >= 2 * _HUGE_PAGE):
+            call_text("madvise", "i32", Pointer.at(start, I8).argument, str(stop - start), f"i32 {_MADV_HUGEPAGE}")
 
 
 def _float32_bits(x: float) -> int:
@@ -199,10 +229,10 @@ class Kernel(Generic[J]):
 class NativeLaunch:
     """A kernel bound to a job. Native callers pass `entry` a block of a runner, the addresses and `constants`."""
 
-    __slots__ = ("_pack", "_run", "constants", "entry", "outputs", "threads")
+    __slots__ = ("_pack", "_run", "constants", "entry", "kernel", "outputs", "threads")
 
     def __init__(self, kernel: Kernel[J], job: J, outputs: Shapes) -> None:
-        self.entry = kernel.entry
+        self.kernel, self.entry = kernel, kernel.entry
         self.constants = kernel.program.constants(job)
         self.outputs = (*outputs, kernel.program.workspace(job))
         self.threads = job.problem.device.threads if job.seats > 1 else 1

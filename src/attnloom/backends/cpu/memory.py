@@ -19,6 +19,7 @@ from attnloom.backends.cpu.vector import (
     constant,
     emit,
     loop,
+    shuffle,
     type_name,
     where,
 )
@@ -100,6 +101,13 @@ class Pointer(NamedTuple):
         place = self.checked(index, max(lanes, 1))
         return emit(f"load {type_name(self.kind, lanes)}, {place}, align 1", self.kind, lanes)
 
+    def load_doubled(self, index: Index, lanes: int, odd: int) -> Value:
+        """The even or the odd elements, each twice. x86 does that for free in a load with no other use."""
+        x = emit(
+            f"load volatile {type_name(self.kind, lanes)}, {self.checked(index, lanes)}, align 1", self.kind, lanes
+        )
+        return shuffle(x, x, [lane & ~1 | odd for lane in range(lanes)])
+
     def store(self, index: Index, x: Number) -> None:
         lanes = x.lanes if isinstance(x, Value) else 0
         statement(f"store {constant(x, self.kind, lanes)}, {self.checked(index, max(lanes, 1))}, align 1")
@@ -127,9 +135,9 @@ class Pointer(NamedTuple):
         arguments = f"<{lanes} x ptr> {places}", "i32 1", f"<{lanes} x i1> splat (i1 1)", like
         return call(f"llvm.masked.gather.{suffix}.v{lanes}p0", like, *arguments)
 
-    def prefetch(self, index: Index) -> None:
-        """Into the second-level cache. A prefetch never faults, so the index may be out of bounds."""
-        call_text("llvm.prefetch.p0", "void", self.offset(index).argument, "i32 0", "i32 2", "i32 1")
+    def prefetch(self, index: Index, level: int = 2) -> None:
+        """Into that level of the cache. A prefetch never faults, so the index may be out of bounds."""
+        call_text("llvm.prefetch.p0", "void", self.offset(index).argument, "i32 0", f"i32 {4 - level}", "i32 1")
 
     def atomic(self, op: str, index: Index, x: Number, order: str = "seq_cst") -> Value:
         """One of LLVM's `atomicrmw` operations; returns the old value."""

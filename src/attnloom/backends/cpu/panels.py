@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attnloom.backends.cpu.emitter import Emitter, Operands
 from attnloom.backends.cpu.hooks import Rows
-from attnloom.backends.cpu.launch import Program, Tensor
+from attnloom.backends.cpu.launch import Tensor
+from attnloom.backends.cpu.lookahead import Stream
 from attnloom.backends.cpu.memory import Pointer, Scratch, ceil_div
 from attnloom.backends.cpu.products import Source, strided
-from attnloom.backends.cpu.signature import BLOCK, Signature
-from attnloom.backends.cpu.sweep import Sweep, Tile
-from attnloom.backends.cpu.vector import I32, Value, minimum
+from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
+from attnloom.backends.cpu.sweep import Sweep, Tile, TileBuffer
+from attnloom.backends.cpu.vector import I32, Value, Variable, maximum, minimum, when, where
 from attnloom.expr.nodes import BATCH, HEAD, Q_INDEX, Node
 from attnloom.problem import Problem
 
@@ -38,40 +39,54 @@ class Cut(NamedTuple):
 class Panel:
     """Consecutive queries of one head. The job has a `cut`, and the launch's first inputs are q, k and v."""
 
-    def __init__(self, program: Program[Any], dtype: str, batch: Value, head: Value, rank: Value) -> None:
-        """Panels are ranked from the last, which under a causal mask is the longest and should start first."""
-        self._program, self.batch, self.head = program, batch, head
-        panel_rows = program.integer(lambda job: job.cut.panel_rows)
-        self._first = (program.integer(lambda job: job.cut.panels) - 1 - rank) * panel_rows
-        size = minimum(program.integer(lambda job: job.problem.q_len) - self._first, panel_rows)
-        self.rows = Rows(size, lambda row: {Q_INDEX: row + self._first.to(I32)})
-        self._kv_head = head // program.integer(lambda job: job.problem.group)
-        self.queries = self.source(program.tensor("q", 0, dtype, 3, lambda job: job.problem.q))
-        self._k = program.tensor("k", 1, dtype, 3, lambda job: job.problem.k)
-        self._v = program.tensor("v", 2, dtype, 3, lambda job: job.problem.v)
-
-    def row_of(self, tensor: Tensor) -> Callable[[Value], Pointer]:
-        """From a row of the panel to its address in an array of `[batch, head, query, ...]`."""
-        first = tensor.at(self.batch, self.head, self._first)
-        return lambda row: first.offset(row * tensor.strides[2])
-
-    def source(self, tensor: Tensor) -> Source:
-        return strided(tensor.at(self.batch, self.head, self._first), tensor.strides[2])
-
-    def keys(self, tile: Tile) -> Source:
-        return strided(self._k.at(self.batch, self._kv_head, tile.first), self._k.strides[2])
-
-    def values(self, tile: Tile) -> Source:
-        return strided(self._v.at(self.batch, self._kv_head, tile.first), self._v.strides[2])
-
-    def sweep(
+    def __init__(
         self,
+        operands: Operands,
         signature: Signature,
         scratch: Scratch,
         max_blocks: int,
-        first_capture: int,
+        place: tuple[Value, Value, Value],
         extra_roots: Sequence[Node] = (),
-    ) -> Sweep:
-        emitter = Emitter(Operands(self._program, first_capture), {}).given({BATCH: self.batch, HEAD: self.head})
-        kv_len = self._program.integer(lambda job: job.problem.kv_len)
-        return Sweep(signature, scratch, max_blocks, emitter, self.rows, kv_len, extra_roots)
+    ) -> None:
+        """`place` is the batch entry, the head and a rank. Rank 0 is the last panel, the longest if causal."""
+        program, (self._batch, self.head, rank) = operands.program, place
+        self._panel_rows = program.integer(lambda job: job.cut.panel_rows)
+        self._first = (program.integer(lambda job: job.cut.panels) - 1 - rank) * self._panel_rows
+        size = minimum(program.integer(lambda job: job.problem.q_len) - self._first, self._panel_rows)
+        rows = Rows(size, lambda row: {Q_INDEX: row + self._first.to(I32)})
+        emitter = Emitter(operands, {}).given({BATCH: self._batch, HEAD: self.head})
+        self._kv_len = program.integer(lambda job: job.problem.kv_len)
+        group = program.integer(lambda job: job.problem.group)
+        self._kv_head, self._next_kv_head = self.head // group, (self.head + 1) // group
+        self.sweep = Sweep(signature, scratch, max_blocks, emitter, rows, self._kv_len, extra_roots)
+        q = program.tensor("q", 0, signature.dtype, 3, lambda job: job.problem.q)
+        self._k = program.tensor("k", 1, signature.dtype, 3, lambda job: job.problem.k)
+        self._v = program.tensor("v", 2, signature.dtype, 3, lambda job: job.problem.v)
+        self.queries = self.source(q, signature.dim)
+        self.sweep.lookahead.tiles += [Stream(q.pointer.kind.size * dim) for dim in (signature.dim, signature.v_dim)]
+        self._first_key = Variable(self._kv_len)
+
+    def row_of(self, tensor: Tensor, streamed_dim: int = 0, first_streamed: int = 0) -> Callable[[Value], Pointer]:
+        """From a row to its address in an array of `[batch, head, query, ...]`, which with a dim is fetched ahead."""
+        first, stride = tensor.at(self._batch, self.head, self._first), tensor.strides[2]
+        if streamed_dim:
+            stream = Stream(first.kind.size * streamed_dim)
+            stream.aim(first.offset(stride * first_streamed), stride, self.sweep.rows.size - first_streamed)
+            self.sweep.lookahead.blocks.append(stream)
+        return lambda row: first.offset(row * stride)
+
+    def source(self, tensor: Tensor, dim: int) -> Source:
+        row_at = self.row_of(tensor, dim, first_streamed=BLOCK)  # the first block is needed at once
+        return lambda row: row_at(row).load
+
+    def load(self, tile: Tile, keys: TileBuffer, values: TileBuffer) -> None:
+        """Load a tile, and guess the one that this thread will load next."""
+        self._first_key.value = minimum(self._first_key.value, tile.first)
+        goes_on = Variable(tile.first + TILE < self._kv_len)
+        with when(goes_on.value):
+            goes_on.value = self.sweep.schedule.may_see(tile.number + 1)
+        next_head = where(goes_on.value | (self._first > 0), self._kv_head, self._next_kv_head)
+        next_key = where(goes_on.value, tile.first + TILE, maximum(self._first_key.value - self._panel_rows, 0))
+        for buffer, tensor, stream in zip((keys, values), (self._k, self._v), self.sweep.lookahead.tiles, strict=True):
+            buffer.load(strided(tensor.at(self._batch, self._kv_head, tile.first), tensor.strides[2]), tile.size)
+            stream.aim(tensor.at(self._batch, next_head, next_key), tensor.strides[2], TILE)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from attnloom.backends.cpu import amx
+from attnloom.backends.cpu.lookahead import Meanwhile
 from attnloom.backends.cpu.memory import LINE, Matrix, Pointer, Scratch, aligned, ceil_div
 from attnloom.backends.cpu.signature import Signature
 from attnloom.backends.cpu.target import Unit
@@ -25,6 +26,7 @@ from attnloom.backends.cpu.vector import (
     fma,
     interleaved,
     loop,
+    shuffle,
     transposed,
     when,
     while_,
@@ -44,6 +46,7 @@ class Products:
         self.lanes = self.target.lanes
         self.pair = 1 if self.unit is Unit.FMA else 2  # numbers in a word
         self.element = F32 if self.unit is Unit.FMA else BF16
+        self.uses_twins = self.unit is Unit.FMA and self.target.prefers_twins
         self.granule = amx.SIDE if self.unit is Unit.AMX else 4  # a run of keys starts and stops at a multiple of this
 
     def width(self, dim: int) -> int:
@@ -91,11 +94,11 @@ class Products:
                 destination.store(line, 0, x)
 
     def pair_tokens(self, out: Matrix, buffer: Matrix, count: Index, dim: int) -> None:
-        """From `[token, feature words]` to `[token words, feature]`. With one number to a word, they are the same."""
-        elements, lanes = buffer.view(BF16), 2 * self.lanes
+        """Interleave each two tokens: `[token, feature]` becomes `[token / 2, feature, 2]`."""
+        elements, pairs, lanes = buffer.view(self.element), out.view(self.element), self.lanes * self.pair
         with loop(0, count, 2) as token, loop(0, self.width(dim), lanes) as feature:
             first, second = (elements.load(token + side, feature, lanes) for side in (0, 1))
-            out.store(token >> 1, feature, interleaved(first, second).view(F32))
+            pairs.store(token >> 1, 2 * feature, interleaved(first, second))
 
     def words(self, rows: Sequence[Value]) -> Value:
         """`pair` vectors of floats as one vector of words. Ties round away from zero, which saves four operations."""
@@ -105,17 +108,28 @@ class Products:
         return (low.shift_in_zeros(16) | (high & -0x10000)).view(F32)
 
     def multiply(
-        self, out: Matrix, left: Matrix, right: Matrix, shape: tuple[Index, int, Index], *, adds: bool
+        self,
+        out: Matrix,
+        left: Matrix,
+        right: Matrix,
+        shape: tuple[Index, int, Index],
+        *,
+        adds: bool,
+        meanwhile: Meanwhile = lambda rows: None,
     ) -> None:
         """`out (+)= left @ right`, for `shape = (rows, columns, depth)` in numbers, not words.
 
         A size known only at run time is a positive multiple of `granule`. Others may be rounded up as far as `width`.
+        A `left` of 64-bit entries holds twins: two rows in one.
         """
         rows, columns, depth = shape
         depth = ceil_div(depth, self.pair) if isinstance(depth, int) else depth >> (self.pair - 1)
         if self.unit is Unit.AMX:
-            amx.multiply(out, left, right, (rows, columns, depth), adds=adds)
+            amx.multiply(out, left, right, (rows, columns, depth), adds, meanwhile)
             return
+        twins = left.pointer.kind.size // 4
+        if isinstance(rows, int):
+            rows = aligned(rows, twins)
 
         def band(column: Index, vectors: int) -> None:
             row = Variable(0)
@@ -123,10 +137,12 @@ class Products:
 
             def advance(count: int) -> None:
                 at = row.value
-                self._block(out.at(at, column), left.at(at), right.at(0, column), (count, vectors, depth), adds)
+                factors = left.at(at >> (twins - 1))
+                self._block(out.at(at, column), factors, right.at(0, column), (count, vectors, depth), adds)
                 row.value = at + count
 
             with while_(lambda: row.value + height <= rows):
+                meanwhile(height)
                 advance(height)
             if isinstance(rows, int):
                 if rows % height:
@@ -138,8 +154,8 @@ class Products:
                         advance(count)
 
         total = ceil_div(columns, self.lanes)
-        widths = (4, 3, 2) if self.target.registers >= 32 else (2, 3)
-        vectors = next((width for width in widths if total % width == 0), widths[1])
+        widths = (4, 3, 5, 2) if self.target.registers >= 32 else (2, 3)
+        vectors = next((width for width in widths if total % width == 0), widths[0])
         whole = total // vectors * vectors
         if whole:
             with loop(0, whole * self.lanes, vectors * self.lanes) as column:
@@ -148,17 +164,39 @@ class Products:
             band(whole * self.lanes, total - whole)
 
     def _block(self, out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, Index], adds: bool) -> None:
-        """A block of sums that stays in registers."""
-        (rows, vectors, depth), lanes = shape, self.lanes
-        places = [(row, vector * lanes) for row in range(rows) for vector in range(vectors)]
-        sums = [Variable(out.load(*place, lanes) if adds else constant(0, F32, lanes)) for place in places]
+        """A block of sums that stays in registers.
+
+        With twins, a register holds two rows of its even columns, or of its odd ones, until the end.
+        """
+        (rows, vectors, depth), lanes, twins = shape, self.lanes, left.pointer.kind.size // 4
+        places = [
+            (row + twin, vector * lanes)
+            for row in range(0, rows, twins)
+            for vector in range(vectors)
+            for twin in range(twins)
+        ]
+        starts = [out.load(*place, lanes) if adds else constant(0, F32, lanes) for place in places]
+        sums = [Variable(start) for start in (_exchanged(starts) if twins == 2 else starts)]
         multiply_add = fma if self.unit is Unit.FMA else amx.dot
         with loop(0, depth) as step:
-            factors, line = left.at(0, step), right.at(step)
-            columns = [line.load(0, vector * lanes, lanes) for vector in range(vectors)]
-            for row in range(rows):
-                factor = factors.load(row).splat(lanes)
-                for column, total in zip(columns, sums[row * vectors :], strict=False):
+            factors, line = left.at(0, step), right.at(step).pointer
+            if twins == 2:
+                columns = [line.load_doubled(vector * lanes, lanes, odd) for vector in range(vectors) for odd in (0, 1)]
+            else:
+                columns = [line.load(vector * lanes, lanes) for vector in range(vectors)]
+            for row in range(rows // twins):
+                factor = factors.load(row).splat(lanes // twins).view(F32)
+                for column, total in zip(columns, sums[row * len(columns) :], strict=False):
                     total.value = multiply_add(factor, column, total.value)
-        for place, total in zip(places, sums, strict=True):
-            out.store(*place, total.value)
+        results = [total.value for total in sums]
+        for place, result in zip(places, _exchanged(results) if twins == 2 else results, strict=True):
+            out.store(*place, result)
+
+
+def _exchanged(vectors: Sequence[Value]) -> list[Value]:
+    """Each two vectors `a0 a1 ..., b0 b1 ...` as `a0 b0 ..., a1 b1 ...`. This is its own inverse."""
+    return [
+        shuffle(a, b, [lane & ~1 | odd | (lane & 1) * a.lanes for lane in range(a.lanes)])
+        for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+        for odd in (0, 1)
+    ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from attnloom.backends.cpu.emitter import Emitter, Operands, kind_of
@@ -186,9 +186,19 @@ class Schedule:
         keys |= _loaded(self._index.entry(tile, width), self._recipe.kv_summaries)
         return self._emitter.given(keys | _loaded(queries, self._summaries))
 
-    @contextmanager
-    def tiles(self, start: Index, stop: Value) -> Iterator[Value]:
+    def first_tile(self, stop: Value) -> Value:
+        """The first that some row may see, or `stop`."""
+        first = Variable(stop)
+        with self._walk(0, lambda: first.value) as tile:
+            first.value = tile
+        return first.value
+
+    def tiles(self, start: Index, stop: Value) -> AbstractContextManager[Value]:
         """Each tile in `start .. stop - 1`, in order, that some row may see."""
+        return self._walk(start, lambda: stop)
+
+    @contextmanager
+    def _walk(self, start: Index, stop: Callable[[], Value]) -> Iterator[Value]:
         position = Variable(start)
 
         def widest() -> Value:
@@ -196,7 +206,7 @@ class Schedule:
             return 1 << trailing_zeros(position.value | self._index.width)
 
         width = Variable(widest())
-        with while_(lambda: position.value < stop):
+        with while_(lambda: position.value < stop()):
             tile, tiles = position.value, width.value
             may_see = self._bounds(self._panel, tile, tiles)(self._recipe.sometimes)
             descends = may_see & (tiles > 1)
@@ -204,6 +214,9 @@ class Schedule:
             width.value = where(descends, tiles >> 1, widest())
             with when(may_see & ~descends):
                 yield tile
+
+    def may_see(self, tile: Value) -> Value:
+        return self._bounds(self._panel, tile, 1)(self._recipe.sometimes)
 
     def classify(self, block: Value, tile: Value) -> tuple[Value, Value]:
         """Whether the block may see a key of the tile, and whether it surely sees them all."""

@@ -19,7 +19,7 @@ from attnloom.backends.cpu.vector import F32, Value, Variable, any_lane, constan
 from attnloom.expr.nodes import LOG2E, SCORE
 
 # `row_max` is raised only when a weight would pass 2 ** this. After the first tile, the sums are then rarely rescaled.
-_HEADROOM = 6.0
+HEADROOM = 6.0
 
 
 class Scales(NamedTuple):
@@ -59,6 +59,13 @@ class RowTotals(NamedTuple):
     lse: Value
     residual: Value
     factor: Value  # from the accumulated values to the output
+
+
+def row_totals(scales: Scales, row_max: Value, row_sum: Value, sinks: Value) -> RowTotals:
+    is_empty, log_sum = row_sum.equals(0.0), log2(row_sum)
+    lse = fma(log_sum, math.log(2), where(row_max.equals(sinks * scales.inverse), sinks, row_max * scales.natural))
+    residual = fma(row_max - lse * scales.inverse, scales.binary, log_sum)
+    return RowTotals(lse, where(is_empty, 0.0, residual), where(is_empty, 0.0, scales.kept / row_sum))
 
 
 def write_rows(
@@ -110,8 +117,15 @@ class Softmax:
         sweep, signature, products = self._sweep, self._sweep.signature, self._sweep.products
         with when(patch.is_first):
             self._begin(patch.block)
-        keys, queries = self.keys.by_feature.at(patch.start), self._queries.of(patch.block)
-        products.multiply(self._logits.at(patch.start), keys, queries, (patch.size, BLOCK, signature.dim), adds=False)
+        keys, queries = self.keys.by_feature(patch.start), self._queries.of(patch.block)
+        products.multiply(
+            self._logits.at(patch.start),
+            keys,
+            queries,
+            (patch.size, BLOCK, signature.dim),
+            adds=False,
+            meanwhile=sweep.lookahead.among_keys,
+        )
         if signature.variant.has_score:
             at_key = sweep.hooks.at_block(patch.block, [signature.variant.score], patch.start, patch.stop)
             with loop(patch.start, patch.stop) as key:
@@ -121,7 +135,14 @@ class Softmax:
         self._raise_maximum(patch)
         self._exponentiate(patch)
         values, weights = self.values.by_token(patch.start), self._weights.at(patch.start >> (products.pair - 1))
-        products.multiply(self.sums.of(patch.block), values, weights, (signature.v_dim, BLOCK, patch.size), adds=True)
+        products.multiply(
+            self.sums.of(patch.block),
+            values,
+            weights,
+            (signature.v_dim, BLOCK, patch.size),
+            adds=True,
+            meanwhile=sweep.lookahead.among_features(signature.v_dim),
+        )
 
     def _begin(self, block: Value) -> None:
         products, dim = self._sweep.products, self._sweep.signature.dim
@@ -138,7 +159,7 @@ class Softmax:
             a, b, c, d = (self._logits.load(key + line, 0, BLOCK) for line in range(4))
             highest.value = maximum(maximum(maximum(a, b), maximum(c, d)), highest.value)
         # Only the rows that need it are raised, so that a row's result does not depend on the others in its block.
-        rises = (highest.value - old) * binary > _HEADROOM
+        rises = (highest.value - old) * binary > HEADROOM
         with when(any_lane(rises)):
             decay = where(rises, exp2_weight((old - highest.value) * binary), 1.0)
             self._row_max.store(patch.block, 0, where(rises, highest.value, old))
@@ -164,9 +185,5 @@ class Softmax:
         self._row_sum.at(patch.block).pointer.add(0, total.value)
 
     def totals(self, block: Value) -> RowTotals:
-        scales, sinks = self._scales, self._sinks(block)
         row_max, row_sum = self._row_max.load(block, 0, BLOCK), self._row_sum.load(block, 0, BLOCK)
-        is_empty, log_sum = row_sum.equals(0.0), log2(row_sum)
-        lse = fma(log_sum, math.log(2), where(row_max.equals(sinks * scales.inverse), sinks, row_max * scales.natural))
-        residual = fma(row_max - lse * scales.inverse, scales.binary, log_sum)
-        return RowTotals(lse, where(is_empty, 0.0, residual), where(is_empty, 0.0, scales.kept / row_sum))
+        return row_totals(self._scales, row_max, row_sum, self._sinks(block))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from attnloom.backends.cpu.emitter import Emitter
 from attnloom.backends.cpu.hooks import Hooks, Rows
+from attnloom.backends.cpu.lookahead import Lookahead
 from attnloom.backends.cpu.memory import Matrix, Scratch
 from attnloom.backends.cpu.products import Products, Source
 from attnloom.backends.cpu.schedule import Schedule
@@ -17,6 +18,7 @@ from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import (
     BOOL,
     F32,
+    F64,
     I8,
     I32,
     Index,
@@ -59,28 +61,35 @@ class TileBuffer:
     The copy gives every source the same short strides, and each block of the panel shares its cost.
     """
 
-    def __init__(self, products: Products, scratch: Scratch, label: str, dim: int, *, is_summed: bool) -> None:
-        """`is_summed` says that a product will sum over its tokens, and so needs `by_token`."""
+    def __init__(
+        self, products: Products, scratch: Scratch, label: str, dim: int, *, is_summed: bool, is_dotted: bool = False
+    ) -> None:
+        """A product may sum over the tokens (`is_summed`), or over the features; `is_dotted` asks for both."""
         self._products, self._dim, self._is_summed = products, dim, is_summed
         width = products.width(dim)
-        self.by_feature = self._paired = products.buffer(scratch, label, TILE, width // products.pair)
-        if is_summed and products.pair == 2:
-            self._paired = products.buffer(scratch, label, TILE // 2, width)
-        self._by_token = self._paired.flipped()
+        self.rows = self._pairs = products.buffer(scratch, label, TILE, width // products.pair)
+        self._is_paired = (is_dotted or not is_summed) if products.uses_twins else is_summed and products.pair == 2
+        if self._is_paired:
+            self._pairs = products.buffer(scratch, label, TILE // 2, 2 * width // products.pair)
+        self._by_token = (self.rows.view(F64) if products.uses_twins else self._pairs).flipped()
         if is_summed and products.unit is Unit.AMX:  # tiles cannot be read down their columns
             self._by_token = products.buffer(scratch, label, width, TILE // 2)
 
     def load(self, source: Source, count: Value) -> None:
         products = self._products
         padded = round_up(count, products.granule)
-        products.load(self.by_feature, source, self._dim, count, padded)
-        if self._is_summed and products.pair == 2:
-            products.pair_tokens(self._paired, self.by_feature, padded, self._dim)
+        products.load(self.rows, source, self._dim, count, padded)
+        if self._is_paired:
+            products.pair_tokens(self._pairs, self.rows, padded, self._dim)
         if self._is_summed and products.unit is Unit.AMX:
-            products.transpose(self._by_token, self._paired, padded >> 1, products.width(self._dim))
+            products.transpose(self._by_token, self._pairs, padded >> 1, products.width(self._dim))
+
+    def by_feature(self, start: Value) -> Matrix:
+        """The left operand `[token, feature]`, from that token on."""
+        return self._pairs.view(F64).at(start >> 1) if self._products.uses_twins else self.rows.at(start)
 
     def by_token(self, start: Value) -> Matrix:
-        """`[feature, token words]`, from that token on."""
+        """The left operand `[feature, token]`, from that token on."""
         return self._by_token.at(0, start >> (self._products.pair - 1))
 
 
@@ -101,10 +110,11 @@ class Sweep:
         self.products, self.program = Products(signature), emitter.operands.program
         self.block_count = (rows.size + (BLOCK - 1)) // BLOCK
         self._kv_len, variant = kv_len, signature.variant
-        self._schedule = Schedule(signature, scratch, max_blocks, emitter, rows, kv_len)
+        self.schedule = Schedule(signature, scratch, max_blocks, emitter, rows, kv_len)
         self.hooks = Hooks(scratch, (variant.mask, variant.score, variant.keep, *extra_roots), max_blocks, row_axes)
         self.hooks.begin_panel(emitter, rows)
         self._visible = scratch.array("visible rows", I32, TILE)  # for each key, a bit for each row
+        self.lookahead = Lookahead()
         self._started = scratch.array("started blocks", I8, max_blocks)
         self._started.fill(0, self.block_count, 0)
 
@@ -118,7 +128,7 @@ class Sweep:
     def tiles(self, start: Index = 0, stop: Value | None = None) -> Iterator[Tile]:
         """The tiles that the bounds cannot rule out, in order: all of them, or those numbered `start .. stop - 1`."""
         stop = (self._kv_len + (TILE - 1)) // TILE if stop is None else stop
-        with self._schedule.tiles(start, stop) as number:
+        with self.schedule.tiles(start, stop) as number:
             tile = Tile(number, number * TILE, minimum(self._kv_len - number * TILE, TILE))
             self.hooks.begin_tile(tile.first, tile.size)
             self._is_loaded = Variable(constant(0, BOOL))
@@ -133,7 +143,7 @@ class Sweep:
     def patches(self, tile: Tile, load: Callable[[], None]) -> Iterator[Patch]:
         """The blocks that see a key of the tile, each narrowed to the keys that it sees. `load` precedes the first."""
         with loop(0, self.block_count) as block:
-            sometimes, always = self._schedule.classify(block, tile.number)
+            sometimes, always = self.schedule.classify(block, tile.number)
             start, stop = Variable(0), Variable(where(always, tile.size, 0))
             if self.signature.variant.has_mask:
                 with when(sometimes & ~always):
