@@ -11,6 +11,7 @@ import torch
 import triton  # noqa: F401  (if first imported under TRITON_INTERPRET, it could compile nothing for other tests)
 
 import attnloom
+from tests.conformance.jax_targets import JAX_HAS_GPU, JaxTarget
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
@@ -65,4 +66,13 @@ TORCH_TARGETS = [
     pytest.param(TorchTarget("triton", "cuda" if HAS_GPU else "cpu"), id="triton"),
     pytest.param(TorchTarget("hopper", "cuda"), id="hopper", marks=_needs_hopper),
 ]
-TARGETS = [*TORCH_TARGETS]
+_JAX_PLATFORM = "gpu" if JAX_HAS_GPU else "cpu"
+_needs_jax_gpu = [pytest.mark.gpu, pytest.mark.skipif(not JAX_HAS_GPU, reason="needs a GPU that JAX can use")]
+
+JAX_TARGETS = [
+    pytest.param(JaxTarget("portable", _JAX_PLATFORM), id="jax-portable"),
+    pytest.param(JaxTarget("cpu"), id="jax-cpu"),
+    pytest.param(JaxTarget("triton", "gpu"), id="jax-triton", marks=_needs_jax_gpu),
+    pytest.param(JaxTarget("hopper", "gpu"), id="jax-hopper", marks=_needs_jax_gpu + _needs_hopper),
+]
+TARGETS = [*TORCH_TARGETS, *JAX_TARGETS]

@@ -3,43 +3,76 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import itertools
 import linecache
 import os
 import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from types import FrameType
+from typing import Any, NamedTuple
 
 from attnloom.errors import TraceError
 
 _LIBRARIES = ("attnloom", "torch", "numpy", "jax", "functools")
 
 
-def _user_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
-    return frame
+class Place(NamedTuple):
+    function: str
+    file: str
+    line: int
+    namespace: dict[str, Any] | None = None
 
 
-def _source_line(frame: FrameType) -> str:
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals).strip()
+_blamed: ContextVar[Callable[[], Place | None] | None] = ContextVar("blamed", default=None)
+
+
+@contextlib.contextmanager
+def blaming(find: Callable[[], Place | None] | None) -> Iterator[None]:
+    """Errors point at the place that `find` gives, for when the user's function is no longer running."""
+    token = _blamed.set(find or _blamed.get())
+    try:
+        yield
+    finally:
+        _blamed.reset(token)
+
+
+def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> Place | None:
+    for frame, line in frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return Place(frame.f_code.co_name, frame.f_code.co_filename, line, frame.f_globals)
+    return None
+
+
+def place_of(error: BaseException) -> Place | None:
+    return _first_of_user(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _user_place() -> Place | None:
+    find = _blamed.get()
+    return find() if find else _first_of_user(traceback.walk_stack(sys._getframe()))
+
+
+def _source_line(place: Place) -> str:
+    return linecache.getline(place.file, place.line, place.namespace).strip()
 
 
 def trace_error(what: str, fix: str) -> TraceError:
     """The error for the function now being traced. `what` continues a sentence that starts with its name."""
-    frame = _user_frame()
-    if frame is None:
+    place = _user_place()
+    if place is None:
         return TraceError(f"a mask or score function {what}.\n{fix}")
-    code, line = frame.f_code, _source_line(frame)
-    place = f"{os.path.basename(code.co_filename)}, line {frame.f_lineno}"
-    return TraceError(f"`{code.co_name}` {what} ({place})" + (f":\n    {line}" if line else ".") + f"\n{fix}")
+    line, where = _source_line(place), f"{os.path.basename(place.file)}, line {place.line}"
+    return TraceError(f"`{place.function}` {what} ({where})" + (f":\n    {line}" if line else ".") + f"\n{fix}")
 
 
 def truth_error() -> TraceError:
     """For `and`, `or`, `not`, `if`, a chained comparison or the built-in min and max on a traced value."""
-    frame = _user_frame()
-    mended = _without_branches(_source_line(frame)) if frame else None
+    place = _user_place()
+    mended = _without_branches(_source_line(place)) if place else None
     general = (
         " Use `&`, `|` and `~` with each comparison in parentheses, `where(condition, a, b)` for `if`, "
         "and `minimum` or `maximum` for min and max."

@@ -12,6 +12,7 @@ import numpy as np
 
 from attnloom.arrays import AnyArray, is_array
 from attnloom.errors import TraceError
+from attnloom.expr import foreign
 from attnloom.expr.diagnostics import trace_error
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, KV_POSITION, Q_INDEX, Q_POSITION, SCORE, Node, Type, cast
 from attnloom.expr.values import Block, Recorder, Table, Value
@@ -63,8 +64,12 @@ def record(function: Function, role: Role, device: Any = None) -> Traced:
     args = [Value(recorder, leaf) for leaf in role._value_]
     try:
         result = function(*args)
-    except TypeError:
-        _check_arity(function, role)
+    except Exception as error:
+        if isinstance(error, TypeError):
+            _check_arity(function, role)
+        for retrace in foreign.RETRACERS:
+            if traced := retrace(function, role, error):
+                return traced  # type: ignore[no-any-return]
         raise
     return Traced(checked_result(function, role, recorder, result), tuple(recorder.scalars), tuple(recorder.arrays))
 
@@ -114,7 +119,7 @@ def index(position: T) -> T:
     Use it to read an array that has one entry per token of the call: `ids[attnloom.index(q_idx)]`.
     """
     if not isinstance(position, Value):
-        return position
+        return defer(index, position) if (defer := foreign.STATE.defer) else position  # type: ignore[no-any-return]
     for of_position, of_index in ((Q_POSITION, Q_INDEX), (KV_POSITION, KV_INDEX)):
         if position.node in (of_position, of_index):
             return Value(position.recorder, of_index)  # type: ignore[return-value]

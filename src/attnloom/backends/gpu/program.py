@@ -102,6 +102,18 @@ class GpuLaunch:
         """Triton's compiled kernels, in order. This needs no GPU."""
         return compile_all(self.signatures, self.chip)
 
+    def fingerprint(self) -> str:
+        """Text that two launches share, in any process, only if they do the same."""
+        codes = iter(kernel.hash if kernel else id(self) for kernel in self.compile())
+        steps = [step if isinstance(step, Clear) else (next(codes), step.grid, step.leaves) for step in self._steps]
+        return repr((steps, self._places))
+
+    def on(self, number: int) -> GpuLaunch:
+        """The same launch for another device of the same kind."""
+        if number == self.chip.number:
+            return self
+        return GpuLaunch(self.chip._replace(number=number), self.outputs, self._steps, self._places)
+
     def load(self) -> None:
         """Compile and load now, so that a `KernelError` comes while another back end can still take over."""
         if not self._idle:

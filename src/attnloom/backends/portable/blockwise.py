@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.text import show
 from attnloom.problem import Layout, Problem
 from attnloom.schedule.tiles import grids
+
+if TYPE_CHECKING:
+    from attnloom.backends.portable.traced import TracedWalk
 
 _SCORES_AT_ONCE = 2**21  # enough to hide Python's share of a step, and few enough to stay near the cache
 
@@ -32,6 +36,8 @@ class Blockwise:
         return "\n".join(f"{name} = {show(getattr(variant, name))}" for name in ("mask", "score", "keep"))
 
     def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
+        if runtime.name == "jax":
+            return self._traced(runtime, inputs).forward()
         walk = _Walk(self.problem, self.tile, runtime, inputs)
         results = []
         with np.errstate(all="ignore"):
@@ -46,6 +52,8 @@ class Blockwise:
     def backward(
         self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
     ) -> Gradients:
+        if runtime.name == "jax":
+            return self._traced(runtime, inputs).backward(result, cotangents, slots)
         problem, walk = self.problem, _Walk(self.problem, self.tile, runtime, inputs)
         reads = read_slopes(problem.variant.score, slots)
         d_q = []
@@ -65,6 +73,11 @@ class Blockwise:
                         d_captures[slot] = runtime.add_at(total, index, values) if index else total + values.sum()
         q, k, v = (walk.joined(tiles, problem.dtype) for tiles in (d_q, d_k, d_v))
         return Gradients(q, k, v, tuple(d_captures.values()))
+
+    def _traced(self, runtime: Runtime, inputs: Inputs) -> TracedWalk:
+        from attnloom.backends.portable.traced import TracedWalk
+
+        return TracedWalk(self.problem, self.tile, runtime, inputs)
 
 
 class _Walk:

@@ -36,6 +36,10 @@ class PagedBlockwise(Blockwise):
         self.tile = (1 if is_uniform else _QUERIES_AT_ONCE, _KEYS_AT_ONCE)
 
     def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
+        if runtime.name == "jax":
+            from attnloom.backends.portable.traced import walk_pages
+
+            return walk_pages(PagedWalk(self.problem, self.tile, runtime, inputs))
         is_on_host = check_values(self.problem, runtime, inputs.captures)
         with np.errstate(all="ignore"):
             walk = PagedWalk(self.problem, self.tile, runtime, inputs)
@@ -101,12 +105,12 @@ class PagedWalk:
     def start(self) -> SoftmaxState:
         return self.steps.start(self.queries, self.inputs.sinks)
 
-    def sees(self, first: int) -> bool:
-        """Whether any query sees a key of the tile that starts there. It waits for the values."""
+    def sees(self, first: int | AnyArray) -> AnyArray:
+        """Whether any query sees a key of the tile that starts there."""
         kv_idx = first + self._range(self.tile[1])
         (visible,) = self.steps.evaluate([self.problem.variant.mask], self.steps.indices(self.queries, kv_idx))
         exists = self.is_query[:, None, :, None] & (kv_idx < self.kv_lengths[:, None, None, None])
-        return bool((visible & exists).any())
+        return (visible & exists).any()
 
     def step(self, first: int | AnyArray, state: SoftmaxState) -> SoftmaxState:
         """Attend to the tile of keys that starts at index `first`."""

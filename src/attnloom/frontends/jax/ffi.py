@@ -1,0 +1,109 @@
+"""Stages a launch as an XLA custom call.
+
+A compiled program outlives our caches, and JAX's persistent cache takes it into other processes. So a call holds no
+address: it names its code by a digest, and lowering it enters that digest, for good, into this process's table.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import jax
+import numpy as np
+from jax import Array
+
+from attnloom.backends.protocol import Context, KernelError, Launch
+from attnloom.frontends.jax import frames
+
+if TYPE_CHECKING:
+    from attnloom.backends.gpu.program import GpuLaunch
+
+_PLATFORMS = {"cuda": "CUDA", "hip": "ROCM", "interpreter": "cpu"}
+_gpu_launches: dict[int, GpuLaunch] = {}
+
+
+def stage(launch: Launch, inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]) -> Sequence[Array]:
+    """The call's one attribute is an array of words, of which the first is the digest."""
+    if (found := frames.version()) not in frames.KNOWN_VERSIONS:
+        raise KernelError(
+            f"JAX {jax.__version__} has version {found and '.'.join(map(str, found))} of XLA's interface for custom "
+            "calls, which this attnloom does not know; upgrade attnloom"
+        )
+    if hasattr(launch, "entry"):
+        from attnloom.frontends.jax import native
+
+        target, words = native.enrol(cast(Any, launch))
+    else:
+        target, words = _enrol(cast("GpuLaunch", launch))
+    return jax.ffi.ffi_call(target, outputs)(*inputs, words=np.array(words, np.int64))
+
+
+def _enrol(launch: GpuLaunch) -> tuple[str, Sequence[int]]:
+    launch.load()
+    key = frames.digest(launch.fingerprint())
+    _gpu_launches.setdefault(key, launch)
+    return _gpu_target(_PLATFORMS[launch.chip.kind]), [key]
+
+
+@functools.cache
+def _gpu_target(platform: str) -> str:
+    jax.ffi.register_ffi_target("attnloom_gpu", jax.ffi.pycapsule(_handle), platform=platform)
+    return "attnloom_gpu"
+
+
+_Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_at = (ctypes.c_int64 * 2**20).from_address  # the words from an address on
+
+
+@_Function
+def _handle(address: int) -> int | None:
+    """Queues a GPU launch on XLA's stream. An exception must become an XLA error, or ctypes would swallow it."""
+    frame = _at(address)
+    extension = frame[frames.EXTENSION]
+    if extension and _at(extension)[frames.EXTENSION_KIND] & 0xFFFFFFFF == frames.ASKS_FOR_METADATA:
+        metadata = _at(extension)[frames.EXTENSION_METADATA]
+        (ctypes.c_int32 * 3).from_address(metadata + 8 * frames.METADATA_VERSION)[:] = 0, frames.DECLARED_MINOR, 0
+        return None
+    try:
+        _start(frame)
+    except BaseException as error:
+        message = ctypes.create_string_buffer(f"attnloom: {type(error).__name__}: {error}".encode())
+        return _request(frame, frames.CREATE_ERROR, ctypes.addressof(message), frames.INTERNAL_ERROR)[0]
+    return None
+
+
+def _request(frame: Any, function: int, first: int, second: int = 0) -> tuple[int | None, int]:
+    """Call one of XLA's functions. Gives the error that it returns, and the last field, where it puts an answer."""
+    fields = (ctypes.c_int64 * 4)(frames.REQUEST_BYTES, 0, first, second)
+    return _Function(_at(frame[frames.API])[function])(fields), fields[3]
+
+
+def _ask(frame: Any, function: int) -> int:
+    error, answer = _request(frame, function, frame[frames.CONTEXT])
+    if error:
+        raise RuntimeError("XLA does not say on which stream and device to run")
+    return answer
+
+
+@functools.cache
+def _launch_on(key: int, number: int) -> GpuLaunch:
+    return _gpu_launches[key].on(number)
+
+
+def _start(frame: Any) -> None:
+    attribute = _at(_at(frame[frames.ATTRIBUTES[1]])[0])
+    key = _at(attribute[frames.ARRAY_DATA])[0]
+    if key not in _gpu_launches:
+        raise LookupError(frames.NOT_LOWERED_HERE)
+    addresses = [
+        _at(buffer)[frames.BUFFER_DATA]
+        for count, buffers in (frames.ARGUMENTS, frames.RESULTS)
+        for buffer in _at(frame[buffers])[: frame[count]]
+    ]
+    if _gpu_launches[key].chip.kind == "interpreter":
+        _gpu_launches[key](addresses, Context())
+    else:
+        _launch_on(key, _ask(frame, frames.GET_DEVICE))(addresses, Context(_ask(frame, frames.GET_STREAM)))

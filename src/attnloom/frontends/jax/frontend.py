@@ -1,0 +1,108 @@
+"""Attention on JAX arrays."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from attnloom.arrays import dtype_name
+from attnloom.backends.protocol import Inputs
+from attnloom.checks import Call
+from attnloom.expr import nodes
+from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rewrite
+from attnloom.expr.variant import Traced, Variant
+from attnloom.frontends.jax import primitives
+from attnloom.frontends.jax.arrays import Arrays
+from attnloom.frontends.jax.primitives import Static, on_portable
+from attnloom.paging import check_values
+from attnloom.problem import Problem
+
+
+class JaxFrontend(Arrays):
+    def seed(self, seed: Any, like: Array) -> Traced | None:
+        """Even an int travels as an array, so that an eager call with a new one compiles nothing."""
+        if type(seed) is int:
+            words = _words(np.array(seed % 2**64, np.uint64))
+        elif isinstance(seed, Array) and _is_key(seed):
+            words = jax.random.bits(seed, (2,), jnp.uint32)
+        else:
+            return None
+        return Traced(_read_words(0, ()), (), (words,))
+
+    def attend(self, call: Call, inputs: Inputs) -> tuple[Array, Array]:
+        for array in (inputs.sinks, *inputs.captures):
+            if not (array is None or isinstance(array, np.ndarray)):
+                self.adopt(array, inputs.q, "sinks, or an array that a mask, score, offset or seed reads,")
+        if call.options.paging is not None:
+            check_values(self._checked(call, inputs), self, inputs.captures)
+        call, captures = _narrowed(call, inputs.captures)
+        static = Static.now(call, self.settings(inputs.q))
+        return self._staged(static, inputs._replace(captures=captures, memo=None))  # type: ignore[no-any-return]
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def _staged(self, static: Static, inputs: Inputs) -> tuple[Array, Array]:
+        inputs = self.gather(inputs)
+        self._checked(static.call, inputs)
+        result = primitives.forward(static, inputs)
+        return result.out, result.lse
+
+    def _checked(self, call: Call, inputs: Inputs) -> Problem:
+        """Raises for what no back end would take. The choice among them waits until the platform is known."""
+        return self.prepare(on_portable(call), inputs).problem
+
+
+def _is_key(seed: Array) -> bool:
+    if not jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return bool(seed.dtype == jnp.uint32 and seed.shape in ((2,), (4,)))  # as from jax.random.PRNGKey
+    if seed.ndim:
+        raise ValueError(f"seed must be a single key, but is an array of keys of shape {seed.shape}. Pass one of them.")
+    return True
+
+
+def _words(array: np.ndarray) -> np.ndarray:
+    """Each 64-bit integer as its low and its high half, along a new last axis."""
+    return np.stack([array, array >> array.dtype.type(32)], -1).astype(np.uint32)
+
+
+def _read_words(slot: int, index: tuple[Node, ...]) -> Node:
+    low, high = (make(Op.READ, Type.INT, (*index, const(half)), nodes.Array(slot, "uint32")) for half in (0, 1))
+    return apply(Op.SHL, high, 32) | low
+
+
+def _narrowed(call: Call, captures: tuple[Any, ...]) -> tuple[Call, tuple[Any, ...]]:
+    """NumPy captures in dtypes that JAX keeps. Without `jax_enable_x64` it would cut large integers short."""
+    arrays, dtypes = list(captures), {}
+    paging = call.options.paging
+    of_cache = () if paging is None else (paging.kv_lengths, paging.q_lengths, paging.table)
+    for slot, array in enumerate(captures):
+        if isinstance(array, np.ndarray) and (kept := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
+            arrays[slot] = array.astype(kept)
+            is_cut = kept == np.int32 and slot not in of_cache and not np.array_equal(arrays[slot], array)
+            dtypes[slot] = None if is_cut else dtype_name(kept)
+            if is_cut:
+                arrays[slot] = _words(array)
+        elif isinstance(array, np.ndarray):
+            arrays[slot] = array.copy()  # JAX may share a NumPy array's memory, and reads it some time later
+    if dtypes:
+        call = call._replace(variant=_retyped(call.variant, tuple(dtypes.items())))
+    return call, tuple(arrays)
+
+
+@functools.cache
+def _retyped(variant: Variant, dtypes: tuple[tuple[int, str | None], ...]) -> Variant:
+    """A dtype of None marks an array that has been split into words."""
+    by_slot = dict(dtypes)
+
+    def rule(node: Node) -> Node:
+        if node.op is not Op.READ or node.attr.slot not in by_slot:
+            return node
+        if dtype := by_slot[node.attr.slot]:
+            return make(Op.READ, node.type, node.args, node.attr._replace(dtype=dtype))
+        return _read_words(node.attr.slot, node.args)
+
+    return Variant(*(rewrite(root, rule) for root in variant))

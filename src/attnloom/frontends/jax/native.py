@@ -1,0 +1,111 @@
+"""The handler for CPU launches, in native code: XLA's buffers reach a kernel with no copy and no Python.
+
+The call's words are the kernel's digest followed by the launch's constants, so a new shape adds nothing to the table.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from attnloom.backends.cpu import jit, threads
+from attnloom.backends.cpu.launch import Kernel, NativeLaunch
+from attnloom.backends.cpu.memory import Pointer
+from attnloom.backends.cpu.module import Module, declare, function, instruction, statement, writing
+from attnloom.backends.cpu.target import available
+from attnloom.backends.cpu.vector import I32, I64, Value, Variable, emit, loop, when, while_
+from attnloom.frontends.jax import frames
+
+_TARGET = "attnloom_cpu"
+# The table is a list that only grows at its head, so a handler needs no lock. These are the words of an entry.
+_KEY, _ENTRY, _NEXT = range(3)
+_HEAD, _RUNNER = range(2)
+_entries: dict[Kernel[Any], Any] = {}
+
+
+def enrol(launch: NativeLaunch) -> tuple[str, Sequence[int]]:
+    """The name of the custom call's target, and its words."""
+    with jit.LOCK:
+        state = _registered()
+        if launch.threads > 1:
+            state[_RUNNER] = threads.runner(launch.threads)
+        if launch.kernel not in _entries:
+            key = frames.digest(str(launch.kernel.program.module))
+            _entries[launch.kernel] = (ctypes.c_int64 * 3)(key, launch.entry, state[_HEAD])
+            state[_HEAD] = ctypes.addressof(_entries[launch.kernel])
+    return _TARGET, [_entries[launch.kernel][_KEY], *np.frombuffer(launch.constants, np.int64)]
+
+
+@functools.cache
+def _registered() -> Any:
+    with writing(Module(list(available().values())[-1])) as module:
+        _write_handler(module)
+    state, handler = jit.load(module, ("state", "handler"))
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(ctypes.c_void_p(handler)), platform="cpu")
+    return (ctypes.c_int64 * 2).from_address(state)
+
+
+def _follow(pointer: Pointer, word: Value | int) -> Pointer:
+    return Pointer.at(pointer.load(word), I64)
+
+
+def _write_handler(module: Module) -> None:
+    declare("@state = global [2 x i64] zeroinitializer")
+    frame = Pointer("%frame", I64)
+    with function("handle", "ptr %frame, ptr %error"):
+        asks = Variable(0)
+        with when(frame.load(frames.EXTENSION).differs(0)):
+            kind = _follow(frame, frames.EXTENSION).offset(frames.EXTENSION_KIND).view(I32).load()
+            asks.value = kind.equals(frames.ASKS_FOR_METADATA).to(I64)
+        with when(asks.value.differs(0)):
+            metadata = _follow(_follow(frame, frames.EXTENSION), frames.EXTENSION_METADATA)
+            for field, value in enumerate((0, frames.DECLARED_MINOR, 0)):
+                metadata.offset(frames.METADATA_VERSION).view(I32).store(field, value)
+        with when(asks.value.equals(0)):
+            _write_call(frame, Pointer("%error", I64))
+    # The language has only functions that return nothing.
+    module.definitions.append(
+        "define i64 @handler(ptr %frame) nounwind {\n%error = alloca i64\nstore i64 0, ptr %error\n"
+        "call void @handle(ptr %frame, ptr %error)\n%result = load i64, ptr %error\nret i64 %result\n}"
+    )
+
+
+def _write_call(frame: Pointer, error: Pointer) -> None:
+    state = Pointer("@state", I64)
+    attribute = _follow(_follow(frame, frames.ATTRIBUTES[1]), 0)
+    given, given_count = _follow(attribute, frames.ARRAY_DATA), attribute.load(frames.ARRAY_COUNT)
+    candidate, entry = Variable(state.atomic_load(_HEAD)), Variable(0)
+    with while_(lambda: candidate.value.differs(0) & entry.value.equals(0)):
+        words = Pointer.at(candidate.value, I64)
+        with when(words.load(_KEY).equals(given.load(0))):
+            entry.value = words.load(_ENTRY)
+        candidate.value = words.load(_NEXT)
+    with when(entry.value.equals(0)):
+        error.store(0, _new_error(frame, frames.NOT_LOWERED_HERE))
+    with when(entry.value.differs(0)):
+        array_count = frame.load(frames.ARGUMENTS[0]) + frame.load(frames.RESULTS[0])
+        block = Pointer(instruction(f"alloca i64, {array_count + given_count}"), I64)
+        block.store(0, state.load(_RUNNER))
+        rest = block.offset(1)
+        for count, buffers in (frames.ARGUMENTS, frames.RESULTS):
+            with loop(0, frame.load(count)) as number:
+                rest.store(number, _follow(_follow(frame, buffers), number).load(frames.BUFFER_DATA))
+            rest = rest.offset(frame.load(count))
+        with loop(1, given_count) as number:
+            rest.store(number - 1, given.load(number))
+        statement(f"call void {Pointer.at(entry.value, I64).name}({block.argument})")
+
+
+def _new_error(frame: Pointer, message: str) -> Value:
+    text = "".join(f"\\{byte:02X}" for byte in message.encode() + b"\0")
+    declare(f'@message = private constant [{len(text) // 3} x i8] c"{text}"')
+    request = Pointer.on_stack(I64, 4)
+    for field, value in enumerate((frames.REQUEST_BYTES, 0, Pointer("@message", I64).address, frames.INTERNAL_ERROR)):
+        request.store(field, value)
+    create = _follow(_follow(frame, frames.API), frames.CREATE_ERROR)
+    return emit(f"call i64 {create.name}({request.argument})", I64)

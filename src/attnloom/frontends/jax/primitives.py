@@ -1,0 +1,176 @@
+"""Attention as JAX primitives. A back end is chosen when one is lowered, since only then is the platform known.
+
+Operands travel as the leaves of a pytree, whose structure is the parameter `tree`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
+
+from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result
+from attnloom.checks import Call
+from attnloom.frontends.base import Forward, Settings
+from attnloom.frontends.jax.arrays import Placed, device_for, enable_x64, numpy_rules
+from attnloom.frontends.jax.interpreter import Interpreter, tpu_interpreter
+
+
+def on_portable(call: Call) -> Call:
+    return call._replace(options=call.options._replace(backend="portable"))
+
+
+class Static(NamedTuple):
+    """All that shapes a call beside its arrays' types."""
+
+    call: Call
+    settings: Settings
+    interpreter: Interpreter | None = None
+
+    @staticmethod
+    def now(call: Call, settings: Settings) -> Static:
+        return Static(call, settings, tpu_interpreter() if call.options.backend == "tpu" else None)
+
+    def runtime(self, platform: str) -> Placed:
+        return Placed(device_for("tpu" if self.interpreter else platform), self.settings)
+
+
+class Tangents(NamedTuple):
+    """Of the inputs, with None for zero, and of the captures in `slots`."""
+
+    q: Array | None
+    k: Array | None
+    v: Array | None
+    sinks: Array | None
+    captures: tuple[Array, ...]
+
+
+def forward(static: Static, inputs: Inputs) -> Result:
+    """`kept` is one array like lse: what rounding took from it, or zeros if the back end does not say."""
+    out, lse, residual = bind(FORWARD, static, (inputs,))
+    return Result(out, lse, (residual,))
+
+
+def backward(
+    static: Static, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
+) -> Gradients:
+    q, k, v, *captures = bind(BACKWARD, static, (inputs, result, cotangents), slots)
+    return Gradients(q, k, v, tuple(captures))
+
+
+def bind(primitive: Primitive, static: Static, operands: tuple[Any, ...], slots: tuple[int, ...] = ()) -> list[Array]:
+    leaves, tree = jax.tree.flatten(operands)
+    return list(primitive.bind(*_equally_varying(leaves), static=static, tree=tree, slots=slots))
+
+
+def _equally_varying(arrays: Sequence[Array]) -> list[Array]:
+    """Inside `shard_map`, mark all as varying over the same mesh axes. The mark's transpose sums a gradient."""
+    types = map(jax.typeof, arrays)
+    each = [kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma for kind in types]
+    union = frozenset().union(*each)
+    vary = functools.partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
+    return [x if axes == union else vary(x, tuple(union - axes)) for x, axes in zip(arrays, each, strict=True)]
+
+
+def _run_forward(runtime: Placed, call: Call, slots: tuple[int, ...], inputs: Inputs) -> Sequence[Array]:
+    result = runtime.forward(runtime.prepare(call, inputs), inputs).result
+    return result.out, result.lse, result.kept[0] if _keeps_residual(result) else jnp.zeros_like(result.lse)
+
+
+def _keeps_residual(result: Result) -> bool:
+    """Anything else that a back end keeps has a shape that is unknown while tracing, and is built again."""
+    return [(x.shape, x.dtype) for x in result.kept] == [(result.lse.shape, result.lse.dtype)]
+
+
+def _run_backward(
+    runtime: Placed, call: Call, slots: tuple[int, ...], inputs: Inputs, result: Result, cotangents: Cotangents
+) -> Sequence[Array]:
+    prepared = runtime.prepare(call, inputs)
+    if not _keeps_residual(jax.eval_shape(lambda: runtime.forward(prepared, inputs).result)):
+        result = result._replace(kept=())
+    kernels = None if prepared.choice is None else prepared.choice.kernels
+    found = runtime.backward(prepared, inputs, Forward(result, kernels), cotangents, slots)
+    return found.q, found.k, found.v, *found.captures
+
+
+def _run_tangent(
+    runtime: Placed, call: Call, slots: tuple[int, ...], inputs: Inputs, result: Result, tangents: Tangents
+) -> Sequence[Array]:
+    """No back end has a kernel for forward mode, so JAX differentiates the loops of `portable`."""
+
+    def attend(varied: Tangents) -> Sequence[Array]:
+        arrays = (fixed if x is None else x for x, fixed in zip(varied[:4], inputs, strict=False))
+        captures = dict(enumerate(inputs.captures)) | dict(zip(slots, varied.captures, strict=True))
+        return _run_forward(runtime, on_portable(call), (), Inputs(*arrays, tuple(captures.values())))[:2]  # type: ignore[call-arg]
+
+    arrays = (None if tangent is None else x for tangent, x in zip(tangents[:4], inputs, strict=False))
+    primals = Tangents(*arrays, tuple(inputs.captures[slot] for slot in slots))  # type: ignore[call-arg]
+    return jax.jvp(attend, (primals,), (tangents,))[1]  # type: ignore[no-any-return]
+
+
+def _forward_types(slots: tuple[int, ...], inputs: Inputs) -> Sequence[Any]:
+    q = inputs.q
+    rows = PartitionSpec(*tuple(q.sharding.spec)[:3])
+    out = q.update(shape=(*q.shape[:3], inputs.v.shape[3]), sharding=q.sharding.update(spec=rows))
+    lse = out.update(
+        shape=q.shape[:3], dtype=jnp.promote_types(q.dtype, "float32"), sharding=q.sharding.update(spec=rows)
+    )
+    return out, lse, lse
+
+
+def _backward_types(slots: tuple[int, ...], inputs: Inputs, *rest: Any) -> Sequence[Any]:
+    return inputs.q, inputs.k, inputs.v, *(inputs.captures[slot] for slot in slots)
+
+
+def _tangent_types(slots: tuple[int, ...], inputs: Inputs, result: Result, tangents: Tangents) -> Sequence[Any]:
+    return result.out, result.lse
+
+
+def _plain(kinds: Sequence[Any]) -> list[Any]:
+    """Without the marks of `shard_map`, which the loops inside a back end would have to carry."""
+    return [jax.core.ShapedArray(kind.shape, kind.dtype) for kind in kinds]
+
+
+def _define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., Sequence[Array]]) -> Primitive:
+    primitive = Primitive(f"attnloom_{name}")
+    primitive.multiple_results = True
+    compiled = jax.jit(primitive.bind, static_argnames=("static", "tree", "slots"))
+
+    def evaluate(*arrays: Array, **parameters: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(*arrays, **parameters)
+
+    def abstract(*kinds: Any, static: Static, tree: Any, slots: tuple[int, ...]) -> Any:
+        with numpy_rules():
+            results = [kind.update(weak_type=False) for kind in types(slots, *tree.unflatten(kinds))]
+        return results, static.interpreter.effects if static.interpreter else frozenset()
+
+    def lower(platform: str | None, context: Any, *values: Any, static: Static, tree: Any, slots: Any) -> Any:
+        runtime = static.runtime(platform or context.module_context.platforms[0])
+        rule = mlir.lower_fun(lambda *arrays: run(runtime, static.call, slots, *tree.unflatten(arrays)))
+        inner = context.replace(avals_in=_plain(context.avals_in), avals_out=_plain(context.avals_out))
+        interpreted = static.interpreter.mode() if static.interpreter else contextlib.nullcontext()
+        # Integers in expressions have 64 bits. Lowering is the one place where JAX allows that to a part of a program.
+        with enable_x64(True), numpy_rules(), jax.disable_jit(False), interpreted:
+            results = rule(inner, *values)
+        context.set_tokens_out(inner.tokens_out)
+        return results
+
+    primitive.def_impl(evaluate)
+    primitive.def_effectful_abstract_eval(abstract)
+    for platform in (None, "cpu", "cuda", "rocm", "tpu"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
+    return primitive
+
+
+FORWARD = _define("forward", _forward_types, _run_forward)  # (inputs,)
+BACKWARD = _define("backward", _backward_types, _run_backward)  # (inputs, result, cotangents)
+TANGENT = _define("tangent", _tangent_types, _run_tangent)  # (inputs, result, tangents); linear in the last

@@ -1,0 +1,122 @@
+"""Traces a function that uses `jax.numpy` or indexes a JAX array, neither of which accepts our stand-ins."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from attnloom.expr import foreign
+from attnloom.expr.diagnostics import blaming, place_of, trace_error, truth_error
+from attnloom.expr.nodes import Q_POSITION, SCORE, Type
+from attnloom.expr.tracing import Function, Role, checked_result
+from attnloom.expr.values import Recorder, Value, needs_number_error
+from attnloom.expr.variant import Traced
+from attnloom.frontends.jax.arrays import enable_x64, is_traced
+from attnloom.frontends.jax.translation import DEFERRED, Translator
+
+_NEEDS_NUMBER = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def register() -> None:
+    foreign.RETRACERS.append(_retrace)
+
+
+def _retrace(function: Function, role: Role, error: Exception) -> Traced | None:
+    if not _came_through_jax(error):
+        return None
+    try:
+        return _translated(function, role)
+    except OverflowError:  # a literal past 32 bits. Tracing so from the start would widen the function's own arrays.
+        with enable_x64(True):
+            return _translated(function, role)
+
+
+def _came_through_jax(error: BaseException) -> bool:
+    """JAX may have taken its own frames out of the traceback, and then it leaves a note or a cause."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules.append(type(error.__cause__).__module__)
+    return any(name.startswith("jax.") for name in modules) or "JAX" in "".join(getattr(error, "__notes__", ()))
+
+
+def _translated(function: Function, role: Role) -> Traced:
+    others: list[Any] = []
+
+    # A new function each time, since JAX would otherwise remember what this one's closure held.
+    def traced(*args: Array) -> Any:
+        result = function(*args)
+        if isinstance(result, Array):
+            return result
+        return others.append(result)
+
+    kinds = [jax.ShapeDtypeStruct((), jnp.result_type(float if leaf is SCORE else int)) for leaf in role.value]
+    with _deferring(_defer), _explaining():
+        program = jax.make_jaxpr(traced)(*kinds)
+    recorder = Recorder()
+    with _deferring(None):
+        result = others[0] if others else Translator(recorder).result(program, role.value)
+    return Traced(checked_result(function, role, recorder, result), tuple(recorder.scalars), tuple(recorder.arrays))
+
+
+@contextlib.contextmanager
+def _deferring(defer: Callable[..., Any] | None) -> Iterator[None]:
+    previous, foreign.STATE.defer = foreign.STATE.defer, defer
+    try:
+        yield
+    finally:
+        foreign.STATE.defer = previous
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    """JAX's own errors would advise changes to a `jit` that the user never wrote."""
+    try:
+        yield
+    except (*_NEEDS_NUMBER, jax.errors.NonConcreteBooleanIndexError) as error:
+        with blaming(functools.partial(place_of, error)):
+            is_truth = isinstance(error, jax.errors.TracerBoolConversionError)
+            raise (truth_error() if is_truth else needs_number_error()) from None
+    except TypeError as error:
+        if not _came_through_jax(error):
+            raise
+        with blaming(functools.partial(place_of, error)):
+            raise trace_error("gives JAX something that it cannot take", str(error)) from None
+
+
+def _defer(operation: Callable[..., Any], *args: Any) -> Any:
+    leaves, tree = jax.tree.flatten(args)
+    places = [place for place, x in enumerate(leaves) if is_traced(x)]
+    fixed = {place: x for place, x in enumerate(leaves) if place not in places}
+
+    def resume(*values: Any) -> Any:
+        known = fixed | dict(zip(places, values, strict=True))
+        return operation(*tree.unflatten([known[place] for place in range(len(leaves))]))
+
+    tracers = [leaves[place] for place in places]
+    with _deferring(None):
+        if not tracers:
+            return resume()
+        recorder = Recorder()
+        sample = resume(*(_sample(recorder, x) for x in tracers))
+    first = recorder.lift(sample[(0,) * sample.ndim] if sample.ndim else sample)
+    dtype = jnp.result_type({Type.BOOL: bool, Type.INT: int, Type.FLOAT: float}[first.type])
+    return DEFERRED.bind(*tracers, operation=resume, shape=sample.shape, dtype=dtype)
+
+
+def _sample(recorder: Recorder, tracer: Array) -> Any:
+    """Something that an operation takes in the tracer's place, to learn the type of its result."""
+    if tracer.ndim:
+        return np.broadcast_to(np.zeros((), tracer.dtype), tracer.shape)
+    is_integer = jnp.issubdtype(tracer.dtype, jnp.integer)
+    return Value(recorder, Q_POSITION) if is_integer else recorder.whole(np.zeros((), tracer.dtype))
