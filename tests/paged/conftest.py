@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.conformance.targets import HAS_GPU, TorchTarget
 
@@ -13,3 +14,9 @@ TARGETS = [
 def target(request):
     with request.param.session():
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    """Kernels split long contexts only if there are threads to take the parts. torch itself keeps its own number."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

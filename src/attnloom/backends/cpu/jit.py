@@ -70,7 +70,8 @@ def _immortal(value: Any) -> Any:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return _immortal(llvm.create_lljit_compiler())
+    # LLVM's older linker maps code and constants separately, and aborts if a large array leaves them 2 GiB apart.
+    return _immortal(llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32"))
 
 
 def address_of(function: Any) -> int:

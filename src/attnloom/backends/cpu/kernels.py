@@ -7,6 +7,8 @@ from typing import Any
 
 from attnloom.backends.cpu import jit, target
 from attnloom.backends.cpu.backward import BackwardJob, Request, write_backward
+from attnloom.backends.cpu.decoding.job import DecodingJob, DecodingSignature, is_decoding
+from attnloom.backends.cpu.decoding.program import write_decoding
 from attnloom.backends.cpu.forward import ForwardJob, write_forward
 from attnloom.backends.cpu.launch import Kernel, NativeLaunch, Program
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
@@ -51,11 +53,17 @@ class CpuKernels:
 
     def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
         if self._forward is None:
-            job = ForwardJob.of(self._problem, self._signature)
-            self._forward = NativeLaunch(kernel(write_forward, self._signature), job, job.outputs)
+            self._forward = self._forward_launch()
         q, k, v, sinks, captures, _ = inputs
         out, lse, residual, _ = runtime.run(self._forward, (q, k, v, q if sinks is None else sinks, *captures))
         return Result(out, lse, (residual,))
+
+    def _forward_launch(self) -> NativeLaunch:
+        if is_decoding(self._problem):
+            decoding = DecodingJob(self._problem)
+            return NativeLaunch(kernel(write_decoding, DecodingSignature.of(self._problem)), decoding, decoding.outputs)
+        job = ForwardJob.of(self._problem, self._signature)
+        return NativeLaunch(kernel(write_forward, self._signature), job, job.outputs)
 
     def backward(
         self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
@@ -74,6 +82,8 @@ class CpuKernels:
         return Gradients(dq, dk, dv, tuple(captures))
 
     def source(self) -> str:
+        if is_decoding(self._problem):
+            return str(write_decoding(DecodingSignature.of(self._problem)).module)
         return str(write_forward(self._signature).module)
 
 

@@ -1,0 +1,1 @@
+"""The launch for paged caches, and for a few queries against many keys."""
