@@ -8,9 +8,11 @@ from attnloom.explanation import explain
 from attnloom.expr.tracing import index, table
 from attnloom.imports import import_after
 from attnloom.paged.api import paged_attention
+from attnloom.paged.cache import PagedCache
 from attnloom.parallel import Parallel
 
 __all__ = [
+    "PagedCache",
     "Parallel",
     "TraceError",
     "UnsupportedError",
