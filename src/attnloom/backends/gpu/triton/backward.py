@@ -1,11 +1,10 @@
-"""The backward kernels. One gathers dQ and the other dK and dV, so that no sum needs atomics and bits repeat.
+"""The backward kernels. One gathers dQ and the other dK and dV, so that no sum needs atomics and bits repeat."""
 
-The first also leaves two numbers for each query, as `[batch, head, token]`: its lse, with +inf for an empty row so
-that every weight is 0, and `delta`, the amount that the softmax takes from the gradient of each of the row's weights.
-"""
+from typing import NamedTuple
 
 import triton.language as tl
 
+from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.operations import LOG2E, jit
 from attnloom.backends.gpu.triton import blocks
 from attnloom.backends.gpu.triton.blocks import token_addresses
@@ -13,19 +12,33 @@ from attnloom.backends.gpu.triton.forward import locate_queries
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
 
 
+class RowTerms(NamedTuple):
+    """What the first kernel leaves for the second, as float32 arrays of `[batch, head, room]`.
+
+    They are `delta`, which the softmax takes from the gradient of each of a row's weights; the lse, with +inf for an
+    empty row so that all its weights are 0; and the lse's rounding error, if the forward pass kept it.
+    """
+
+    arrays: tuple[Pointer, ...]
+    room: Integer
+
+
 @jit
 def _tile_gradients(
-    dots, dweights, lse, delta, exists, position, targets, keep_scale,
+    dots, dweights, terms, exists, position, targets, keep_scale,
     V: tl.constexpr, CONFIG: tl.constexpr, IS_FULL: tl.constexpr,
 ):  # fmt: skip
     """The weights that dropout kept and the gradient of `dots`, short of the call's two uniform factors."""
     shared, rows, cols = position
+    delta, lse = terms[0], terms[1]
     factor, _ = V.factors(shared)
     scores, slope = V.score(shared, rows, cols, dots)
     if not IS_FULL:
         scores = tl.where(V.mask(shared, rows, cols) & exists, scores, -float("inf"))
     if CONFIG.folds_max:
         weights = tl.exp2(scores * (factor * LOG2E) - lse * LOG2E)
+    elif len(terms) == 3:
+        weights = tl.exp2((scores * factor - lse - terms[2]) * LOG2E)
     else:
         weights = tl.exp2((scores * factor - lse) * LOG2E)
     kept = weights
@@ -45,9 +58,21 @@ def _tile_gradients(
 
 @jit
 def backward_queries(
-    q, k, v, out, lse, dout, dlse, dq, row_terms, targets, schedule, operands, sizes,
-    V: tl.constexpr, CONFIG: tl.constexpr, HAS_DLSE: tl.constexpr,
-):  # fmt: skip
+    q,
+    k,
+    v,
+    results,
+    cotangents,
+    dq,
+    schedule,
+    row_terms,
+    targets,
+    operands,
+    sizes,
+    V: tl.constexpr,
+    CONFIG: tl.constexpr,
+):
+    """`results` are those of `softmax.finish`, and `cotangents` are the output's and perhaps the lse's."""
     TILE_Q: tl.constexpr = CONFIG.tile_q
     TILE_KV: tl.constexpr = CONFIG.tile_kv
     b, h, tile = locate_queries(sizes, TILE_Q)
@@ -55,19 +80,23 @@ def backward_queries(
     q_idx = origin + tl.arange(0, TILE_Q)
     is_query = q_idx < sizes.q_len
     queries = blocks.load(token_addresses(q, b, h, origin, TILE_Q), is_query, CONFIG.dim)
-    douts = blocks.load(token_addresses(dout, b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
-    outs = blocks.load(token_addresses(out, b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
+    douts = blocks.load(token_addresses(cotangents[0], b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
+    outs = blocks.load(token_addresses(results[0], b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
 
     delta = tl.zeros([TILE_Q], tl.float32)
-    if HAS_DLSE:
-        delta -= tl.load(token_addresses(dlse, b, h, origin, TILE_Q), is_query, 0.0)
+    if len(cotangents) == 2:
+        delta -= tl.load(token_addresses(cotangents[1], b, h, origin, TILE_Q), is_query, 0.0)
     for piece in tl.static_range(len(outs)):
         delta += tl.sum(outs[piece].to(tl.float32) * douts[piece].to(tl.float32), 1)
-    row_lse = tl.load(token_addresses(lse, b, h, origin, TILE_Q), is_query, -float("inf"))
+    row_lse = tl.load(token_addresses(results[1], b, h, origin, TILE_Q), is_query, -float("inf"))
     is_empty = row_lse == -float("inf")
-    row_lse, delta = tl.where(is_empty, float("inf"), row_lse), tl.where(is_empty, 0.0, delta)
-    tl.store(token_addresses(row_terms[0], b, h, origin, TILE_Q), row_lse, is_query)
-    tl.store(token_addresses(row_terms[1], b, h, origin, TILE_Q), delta, is_query)
+    terms = tl.where(is_empty, 0.0, delta)[:, None], tl.where(is_empty, float("inf"), row_lse)[:, None]
+    if len(results) == 3:
+        terms += (tl.load(token_addresses(results[2], b, h, origin, TILE_Q), is_query, 0.0)[:, None],)
+    for i in tl.static_range(len(terms)):
+        tl.store(
+            row_terms.arrays[i] + (b * sizes.heads + h) * row_terms.room + q_idx[:, None], terms[i], is_query[:, None]
+        )
 
     shared = V.shared(operands, b, h)
     rows = V.queries(shared, q_idx[:, None])
@@ -85,7 +114,7 @@ def backward_queries(
                     exists = exists & is_query[:, None]
                 dscores = _tile_gradients(
                     blocks.inner_products(queries, keys, CONFIG), blocks.inner_products(douts, values, CONFIG),
-                    row_lse[:, None], delta[:, None], exists, (shared, rows, V.keys(shared, kv_idx[None, :])),
+                    terms, exists, (shared, rows, V.keys(shared, kv_idx[None, :])),
                     targets, sizes.keep_scale, V, CONFIG, is_full,
                 )[1]  # fmt: skip
                 total = blocks.add_weighted(total, dscores, keys, CONFIG)
@@ -94,7 +123,7 @@ def backward_queries(
 
 @jit
 def backward_keys(
-    q, k, v, dout, dk, dv, row_terms, targets, schedule, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr
+    q, k, v, dout, dk, dv, schedule, row_terms, targets, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr
 ):
     """Tiles are transposed here, keys by queries."""
     TILE_Q: tl.constexpr = CONFIG.tile_q
@@ -120,14 +149,16 @@ def backward_keys(
                     is_query = within(q_idx, sizes.q_len, is_full)
                     queries = blocks.load(token_addresses(q, b, h, first, TILE_Q), is_query, CONFIG.dim)
                     douts = blocks.load(token_addresses(dout, b, h, first, TILE_Q), is_query, CONFIG.v_dim)
-                    lse = tl.load(token_addresses(row_terms[0], b, h, first, TILE_Q), is_query, 0.0)
-                    delta = tl.load(token_addresses(row_terms[1], b, h, first, TILE_Q), is_query, 0.0)
+                    terms = ()
+                    for i in tl.static_range(len(row_terms.arrays)):
+                        of_head = row_terms.arrays[i] + (b * sizes.heads + h) * row_terms.room
+                        terms += (tl.load(of_head + q_idx, is_query, 0.0)[None, :],)
                     exists = is_query[None, :]
                     if CONFIG.scatters:
                         exists = exists & is_key[:, None]
                     weights, dscores = _tile_gradients(
                         blocks.inner_products(keys, queries, CONFIG), blocks.inner_products(values, douts, CONFIG),
-                        lse[None, :], delta[None, :], exists, (shared, V.queries(shared, q_idx[None, :]), cols),
+                        terms, exists, (shared, V.queries(shared, q_idx[None, :]), cols),
                         targets, sizes.keep_scale, V, CONFIG, is_full,
                     )  # fmt: skip
                     dvalues = blocks.add_weighted(dvalues, weights, douts, CONFIG)

@@ -49,7 +49,7 @@ def _addresses(array, record, q_idx, h, CONFIG: tl.constexpr):
 
 @jit
 def attention_decode(
-    q, k, v, table, k_scales, v_scales, sinks, out, lse, work, partials, operands, reach_operands, heads, keep_scale,
+    q, k, v, table, k_scales, v_scales, sinks, results, work, partials, operands, reach_operands, heads, keep_scale,
     V: tl.constexpr, REACH: tl.constexpr, CONFIG: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     await_predecessor(OVERLAPS)
@@ -118,7 +118,7 @@ def attention_decode(
         gain *= v_unit
     state = state[0] * factor, state[1], blocks.scaled(state[2], gain)
     if splits == 1:
-        _write(state, record, kv_head, heads, sinks, out, lse, CONFIG)
+        _write(state, record, kv_head, heads, sinks, results, CONFIG)
     else:
         place = _places(item, kv_head, heads, tl.arange(0, TILE_Q), CONFIG)
         is_kept = tl.arange(0, TILE_Q) < CONFIG.slot_rows
@@ -129,7 +129,7 @@ def attention_decode(
         arrived = tl.atomic_add(work.arrivals + first_item * heads.kv_heads + kv_head, 1, sem="acq_rel", scope="gpu")
         if arrived == splits - 1:
             merged = _merge(partials, first_item, splits, kv_head, heads, CONFIG)
-            _write(merged, record, kv_head, heads, sinks, out, lse, CONFIG)
+            _write(merged, record, kv_head, heads, sinks, results, CONFIG)
 
 
 @jit
@@ -163,9 +163,9 @@ def _merge(partials, first_slot, splits, kv_head, heads, CONFIG: tl.constexpr):
 
 
 @jit
-def _write(state, record, kv_head, heads, sinks, out, lse, CONFIG: tl.constexpr):
+def _write(state, record, kv_head, heads, sinks, results, CONFIG: tl.constexpr):
     q_idx, h, is_row = _rows(record, kv_head, heads, state[0].shape[0])
-    sink = tl.load(sinks + h) if CONFIG.has_sinks else -float("inf")
-    row_lse, share = softmax.normalise(state[0], state[1], sink)
-    blocks.store(_addresses(out, record, q_idx, h, CONFIG), is_row, state[2], share[:, None], CONFIG.v_dim)
-    tl.store(_addresses(lse, record, q_idx, h, CONFIG), row_lse, is_row)
+    destinations = ()
+    for i in tl.static_range(len(results)):
+        destinations += (_addresses(results[i], record, q_idx, h, CONFIG),)
+    softmax.finish(state, 1.0, sinks, h, destinations, is_row, CONFIG)

@@ -11,7 +11,7 @@ from attnloom.backends.gpu.emitter import strides_of
 from attnloom.backends.gpu.plan_code import reach_code
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.triton import work as division
-from attnloom.backends.gpu.triton.blocks import View, input_view, output_view, view
+from attnloom.backends.gpu.triton.blocks import View, input_view, result_views, view
 from attnloom.backends.gpu.triton.cache import Scales, Table
 from attnloom.backends.gpu.triton.decode import Heads, Partials, attention_decode
 from attnloom.backends.gpu.triton.tiling import Config, Tiling, arithmetic, padded, power_of_two_from
@@ -20,7 +20,7 @@ from attnloom.backends.gpu.variant import capture_inputs, variant_code
 from attnloom.expr.nodes import Axes
 from attnloom.problem import Problem, Scale, Spec
 
-_PROGRAMS_PER_MULTIPROCESSOR = 4
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # that the registers allow. A second wave of splits costs 10 us on an H200
 _MERGED_FLOATS = 8192  # at each step of a merge: 64 registers a thread
 
 
@@ -62,7 +62,7 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
     k, v = (_pool(program, spec, has_table) for spec in (problem.k, problem.v))
     sinks = program.input("float32", aligned=False) if problem.has_sinks else 0
     captures = capture_inputs(program, problem)
-    out, lse = (output_view(program, problem, spec) for spec in (problem.out, problem.lse))
+    results = result_views(program, problem)
     code, reach = variant_code(problem, chip), reach_code(problem.variant.mask)
     reach_operands = reach.operands(problem, captures)
 
@@ -105,12 +105,13 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
     program.call(
         attention_decode,
         (room.items * problem.kv_heads,),
-        *(q, k, v, _table(problem, captures), *(_scales(scale, captures) for scale in scales), sinks, out, lse),
+        *(q, k, v, _table(problem, captures), *(_scales(scale, captures) for scale in scales), sinks, results),
         *(work, partials, code.operands(problem, captures), reach_operands),
         Heads(problem.kv_heads, problem.group, problem.group if is_per_head else 1),
         *(1 / (1 - problem.dropout), code, reach, config, chip.overlaps_launches),
         launch_pdl=chip.overlaps_launches,
-        **tiling.options,
+        num_warps=tiling.warps,
+        num_stages=2 * tiling.stages - 1 if has_table else tiling.stages,  # reading the table takes half the stages
     )
     launch = program.finish()
     launch.compile()
@@ -129,9 +130,8 @@ def _room(problem: Problem, chip: Chip, tile_q: int) -> _Room:
         most_splits = min(-(-problem.kv_len // division.FIXED_SPLIT_KEYS.value), division.MOST_FIXED_SPLITS.value)
         more_items, slots = requests * (most_splits - 1), requests * most_splits
     else:
-        # A split tile has more than an even share of the keys, so it has fewer than twice its share of the splits.
-        most_splits = -(-problem.kv_len // division.LEAST_SPLIT_KEYS.value)
-        more_items, slots = min(share, tiles * (most_splits - 1)), min(2 * share, tiles * most_splits)
+        most_splits = max(1, problem.kv_len // division.LEAST_SPLIT_KEYS.value)
+        more_items, slots = min(share, tiles * (most_splits - 1)), min(share, tiles * most_splits)
     return _Room(tiles, tiles + more_items, slots if most_splits > 1 else 1, share)
 
 

@@ -17,7 +17,7 @@ def locate_queries(sizes, TILE: tl.constexpr):
 
 
 @jit
-def attention_forward(q, k, v, sinks, out, lse, schedule, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr):
+def attention_forward(q, k, v, sinks, results, schedule, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr):
     TILE_Q: tl.constexpr = CONFIG.tile_q
     TILE_KV: tl.constexpr = CONFIG.tile_kv
     b, h, tile = locate_queries(sizes, TILE_Q)
@@ -47,8 +47,8 @@ def attention_forward(q, k, v, sinks, out, lse, schedule, operands, sizes, V: tl
                 values = blocks.load(token_addresses(v, b, kv_head, first, TILE_KV), is_key, CONFIG.v_dim)
                 state = state[0], state[1], blocks.add_weighted(state[2], weights, values, CONFIG)
 
-    sink = tl.load(sinks + h) if CONFIG.has_sinks else -float("inf")
-    row_lse, share = softmax.normalise(state[0] * factor, state[1], sink)
-    destination = token_addresses(out, b, h, tile * TILE_Q, TILE_Q)
-    blocks.store(destination, is_query, state[2], (share * sizes.keep_scale)[:, None], CONFIG.v_dim)
-    tl.store(token_addresses(lse, b, h, tile * TILE_Q, TILE_Q), row_lse, is_query)
+    destinations = ()
+    for i in tl.static_range(len(results)):
+        destinations += (token_addresses(results[i], b, h, tile * TILE_Q, TILE_Q),)
+    state = state[0] * factor, state[1], state[2]
+    softmax.finish(state, sizes.keep_scale, sinks, h, destinations, is_query, CONFIG)

@@ -58,7 +58,7 @@ _HALF = {
     Pass.QUERIES: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 4, 2)},
     Pass.KEYS: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(32, 32, 4, 2)},
 }
-_HALF_WIDE = Tiling(16, 32, 4, 1)
+_HALF_WIDE = Tiling(16, 16, 8, 1)
 # Exact float32 products use no matrix unit, and their code grows with the tile.
 _SINGLE, _SINGLE_WIDE = Tiling(32, 32, 4, 2), Tiling(16, 16, 8, 1)
 
@@ -103,7 +103,9 @@ def decoding_ladder(chip: Chip, dtypes: tuple[str, str, str], dim: int, v_dim: i
     if dtypes[0] == "float32":
         best = (_SINGLE if widest <= 128 else _SINGLE_WIDE)._replace(resident=resident)
     else:
-        best = Tiling(resident, 64 if widest <= 128 else 32, 4, 3)
+        # Measured on an H200 at dim 128: a step should take in 32 KiB, whatever the pages' dtype.
+        is_narrow = resident == _SMALLEST and max(map(itemsize, dtypes[1:])) == 1
+        best = Tiling(resident, (64 if widest <= 128 else 32) * (1 + is_narrow), 4 if widest <= 256 else 8, 3)
     token_bytes = padded(dim) * itemsize(dtypes[1]) + padded(v_dim) * itemsize(dtypes[2])
     return _descent(best, chip, padded(dim) * itemsize(dtypes[0]), token_bytes)
 

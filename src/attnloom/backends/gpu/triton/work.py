@@ -38,7 +38,7 @@ class Work(NamedTuple):
     arrivals: Pointer  # [slot, kv_head]: at a tile's first slot, how many of its splits have finished
     item_count: int
     arrival_count: int
-    share: int  # how many items the chip would like
+    share: int  # how many items the chip runs at once
 
 
 class Lengths(NamedTuple):
@@ -86,7 +86,6 @@ def divide_work(
         tl.store(record + STOP, stop, is_tile)
         total += tl.sum((stop - start).to(tl.int64), 0)
     tl.debug_barrier()
-    keys_each = tl.minimum(tl.maximum(tl.cdiv(total, work.share), LEAST_SPLIT_KEYS), 2**30).to(tl.int32)
     items = 0
     for takes_whole in tl.static_range(2):
         for base in range(0, tiles, _BLOCK):
@@ -96,7 +95,9 @@ def divide_work(
                 splits = tl.minimum(tl.cdiv(keys, FIXED_SPLIT_KEYS), MOST_FIXED_SPLITS)
                 splits = tl.where(tl.load(record + ROWS) <= TILE_Q, splits, 1)
             else:
-                splits = tl.cdiv(keys, keys_each)
+                # Rounded down, so that all the splits run at once. Half the programs are enough to fill the memory bus.
+                fair = (keys.to(tl.int64) * work.share // tl.maximum(total, 1)).to(tl.int32)
+                splits = tl.minimum(fair, keys // LEAST_SPLIT_KEYS)
             splits = tl.where(is_tile & ((splits <= 1) if takes_whole else (splits > 1)), tl.maximum(splits, 1), 0)
             first_item = items + tl.cumsum(splits, 0) - splits
             tl.store(record + FIRST_ITEM, first_item, splits > 0)
