@@ -17,7 +17,7 @@ from attnloom import Parallel, masks, scores
 from attnloom.backends.cpu import prepare as prepare_on_cpu
 from tests.sharding import cases
 from tests.sharding.cases import AT_END, BIASED, CAUSAL, EVERYTHING, LATE_START, PACKED, STRIPES, WINDOW
-from tests.sharding.workers import Workers
+from tests.sharding.workers import Workers, on
 
 
 def join(rank, count, path):
@@ -129,20 +129,6 @@ SHARDINGS = {
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_same_as_one_device(groups, name):
     groups[np.prod(SHARDINGS[name][1])].run(same_as_one_device, *SHARDINGS[name])
-
-
-def on(*counts):
-    """Makes a test of a check."""
-
-    def register(check):
-        @pytest.mark.parametrize("count", counts)
-        def test(groups, count):
-            groups[count].run(check)
-
-        globals()[f"test_{check.__name__}"] = test
-        return check
-
-    return register
 
 
 def qkv(letters="s", length=32, mesh=None):

@@ -22,6 +22,20 @@ def _serve(connection, set_up, *args):
             connection.send(traceback.format_exc())
 
 
+def on(*counts):
+    """Adds a test to a check's module, which runs it on the `groups` of these sizes."""
+
+    def register(check):
+        @pytest.mark.parametrize("count", counts)
+        def test(groups, count):
+            groups[count].run(check)
+
+        check.__globals__[f"test_{check.__name__}"] = test
+        return check
+
+    return register
+
+
 class Workers:
     def __init__(self, count, set_up):
         """Each runs `set_up(rank, count, path)` first, where the path is of a file that they may share."""

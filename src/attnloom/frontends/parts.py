@@ -98,13 +98,14 @@ def check_whole(call: Call, inputs: Inputs, how: Parallel) -> Extent:
 
 def place(call: Call, captures: Sequence[AnyArray], part: Part) -> tuple[Call, tuple[AnyArray, ...]]:
     """The call for a part, and its captures: the whole call's, then any arrays of `part`."""
-    leaders = {follower.leader for follower in part.followers}
+    cut = tuple(follower for follower in part.followers if part.origins[follower.leader] is not None)
+    leaders = {follower.leader for follower in cut}
     operands = (*part[:4], *(origin if i in leaders else None for i, origin in enumerate(part.origins)))
     forms = tuple(
         None if x is None else _Form.NUMBER if isinstance(x, int) else _Form.TABLE if x.ndim else _Form.FIRST
         for x in operands
     )
-    variant = _placed(call.variant, forms, part.followers, len(call.scalars), len(captures))
+    variant = _placed(call.variant, forms, cut, len(call.scalars), len(captures))
     numbers = (x for x in operands if isinstance(x, int))
     arrays = (x for x in operands if not isinstance(x, int | None))
     return Call(variant, (*call.scalars, *numbers), call.options), (*captures, *arrays)
@@ -138,6 +139,15 @@ def _placed(
     }
     mask, score, keep = (substitute(rewrite(root, within_shard), global_values) for root in variant.placed()[:3])
     return Variant(mask, score, keep, const(0), const(0))
+
+
+def within(call: Call, limits: Extent) -> Call:
+    """The call with the indices at and beyond each limit hidden, for padded arrays. A limit of 0 is none."""
+    mask, scalars = call.variant.mask, call.scalars
+    for leaf, limit in zip(_LEAVES, limits, strict=True):
+        if limit:
+            mask, scalars = mask & (leaf < scalar_node(len(scalars), Type.INT)), (*scalars, limit)
+    return Call(call.variant._replace(mask=mask), scalars, call.options)
 
 
 def followers(call: Call, shapes: Sequence[tuple[int, ...]], extent: Extent, how: Parallel) -> list[Follower]:

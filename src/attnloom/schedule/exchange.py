@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnloom.schedule.splits import Split
 from attnloom.schedule.tiles import Grid
+
+# A compiler may start all the direct transfers at once, and each has kernel calls of its own in the program.
+_MOST_DIRECT_SHARDS = 2
+_MOST_SHIFTS = 4
 
 
 class Round(NamedTuple):
@@ -16,6 +21,14 @@ class Round(NamedTuple):
 
     receiver: int | None
     sender: int | None
+
+
+class Shift(NamedTuple):
+    """A transfer of one shape for all ranks: each receiver gets these tokens of the shard that is that far back."""
+
+    distance: int
+    runs: tuple[range, ...]
+    receivers: tuple[int, ...]
 
 
 def seen_blocks(grids: Iterable[Grid], shape: tuple[int, int], together: int = 1) -> np.ndarray:
@@ -27,6 +40,20 @@ def seen_blocks(grids: Iterable[Grid], shape: tuple[int, int], together: int = 1
             for columns, sign in (kv_start, row_sign), (kv_stop, -row_sign):
                 np.add.at(corners, (rows, columns), np.int32(sign))
     return corners.cumsum(0, out=corners).cumsum(1, out=corners)[:-1, :-1] > 0
+
+
+def shifts(needs: np.ndarray, split: Split) -> tuple[tuple[Shift, ...], int]:
+    """An exchange with static shapes for `[receiver, owner, block]`: a few direct shifts, or else the hops of a ring."""
+    found, everyone = [], np.arange(split.ranks)
+    for distance in range(1, split.ranks):
+        wanted = needs[everyone, everyone - distance]
+        if wanted.any():
+            receivers = everyone[wanted.any(1)].tolist()
+            found.append(Shift(distance, tuple(split.runs(0, wanted.any(0))), tuple(receivers)))
+    moved = sum(len(run) for shift in found for run in shift.runs)
+    if len(found) <= _MOST_SHIFTS and moved <= _MOST_DIRECT_SHARDS * split.size:
+        return tuple(found), 0
+    return (), found[-1].distance
 
 
 def rounds(fetches: np.ndarray, rank: int) -> list[Round]:

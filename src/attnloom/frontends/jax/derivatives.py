@@ -13,8 +13,16 @@ from attnloom.backends.protocol import Cotangents, Result
 from attnloom.errors import UnsupportedError
 from attnloom.expr.derivative import read_slopes
 from attnloom.expr.lowering import lower, wide_slots
-from attnloom.frontends.jax.arrays import numpy_rules
-from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, TANGENT, Static, Tangents, backward, bind, on_portable
+from attnloom.frontends.jax.primitives import (
+    BACKWARD,
+    FORWARD,
+    TANGENT,
+    Static,
+    Tangents,
+    backward,
+    bind,
+    sinks_gradient,
+)
 from attnloom.paging import NO_GRADIENT
 
 
@@ -48,12 +56,7 @@ def _transpose(given: Sequence[Any], *operands: Any, static: Static, tree: Any, 
     d_out, d_lse = given
     cotangents = Cotangents(ad.instantiate_zeros(d_out), None if type(d_lse) is ad.Zero else d_lse)
     found = backward(static, inputs, result, cotangents, slots)
-    d_sinks = None
-    if tangents.sinks is not None:
-        runtime = static.runtime("cpu")
-        problem = runtime.prepare(on_portable(static.call), inputs).problem
-        with numpy_rules():
-            d_sinks = runtime.sinks_gradient(problem, inputs.sinks, result, cotangents)
+    d_sinks = None if tangents.sinks is None else sinks_gradient(static, inputs, result, cotangents)
     gradients = (found.q, found.k, found.v, d_sinks, *found.captures)
     pairs = zip((*tangents[:4], *tangents.captures), gradients, strict=True)
     wanted = [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs if x is not None]

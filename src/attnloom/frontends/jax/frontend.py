@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -16,10 +17,11 @@ from attnloom.checks import Call
 from attnloom.expr import nodes
 from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rewrite
 from attnloom.expr.variant import Traced, Variant
-from attnloom.frontends.jax import primitives
-from attnloom.frontends.jax.arrays import Arrays
+from attnloom.frontends.jax import primitives, sharding
+from attnloom.frontends.jax.arrays import Arrays, is_traced
 from attnloom.frontends.jax.primitives import Static, on_portable
 from attnloom.paging import check_values
+from attnloom.parallel import DEFAULT, Parallel
 from attnloom.problem import Problem
 
 
@@ -35,20 +37,32 @@ class JaxFrontend(Arrays):
         return Traced(_read_words(0, ()), (), (words,))
 
     def attend(self, call: Call, inputs: Inputs) -> tuple[Array, Array]:
+        return self.attend_parallel(call, inputs, DEFAULT)
+
+    def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Array, Array]:
+        static, inputs = self.staging(call, inputs)
+        order = parallel.order
+        if is_traced(order):
+            parallel = dataclasses.replace(parallel, order=None)
+        return self._staged(static, parallel, inputs, order)  # type: ignore[no-any-return]
+
+    def staging(self, call: Call, inputs: Inputs) -> tuple[Static, Inputs]:
         for array in (inputs.sinks, *inputs.captures):
             if not (array is None or isinstance(array, np.ndarray)):
                 self.adopt(array, inputs.q, "sinks, or an array that a mask, score, offset or seed reads,")
         if call.options.paging is not None:
             check_values(self._checked(call, inputs), self, inputs.captures)
         call, captures = _narrowed(call, inputs.captures)
-        static = Static.now(call, self.settings(inputs.q))
-        return self._staged(static, inputs._replace(captures=captures, memo=None))  # type: ignore[no-any-return]
+        return Static.now(call, self.settings(inputs.q)), inputs._replace(captures=captures, memo=None)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def _staged(self, static: Static, inputs: Inputs) -> tuple[Array, Array]:
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def _staged(self, static: Static, parallel: Parallel, inputs: Inputs, order: Array | None) -> tuple[Array, Array]:
         inputs = self.gather(inputs)
-        self._checked(static.call, inputs)
-        result = primitives.forward(static, inputs)
+        if static.call.options.paging is None:
+            result = sharding.forward(sharding.Request(static, parallel, order), inputs)
+        else:
+            self._checked(static.call, inputs)
+            result = primitives.forward(static, inputs)
         return result.out, result.lse
 
     def _checked(self, call: Call, inputs: Inputs) -> Problem:

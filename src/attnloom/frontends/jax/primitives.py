@@ -34,6 +34,7 @@ class Static(NamedTuple):
     call: Call
     settings: Settings
     interpreter: Interpreter | None = None
+    partitioner: Any = None  # a `sharding.automatic.Partitioner`, where the compiler may spread the call over devices
 
     @staticmethod
     def now(call: Call, settings: Settings) -> Static:
@@ -68,13 +69,24 @@ def backward(
 
 def bind(primitive: Primitive, static: Static, operands: tuple[Any, ...], slots: tuple[int, ...] = ()) -> list[Array]:
     leaves, tree = jax.tree.flatten(operands)
-    return list(primitive.bind(*_equally_varying(leaves), static=static, tree=tree, slots=slots))
+    return list(primitive.bind(*equally_varying(leaves), static=static, tree=tree, slots=slots))
 
 
-def _equally_varying(arrays: Sequence[Array]) -> list[Array]:
+def sinks_gradient(static: Static, inputs: Inputs, result: Result, cotangents: Cotangents) -> Array:
+    runtime = static.runtime("cpu")
+    problem = runtime.prepare(on_portable(static.call), inputs).problem
+    with numpy_rules():
+        return runtime.sinks_gradient(problem, inputs.sinks, result, cotangents)
+
+
+def varying_axes(array: Array) -> frozenset[str]:
+    kind = jax.typeof(array)
+    return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+
+
+def equally_varying(arrays: Sequence[Array]) -> list[Array]:
     """Inside `shard_map`, mark all as varying over the same mesh axes. The mark's transpose sums a gradient."""
-    types = map(jax.typeof, arrays)
-    each = [kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma for kind in types]
+    each = list(map(varying_axes, arrays))
     union = frozenset().union(*each)
     vary = functools.partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
     return [x if axes == union else vary(x, tuple(union - axes)) for x, axes in zip(arrays, each, strict=True)]
@@ -155,7 +167,8 @@ def _define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., S
 
     def lower(platform: str | None, context: Any, *values: Any, static: Static, tree: Any, slots: Any) -> Any:
         runtime = static.runtime(platform or context.module_context.platforms[0])
-        rule = mlir.lower_fun(lambda *arrays: run(runtime, static.call, slots, *tree.unflatten(arrays)))
+        partitioned = static.partitioner and static.partitioner(primitive, context, static, tree, slots)
+        rule = mlir.lower_fun(partitioned or (lambda *x: run(runtime, static.call, slots, *tree.unflatten(x))))
         inner = context.replace(avals_in=_plain(context.avals_in), avals_out=_plain(context.avals_out))
         interpreted = static.interpreter.mode() if static.interpreter else contextlib.nullcontext()
         # Integers in expressions have 64 bits. Lowering is the one place where JAX allows that to a part of a program.

@@ -1,0 +1,24 @@
+"""Attention on a mesh. However a sharding becomes known, each device ends up running `passes` on its `Shard`."""
+
+from __future__ import annotations
+
+import jax
+
+from attnloom.backends.protocol import Inputs, Result
+from attnloom.frontends.jax import primitives
+from attnloom.frontends.jax.sharding import meshes
+from attnloom.frontends.jax.sharding.automatic import Partitioner
+from attnloom.frontends.jax.sharding.shard import Request
+from attnloom.parallel import mesh_axes
+
+__all__ = ["Request", "forward"]
+
+
+def forward(request: Request, inputs: Inputs) -> Result:
+    if any(mesh_axes(request.parallel)):
+        return meshes.manual(request, inputs)
+    mesh = max((jax.typeof(x).sharding.mesh for x in inputs[:3]), key=lambda mesh: len(mesh.axis_names))
+    if mesh.explicit_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
+        return meshes.explicit(request, inputs, mesh)
+    static, survey, inputs = request.checked(inputs, inputs)
+    return primitives.forward(static._replace(partitioner=Partitioner(survey)), inputs)

@@ -1,0 +1,90 @@
+"""A device's forward and backward pass, with whatever exchange its sharding calls for."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result
+from attnloom.frontends.jax.arrays import numpy_rules
+from attnloom.frontends.jax.sharding.ring import Ring
+from attnloom.frontends.jax.sharding.shard import Shard
+from attnloom.frontends.parts import Part
+
+
+@numpy_rules()
+def forward(shard: Shard, inputs: Inputs) -> Result:
+    """Differentiable. The sinks are those of the device's heads."""
+    inputs = inputs._replace(k=shard.own_heads(inputs.k), v=shard.own_heads(inputs.v))
+    if not shard.kv.sequence:
+        return shard.forward(inputs, shard.part())
+    if not shard.q.sequence:
+        return _attend_and_sum(shard, inputs)
+    if shard.survey.parallel.exchange == "blocks":
+        return Ring.of(shard).attend(inputs)
+    return _all_heads(shard, shard.forward(*_by_heads(shard, inputs)))  # type: ignore[no-any-return]
+
+
+@numpy_rules()
+def backward(shard: Shard, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
+    """The transpose of `forward`, given its result. Of an array that devices share, each has a part of the gradient."""
+    trades_heads = shard.q.sequence and shard.kv.sequence and shard.survey.parallel.exchange == "heads"
+
+    def arranged(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
+        own = Inputs(q, shard.own_heads(k), shard.own_heads(v), None, ())
+        return (_by_heads(shard, own)[0] if trades_heads else own)[:3]
+
+    (q, k, v), transpose = jax.vjp(arranged, *inputs[:3])
+    inputs = Inputs(q, k, v, None, inputs.captures)
+    if trades_heads:
+        found = shard.backward(inputs, _part_by_heads(shard), *_all_tokens(shard, (result, cotangents)), slots)
+    elif shard.q.sequence and shard.kv.sequence:
+        found = Ring.of(shard).backward(inputs, result, cotangents, slots)
+    else:
+        found = shard.backward(inputs, shard.part(), result, cotangents, slots)
+    d_q, d_k, d_v = transpose(found[:3])
+    return Gradients(d_q, d_k, d_v, found.captures)
+
+
+def _attend_and_sum(shard: Shard, inputs: Inputs) -> Result:
+    """Every device has all the queries and some of the keys, as in decoding. The results travel, and the keys stay."""
+    names = shard.kv.sequence
+    sinks = None if inputs.sinks is None else jnp.where(lax.axis_index(names) == 0, inputs.sinks, -jnp.inf)
+    out, lse, _ = shard.forward(inputs._replace(sinks=sinks), shard.part())
+    top = lax.pmax(lax.stop_gradient(lse), names)
+    weight = jnp.exp(lse - jnp.where(top == -jnp.inf, 0, top))
+    row_sum = jnp.where(top == -jnp.inf, 1, lax.psum(weight, names))
+    total = lax.psum(out * weight[..., None], names) / row_sum[..., None]
+    return Result(total.astype(out.dtype), top + jnp.log(row_sum), (jnp.zeros_like(top),))
+
+
+def _by_heads(shard: Shard, inputs: Inputs) -> tuple[Inputs, Part]:
+    """Trade some tokens of all the device's heads for all the tokens of some."""
+    names, axis = shard.q.sequence, shard.axes.heads
+    ranks, heads = shard.count(names), inputs.q.shape[axis]
+    if heads % ranks:
+        raise ValueError(
+            f'exchange="heads" shares a device\'s {heads} heads among the {ranks} devices of mesh axis '
+            f'{" and ".join(map(repr, names))}, and they do not divide. Use exchange="blocks".'
+        )
+    k, v = (jnp.repeat(x, ranks // math.gcd(ranks, x.shape[axis]), axis) for x in (inputs.k, inputs.v))
+    sinks = None if inputs.sinks is None else inputs.sinks.reshape(ranks, -1)[lax.axis_index(names)]
+    q, k, v = _all_tokens(shard, (inputs.q, k, v))
+    return Inputs(q, k, v, sinks, inputs.captures), _part_by_heads(shard)
+
+
+def _part_by_heads(shard: Shard) -> Part:
+    heads = shard.first(shard.q.heads + shard.q.sequence, shard.extent.heads)
+    return shard.part()._replace(heads=heads, queries=None, keys=None)
+
+
+def _all_tokens(shard: Shard, tree: Any) -> Any:
+    return lax.all_to_all(tree, shard.q.sequence, shard.axes.heads, shard.axes.sequence, tiled=True)
+
+
+def _all_heads(shard: Shard, tree: Any) -> Any:
+    return lax.all_to_all(tree, shard.q.sequence, shard.axes.sequence, shard.axes.heads, tiled=True)

@@ -1,0 +1,85 @@
+"""Which mesh axes split each axis of each of a call's arrays."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from attnloom.backends.protocol import Inputs
+from attnloom.checks import Extent
+from attnloom.frontends.jax.primitives import Static
+from attnloom.frontends.jax.sharding.shard import Shard
+from attnloom.frontends.parts import Survey, followers, refuse_to_gather
+from attnloom.parallel import ByAxis, MeshAxes
+
+
+def names_in(spec: PartitionSpec, rank: int) -> tuple[MeshAxes, ...]:
+    """The mesh axes for each of an array's axes."""
+    entries = (*spec, *[None] * rank)[:rank]
+    return tuple(() if entry is None else (entry,) if isinstance(entry, str) else tuple(entry) for entry in entries)
+
+
+def spec_from(*names: MeshAxes) -> PartitionSpec:
+    return PartitionSpec(*(some or None for some in names))  # type: ignore[no-untyped-call]
+
+
+def show(names: MeshAxes) -> str:
+    return " and ".join(map(repr, names))
+
+
+def by_axis(name: str, array: Any, static: Static, sizes: Mapping[str, int]) -> ByAxis[MeshAxes]:
+    """Of q, k or v, or of anything else that has their shape and a named sharding."""
+    *found, of_features = static.call.options.layout.swap(names_in(array.sharding.spec, 4))
+    if any(sizes[axis] > 1 for axis in of_features):
+        raise ValueError(
+            f"{name} has its head dim (axis 3) sharded over mesh axis {show(of_features)}, but a dot product needs "
+            "all of it. Shard the batch, the heads or the sequence."
+        )
+    return ByAxis(*found)
+
+
+def shard_for(
+    static: Static, survey: Survey, inputs: Inputs, sizes: Mapping[str, int], of_q: ByAxis[MeshAxes], keys: MeshAxes
+) -> Shard:
+    """For a call on whole arrays, given the mesh axes of q and those of the keys' tokens. The rest follow q."""
+    layout = static.call.options.layout
+    _, kv_heads, kv_len, _ = layout.swap(inputs.k.shape)
+    extent = Extent(*layout.swap(inputs.q.shape)[:3], kv_len)
+    heads = of_q.heads
+    while kv_heads != extent.heads and kv_heads % math.prod(sizes[name] for name in heads):
+        heads = heads[:-1]
+    found = followers(static.call, [x.shape for x in inputs.captures], extent, survey.parallel)
+    return Shard(static, survey, extent, kv_heads, sizes, of_q, ByAxis(of_q.batch, heads, keys), tuple(found))
+
+
+def rows_spec(shard: Shard) -> PartitionSpec:
+    """Of q and of the results."""
+    return spec_from(*shard.static.call.options.layout.swap(shard.q))
+
+
+def input_specs(shard: Shard, inputs: Inputs) -> Inputs:
+    layout = shard.static.call.options.layout
+    k, v = (
+        spec_from(*layout.swap(shard.kv if x.shape[0] == shard.extent.batch else shard.kv._replace(batch=())))
+        for x in (inputs.k, inputs.v)
+    )
+    led = {(slot, axis): shard.q[leader] for slot, axis, leader in shard.followers}
+    captures = (spec_from(*(led.get((slot, i), ()) for i in range(x.ndim))) for slot, x in enumerate(inputs.captures))
+    return Inputs(rows_spec(shard), k, v, None if inputs.sinks is None else spec_from(shard.q.heads), tuple(captures))
+
+
+def check_captures(shard: Shard, inputs: Inputs) -> None:
+    """For arrays that have a named sharding."""
+    for slot, (array, spec) in enumerate(zip(inputs.captures, input_specs(shard, inputs).captures, strict=True)):
+        pairs = zip(names_in(array.sharding.spec, array.ndim), names_in(spec, array.ndim), strict=True)
+        for axis, (given, wanted) in enumerate(pairs):
+            if shard.count(given) > 1 and given != wanted:
+                refuse_to_gather(shard.static.call, slot, array.shape, axis, show(given))
+
+
+def used_axes(*splits: ByAxis[MeshAxes]) -> set[str]:
+    return set(itertools.chain.from_iterable(itertools.chain(*splits)))
