@@ -8,8 +8,9 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -25,7 +26,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 _PIPELINE = 1  # part of the cache key: raise it when `_optimised` or `_machine` changes
+_STACK_BYTES = 16 * 2**20
 _library_numbers = itertools.count()
+T = TypeVar("T")
 
 
 @functools.cache
@@ -48,6 +51,28 @@ def _optimised(text: str, target: Target) -> Any:
     return module
 
 
+def _with_a_large_stack(task: Callable[[], T]) -> T:
+    """LLVM needs far more stack than a kernel does, and any thread but the main one may have little."""
+    if threading.current_thread() is threading.main_thread():
+        return task()
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(task())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    usual = threading.stack_size(_STACK_BYTES)
+    try:
+        threading.Thread(target=run, name="attnloom-compiler", daemon=True).start()
+    except RuntimeError:  # Python is exiting, or the system has no more threads to give
+        run()
+    finally:
+        threading.stack_size(usual)
+    return outcome.result()
+
+
 def assembly(module: Module) -> str:
     with LOCK:
         return str(_machine(module.target).emit_assembly(_optimised(str(module), module.target)))
@@ -56,8 +81,12 @@ def assembly(module: Module) -> str:
 def object_code(module: Module) -> bytes:
     text, target = str(module), module.target
     key = repr((_PIPELINE, llvmlite.__version__, llvm.llvm_version_info, target, text))
+
+    def build() -> bytes:
+        return bytes(_machine(target).emit_object(_optimised(text, target)))
+
     with LOCK:
-        return cached(key.encode(), lambda: _machine(target).emit_object(_optimised(text, target)))
+        return cached(key.encode(), lambda: _with_a_large_stack(build))
 
 
 def _immortal(value: Any) -> Any:
@@ -95,7 +124,8 @@ def load(module: Module, exports: Sequence[str], imports: Mapping[str, int] | No
                 builder.import_symbol(name, address)
             for name in exports:
                 builder.export_symbol(name)
-            library = _immortal(builder.link(_linker(), f"attnloom{next(_library_numbers)}"))
+            name = f"attnloom{next(_library_numbers)}"
+            library = _immortal(_with_a_large_stack(lambda: builder.link(_linker(), name)))
     except RuntimeError as error:
         raise KernelError(f"LLVM could not build a kernel for {module.target.name}: {error}") from error
     return [library[name] for name in exports]
