@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from attnloom.backends.gpu.arguments import Leaf, divisibility, like, type_name
 from attnloom.backends.gpu.chips import Chip
@@ -38,6 +41,8 @@ def is_constant(function: Any) -> list[bool]:
 
 def bind(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tuple[Signature, list[Leaf]]:
     """The signature of a call, and its run-time arguments in the order of the machine code's parameters."""
+    if function.hash is None:
+        _one_at_a_time(hash)(function)
     leaves: list[Leaf] = []
     multiples = []
 
@@ -60,6 +65,7 @@ def bind(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tuple[S
 _Key = tuple[Signature, str]
 _kernels: dict[_Key, Any] = {}  # a compiled kernel, or the message of its failure
 _locks: dict[_Key, threading.Lock] = {}
+_parser_lock, _cache_lock = threading.Lock(), threading.Lock()
 
 
 def compilations() -> int:
@@ -112,13 +118,27 @@ def _explain(error: BaseException) -> str:
 
 def _compile(signature: Signature, chip: Chip) -> Any:
     function = signature.function
-    source_class = ASTSource
-    if function.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as source_class
-    source = source_class(
+    source = (GluonASTSource if function.is_gluon() else ASTSource)(
         function,
         dict(zip(function.arg_names, signature.types, strict=True)),
         {(index,): value for index, value in signature.constants},
         {path: [["tt.divisibility", multiple]] for path, multiple in signature.multiples},
     )
-    return triton.compile(source, GPUTarget(chip.kind, chip.arch, chip.warp_size), dict(signature.options))
+    source.hash, source.make_ir = _one_at_a_time(source.hash), _one_at_a_time(source.make_ir)
+    target = GPUTarget(chip.kind, chip.arch, chip.warp_size)
+    try:
+        return triton.compile(source, target, dict(signature.options))
+    except (OSError, json.JSONDecodeError):  # Triton's cache is read-only, full or damaged
+        with _cache_lock, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            return triton.compile(source, target, dict(signature.options))
+
+
+def _one_at_a_time(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """For the stages that parse Python, which two threads of Python 3.11 cannot do at once. They hold the GIL anyway."""
+
+    def locked(*args: Any) -> Any:
+        with _parser_lock:
+            return stage(*args)
+
+    return locked
