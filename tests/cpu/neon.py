@@ -1,7 +1,7 @@
 """The aarch64 kernels under qemu-user. Not collected by default: run `pytest tests/cpu/neon.py`.
 
 It needs Debian's qemu-user and binutils-aarch64-linux-gnu. Each launch becomes a program with no C library, which
-reads an image of its arrays, runs the kernel and writes the image back.
+maps an image of its arrays and runs the kernel on that.
 """
 
 import struct
@@ -15,32 +15,27 @@ import torch
 from attnloom.backends.cpu import jit, kernels, target
 from attnloom.backends.cpu.launch import ENTRY
 from attnloom.backends.cpu.memory import aligned
-from attnloom.backends.cpu.module import Module
 from tests.cpu.support import EDGES, NAMED, as_output, byte_count, conforms, running, span
 
 _IMAGE_ADDRESS = 2**36
 _START = f"""
-declare void @{ENTRY}(ptr)
-define i32 @madvise() {{ ret i32 0 }}
-define void @attnloom_yield() {{ ret void }}
-define void @_start() {{
-  %size = call i64 asm sideeffect "svc 0", "={{x0}},{{x8}},{{x0}},{{x1}},{{x2}}"(i64 62, i64 0, i64 0, i64 2) ; lseek
-  %image = call ptr asm sideeffect "svc 0", "={{x0}},{{x8}},{{x0}},{{x1}},{{x2}},{{x3}},{{x4}},{{x5}}"
-    (i64 222, i64 {_IMAGE_ADDRESS}, i64 %size, i64 3, i64 17, i64 0, i64 0) ; mmap standard input, shared and fixed
-  call void @{ENTRY}(ptr %image)
-  call void asm sideeffect "svc 0", "{{x8}},{{x0}}"(i64 93, i64 0) ; exit
-  unreachable
-}}
+.global _start, madvise, attnloom_yield
+_start:
+    mov x0, 0; mov x1, 0; mov x2, 2; mov x8, 62; svc 0  // lseek to the end of standard input
+    mov x1, x0; mov x0, {_IMAGE_ADDRESS}; mov x2, 3; mov x3, 17; mov x4, 0; mov x5, 0; mov x8, 222; svc 0  // mmap it
+    bl {ENTRY}
+    mov x0, 0; mov x8, 93; svc 0  // exit
+madvise:
+attnloom_yield:
+    ret
 """
 _SAMPLE = "causal-f16-d128 window documents neighborhood integers softcap every-float-operation gqa sinks dims-576-512"
 
 
 def _emulated(folder):
     def run(launch, inputs):
-        start = Module(target.NEON)
-        start.definitions.append(_START)
-        for name, module in (("start.o", start), ("kernel.o", launch.kernel.program.module)):
-            (folder / name).write_bytes(jit.object_code(module))
+        (folder / "kernel.o").write_bytes(jit.object_code(launch.kernel.program.module))
+        subprocess.run(["aarch64-linux-gnu-as", "-o", "start.o"], input=_START, text=True, cwd=folder, check=True)
         subprocess.run(["aarch64-linux-gnu-ld", "-o", "program", "start.o", "kernel.o"], cwd=folder, check=True)
         arrays = [span(x).numpy().tobytes() for x in inputs] + [b"\xff" * byte_count(*x) for x in launch.outputs]
         offsets = [aligned(8 * (1 + len(arrays)) + len(launch.constants), 64)]
