@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ from attnloom.expr.values import NUMBER_TYPES, Table, Value, recorder_of
 from attnloom.expr.variant import Traced, Variant
 
 PAIR_SHAPES = {0: "[]", 1: "[key]", 2: "[query, key]", 3: "[head, query, key]", 4: "[batch, head, query, key]"}
+
+_MOST_TRACES = 256
+_traces: dict[Hashable, Traced] = {}  # in place of each array, its position among the parameters
 
 
 class Stock(Traceable):
@@ -38,10 +41,29 @@ class Stock(Traceable):
     def _trace(self, role: Role, device: Any) -> Traced:
         if role is not self.role:
             raise TypeError(f"{self!r} is a {self.role.name.lower()}, but was passed as `{role.name.lower()}`.")
-        traced = self._traced or record(functools.partial(self.rule, *self.parameters), role)
-        if not self.derives:  # a derived array may be out of date by the next call, or one of JAX's tracers
-            self._traced = traced
-        return traced
+        if self.derives:  # a derived array may be out of date by the next call, or one of JAX's tracers
+            return self._record()
+        if self._traced is None:
+            self._traced = self._recall()
+        return self._traced
+
+    def _record(self) -> Traced:
+        return record(functools.partial(self.rule, *self.parameters), self.role)
+
+    def _recall(self) -> Traced:
+        """A mask is often built anew for each call. Its trace depends on its numbers, but not on its arrays' values."""
+        identities = [*map(id, self.parameters)]
+        forms = [(x.shape, x.dtype, identities.index(id(x))) if is_array(x) else (type(x), x) for x in self.parameters]
+        try:
+            known = _traces.get(key := (self.rule, *forms))
+        except TypeError:  # a symbolic size
+            return self._record()
+        if known is None:
+            traced = self._record()
+            if len(_traces) >= _MOST_TRACES:
+                _traces.clear()
+            known = _traces[key] = traced._replace(arrays=tuple(identities.index(id(x)) for x in traced.arrays))
+        return Traced(known.root, known.scalars, tuple([self.parameters[place] for place in known.arrays]))
 
     def __call__(self, *args: Any) -> Any:
         if recorder := recorder_of(args):
