@@ -96,3 +96,13 @@ def test_lengths_strides_heads_and_numbers_compile_nothing():
     for arguments in [(2, 3, 129, 7, "bshd"), (1, 8, 600, 256, "bhsd"), (3, 1, 17, 1000, "bshd")]:
         step(*arguments)
     assert cpu.compilations() == before > 0
+
+
+def test_rows_that_see_nothing_may_hold_nan():
+    q, k, v, cotangent = (torch.randn(1, 2, 70, 64) for _ in range(4))
+    q[:, :, 50:] = cotangent[:, :, 50:] = torch.nan
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    out = attnloom.attention(*leaves, mask=lambda b, h, i, j: i < 50, backend="cpu")
+    d_q, d_k, d_v = torch.autograd.grad(out, leaves, cotangent)
+    assert not out[:, :, 50:].any() and not d_q[:, :, 50:].any()
+    assert d_k.isfinite().all() and d_v.isfinite().all()

@@ -40,9 +40,12 @@ class _RowOperand:
         )
         self._rows = products.buffer(sweep.scratch, label, BLOCK, width // 2) if products.pair == 2 else None
 
-    def load(self, block: Value, source: Source) -> None:
+    def load(self, block: Value, source: Source, pivots: Matrix) -> None:
         products, rows = self._sweep.products, self._rows or self.by_token.of(block)
         products.load(rows, lambda row: source(block * BLOCK + row), self._dim, self._sweep.rows_in(block), BLOCK)
+        # A row that sees nothing, such as padding, may hold anything. A weight of 0 would not stop a NaN.
+        with loop(0, self._sweep.rows_in(block)) as row, when(pivots.load(0, row).equals(math.inf)):
+            rows.at(row).pointer.fill(0, products.width(self._dim) // products.pair, 0, products.lanes)
         products.transpose(self.by_feature.of(block), rows, BLOCK, products.width(self._dim) // products.pair)
         if self._rows:
             products.pair_tokens(self.by_token.of(block), rows, BLOCK, self._dim)
@@ -108,8 +111,6 @@ class GradientStep:
 
     def _begin(self, block: Value) -> None:
         products, saved, row_values = self._sweep.products, self._saved, self._row_values.of(block)
-        self._queries.load(block, saved.queries)
-        self._cotangents.load(block, saved.out_cotangent)
         self.dq.of(block).pointer.fill(0, self.dq.size, 0, BLOCK)
         # A pivot of inf gives weights of 0: to the lanes past the last row, and to rows that see nothing.
         for line, neutral in ((_PIVOT, math.inf), (_RESIDUAL, 0.0), (_DELTA, 0.0)):
@@ -131,6 +132,8 @@ class GradientStep:
                 row_values.store(_PIVOT, lane, lse * self.scales.inverse)
                 row_values.store(_RESIDUAL, lane, residual)
                 row_values.store(_DELTA, lane, fold(total.value) - lse_cotangent)
+        self._queries.load(block, saved.queries, row_values.at(_PIVOT))
+        self._cotangents.load(block, saved.out_cotangent, row_values.at(_PIVOT))
 
     def _score(self, patch: Patch) -> None:
         """Turn dot products into logits, and keep the slopes that come with them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import itertools
@@ -29,6 +30,13 @@ _PIPELINE = 1  # part of the cache key: raise it when `_optimised` or `_machine`
 _STACK_BYTES = 16 * 2**20
 _library_numbers = itertools.count()
 T = TypeVar("T")
+
+
+@atexit.register
+def _await_compilation() -> None:
+    """LLVM's globals must not be destroyed under a daemon thread that is compiling."""
+    with LOCK:
+        pass
 
 
 @functools.cache

@@ -166,6 +166,7 @@ class Program(Generic[J]):
             for position, spec in (large_outputs or {}).items():
                 _ask_for_huge_pages(self._word(1 + position), self.integer(functools.partial(_bytes, spec)))
             counters, runner = self._counters(), self._word(0)
+            _ask_for_huge_pages(counters.address, self.integer(lambda job: self.workspace(job)[0][0] - LINE))
             # OpenMP ends the threads that a smaller team leaves out, so ask for all and let the spare ones return.
             team = self.integer(lambda job: job.problem.device.threads).to(I32)
             has_help = runner.differs(0) & self.flag(lambda job: job.seats > 1)

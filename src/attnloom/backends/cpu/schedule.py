@@ -81,7 +81,8 @@ def _tree_width(job: Job) -> int:
 
 
 def _copy_axes(recipe: Plan) -> Axes:
-    return functools.reduce(operator.or_, (part.axes for part in (*recipe.kv_summaries, *recipe.spans)), Axes.NONE)
+    axes = [summary.axes for summary in recipe.kv_summaries] + [span.axes for span in recipe.spans]
+    return functools.reduce(operator.or_, axes, Axes.NONE)
 
 
 def _copies(recipe: Plan, job: Job) -> tuple[int, int]:

@@ -74,7 +74,7 @@ def _grants_tiles() -> bool:
     """Ask Linux for the AMX register state, without which the first tile instruction kills the process."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     arguments = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
 
 
 @functools.cache
