@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -20,8 +21,8 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.protocol import KernelError
 
 
-class TooLargeError(KernelError):
-    """A kernel needs more shared memory than the chip has. Smaller tiles may fit."""
+class TilingError(KernelError):
+    """A kernel is too large for the chip's shared memory, or would be assembled wrongly. Smaller tiles may do."""
 
 
 class Signature(NamedTuple):
@@ -63,7 +64,7 @@ def bind(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tuple[S
 
 
 _Key = tuple[Signature, str]
-_kernels: dict[_Key, Any] = {}  # a compiled kernel, or the message of its failure
+_kernels: dict[_Key, Any] = {}  # a compiled kernel, or the error that says why there is none
 _locks: dict[_Key, threading.Lock] = {}
 _parser_lock, _cache_lock = threading.Lock(), threading.Lock()
 
@@ -82,10 +83,10 @@ def compile_all(signatures: Sequence[Signature], chip: Chip) -> list[Any]:
             list(pool.map(lambda signature: _ensure(signature, chip), missing))
     kernels = [_ensure(signature, chip) for signature in signatures]
     for kernel in kernels:
-        if isinstance(kernel, str):
-            raise KernelError(kernel)
+        if isinstance(kernel, KernelError):
+            raise type(kernel)(*kernel.args)  # a new one, as a traceback would keep the caller's arrays alive
         if kernel is not None and kernel.metadata.shared > chip.shared_memory:
-            raise TooLargeError(
+            raise TilingError(
                 f"the kernel {kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
                 f"and {chip.name} has {chip.shared_memory}"
             )
@@ -96,15 +97,32 @@ def _ensure(signature: Signature, chip: Chip) -> Any:
     key = signature, chip.name
     with _locks.setdefault(key, threading.Lock()):
         if key not in _kernels:
-            try:
-                _kernels[key] = None if chip.kind == "interpreter" else _compile(signature, chip)
-            except MemoryError:
-                raise
-            except Exception as error:
-                _kernels[key] = (
-                    f"Triton cannot compile {signature.function.__name__} for {chip.name}: {_explain(error)}"
-                )
+            _kernels[key] = None if chip.kind == "interpreter" else _kernel_or_error(signature, chip)
         return _kernels[key]
+
+
+def _kernel_or_error(signature: Signature, chip: Chip) -> Any:
+    try:
+        kernel = _compile(signature, chip)
+    except MemoryError:
+        raise
+    except Exception as error:
+        return KernelError(f"Triton cannot compile {signature.function.__name__} for {chip.name}: {_explain(error)}")
+    if chip.is_nvidia(90) and confuses_assembler(kernel.asm["ptx"]):
+        return TilingError(f"the assembler of this release of Triton would get the kernel {kernel.name} wrong")
+    return kernel
+
+
+def confuses_assembler(ptx: str) -> bool:
+    """Whether two wgmma operands with different layouts have one address in shared memory, for a CUDA 12 assembler.
+
+    ptxas 12.8 then builds the second operand's descriptors from registers that it never set, and results are wrong.
+    """
+    if "wgmma" not in ptx or not re.search(r"^\.version 8\.", ptx, re.MULTILINE):
+        return False
+    descriptors = re.findall(r"(?:or\.b64|add\.s64)\s+%rd\d+, (%rd\d+), (-?\d{15,});", ptx)
+    layouts = {(address, int(constant) >> 32) for address, constant in descriptors}
+    return len(layouts) > len(dict(layouts))
 
 
 def _explain(error: BaseException) -> str:
@@ -135,7 +153,7 @@ def _compile(signature: Signature, chip: Chip) -> Any:
 
 
 def _one_at_a_time(stage: Callable[..., Any]) -> Callable[..., Any]:
-    """For the stages that parse Python, which two threads of Python 3.11 cannot do at once. They hold the GIL anyway."""
+    """For stages that parse Python, which two threads of Python 3.11 cannot do at once. They hold the GIL anyway."""
 
     def locked(*args: Any) -> Any:
         with _parser_lock:

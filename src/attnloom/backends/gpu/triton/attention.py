@@ -91,7 +91,9 @@ class Attention:
         return self._forward.setdefault(is_memoised, compiled)
 
     def compile_backward(self, given: Given) -> Compiled:
-        ladders = self._ladder(Pass.QUERIES), self._ladder(Pass.KEYS)
+        problem = self._problem
+        streams = (Pass.QUERIES, (problem.k, problem.v)), (Pass.KEYS, (problem.q, given.dout))
+        ladders = [ladder(kind, problem, self._chip, streamed) for kind, streamed in streams]
         pairs = [[steps[min(rung, len(steps) - 1)] for steps in ladders] for rung in range(max(map(len, ladders)))]
         compiled = first_fitting(pairs, lambda pair: self._compile_backward(pair[0], pair[1], given))
         return self._backward.setdefault(given, compiled)
@@ -135,22 +137,18 @@ class Attention:
         room = -(-problem.q_len // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         terms = tuple(program.scratch(problem.batch * problem.heads * room, "float32") for _ in results)
         common = RowTerms(terms, Integer(room, 64, _ROW_ALIGNMENT)), gradients.targets, operands, self._sizes, code
-        arrays = q, k, v, results, cotangents, dq, q_schedule
-        program.call(backward_queries, (q_programs,), *arrays, *common, first, **of_q.options)
-        arrays = q, k, v, cotangents[0], dk, dv, kv_schedule
-        program.call(backward_keys, (kv_programs,), *arrays, *common, second, **of_kv.options)
+        for_queries = q, k, v, results, cotangents, dq, q_schedule, *common, first
+        for_keys = q, k, v, cotangents[0], dk, dv, kv_schedule, *common, second
+        program.call(backward_queries, (q_programs,), *for_queries, **of_q.options)
+        program.call(backward_keys, (kv_programs,), *for_keys, **of_kv.options)
         gradients.finish()
         return _compiled(program, q_schedulers + kv_schedulers)
 
     def _forward_ladder(self) -> tuple[Tiling, ...]:
         problem = self._problem
-        if not is_decoding(problem):
-            return self._ladder(Pass.FORWARD)
-        dtypes, rows = (problem.dtype, problem.k.dtype, problem.v.dtype), min(typical_rows(problem), 64)
-        return decoding_ladder(self._chip, dtypes, problem.dim, problem.v_dim, rows)
-
-    def _ladder(self, kind: Pass) -> tuple[Tiling, ...]:
-        return ladder(kind, self._chip, self._problem.dtype, self._problem.dim, self._problem.v_dim)
+        if is_decoding(problem):
+            return decoding_ladder(problem, self._chip, typical_rows(problem))
+        return ladder(Pass.FORWARD, problem, self._chip, (problem.k, problem.v))
 
     def _config(self, tile_q: int, tile_kv: int, **switches: bool) -> Config:
         return Config(tile_q, tile_kv, *arithmetic(self._problem, self._chip), **switches)

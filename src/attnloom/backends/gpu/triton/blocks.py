@@ -29,17 +29,26 @@ class View(NamedTuple):
     token_stride: Integer
 
 
-def view(pointer: Pointer, spec: Spec, reach: int = _MOST_TOKENS) -> View:
-    """Rows are either all aligned or not known to be, so that no length changes the compiled code.
+def has_aligned_rows(spec: Spec) -> bool:
+    """Rows are either all aligned or not known to be, so that no length changes the compiled code."""
+    steps = (*_strides(spec), *spec.shape[3:])
+    return spec.aligned and len(spec.shape) == 4 and all(n * itemsize(spec.dtype) % ALIGNMENT == 0 for n in steps)
 
-    The token stride is wide enough to be multiplied by any 32-bit number up to `reach`.
-    """
-    strides = [stride * (size > 1) for size, stride in zip(spec.shape[:3], spec.strides, strict=False)]
-    multiple = ALIGNMENT // itemsize(spec.dtype)
-    if not (spec.aligned and len(spec.shape) == 4 and all(n % multiple == 0 for n in (*strides, spec.shape[3]))):
-        pointer, multiple = dataclasses.replace(pointer, aligned=False), 1
-    widths = 64, 64, 32 if abs(strides[2]) * reach < 2**30 else 64
-    return View(pointer, *(Integer(stride, bits, multiple) for stride, bits in zip(strides, widths, strict=True)))
+
+def view(pointer: Pointer, spec: Spec, reach: int = _MOST_TOKENS) -> View:
+    """The token stride is wide enough to be multiplied by any 32-bit number up to `reach`."""
+    is_aligned, (batch, head, token) = has_aligned_rows(spec), _strides(spec)
+    multiple = ALIGNMENT // itemsize(spec.dtype) if is_aligned else 1
+    return View(
+        dataclasses.replace(pointer, aligned=is_aligned),
+        Integer(batch, 64, multiple),
+        Integer(head, 64, multiple),
+        Integer(token, 32 if abs(token) * reach < 2**30 else 64, multiple),
+    )
+
+
+def _strides(spec: Spec) -> list[int]:
+    return [stride * (size > 1) for size, stride in zip(spec.shape[:3], spec.strides, strict=False)]
 
 
 def input_view(program: Program, spec: Spec) -> View:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from attnloom.backends.gpu.arguments import itemsize
 from attnloom.backends.gpu.chips import Chip
-from attnloom.backends.gpu.compiler import TooLargeError
-from attnloom.backends.gpu.triton.blocks import widths
+from attnloom.backends.gpu.compiler import TilingError
+from attnloom.backends.gpu.triton.blocks import has_aligned_rows, widths
 from attnloom.backends.gpu.variant import variant_code
-from attnloom.problem import Problem
+from attnloom.problem import Problem, Spec
 
 T = TypeVar("T")
 R = TypeVar("R")
 _SMALLEST = 16
+_WGMMA_ROWS = 64  # shorter tiles use the older matrix instruction
 
 
 class Pass(enum.Enum):
@@ -78,49 +78,52 @@ def padded(dim: int) -> int:
     return sum(widths(dim))
 
 
-@functools.cache
-def ladder(kind: Pass, chip: Chip, dtype: str, dim: int, v_dim: int) -> tuple[Tiling, ...]:
-    """Tilings that may fit the chip, best first."""
-    widest = max(padded(dim), padded(v_dim))
+def ladder(kind: Pass, problem: Problem, chip: Chip, streamed: Sequence[Spec]) -> tuple[Tiling, ...]:
+    """Tilings that may fit the chip, best first. `streamed` are the two arrays that the kernel's loop reads."""
+    widest = max(padded(problem.dim), padded(problem.v_dim))
     if chip.kind == "interpreter":
         return (Tiling(64, 64, 4, 1),)
-    if dtype == "float32":
+    if problem.dtype == "float32":
         best = _SINGLE if widest <= 128 else _SINGLE_WIDE
     else:
         best = next((tiling for limit, tiling in _HALF[kind].items() if widest <= limit), _HALF_WIDE)
-    token_bytes = (padded(dim) + padded(v_dim)) * itemsize(dtype)
-    return _descent(best, chip, padded(dim) * itemsize(dtype) if kind is Pass.FORWARD else token_bytes, token_bytes)
+    resident = (problem.q,) if kind is Pass.FORWARD else (problem.q, problem.out)
+    return _descent(best, chip, resident, streamed)
 
 
-@functools.cache
-def decoding_ladder(chip: Chip, dtypes: tuple[str, str, str], dim: int, v_dim: int, rows: int) -> tuple[Tiling, ...]:
-    """`dtypes` are those of q, k and v, and `rows` is how many a request is likely to have."""
-    widest = max(padded(dim), padded(v_dim))
-    tallest = 64 if widest <= 256 and dtypes[0] != "float32" else _SMALLEST
+def decoding_ladder(problem: Problem, chip: Chip, rows: int) -> tuple[Tiling, ...]:
+    """`rows` is how many a request is likely to have."""
+    widest, streamed = max(padded(problem.dim), padded(problem.v_dim)), (problem.k, problem.v)
+    tallest = 64 if widest <= 256 and problem.dtype != "float32" else _SMALLEST
     resident = min(max(power_of_two_from(rows), _SMALLEST), tallest)
     if chip.kind == "interpreter":
         return (Tiling(resident, 128, 4, 1),)
-    if dtypes[0] == "float32":
+    if problem.dtype == "float32":
         best = (_SINGLE if widest <= 128 else _SINGLE_WIDE)._replace(resident=resident)
     else:
         # Measured on an H200 at dim 128: a step should take in 32 KiB, whatever the pages' dtype.
-        is_narrow = resident == _SMALLEST and max(map(itemsize, dtypes[1:])) == 1
+        is_narrow = resident == _SMALLEST and all(itemsize(spec.dtype) == 1 for spec in streamed)
         best = Tiling(resident, (64 if widest <= 128 else 32) * (1 + is_narrow), 4 if widest <= 256 else 8, 3)
-    token_bytes = padded(dim) * itemsize(dtypes[1]) + padded(v_dim) * itemsize(dtypes[2])
-    return _descent(best, chip, padded(dim) * itemsize(dtypes[0]), token_bytes)
+    return _descent(best, chip, (problem.q,), streamed)
 
 
-def _descent(best: Tiling, chip: Chip, resident_bytes: int, token_bytes: int) -> tuple[Tiling, ...]:
+def _descent(best: Tiling, chip: Chip, resident: Sequence[Spec], streamed: Sequence[Spec]) -> tuple[Tiling, ...]:
     """`best` and ever smaller tilings, but for those that surely do not fit."""
     if chip.kind == "hip":
         best = best._replace(warps=min(best.warps, 256 // chip.warp_size), stages=1)
-    steps = list(_shrinking(best))
-    fits = (
-        step
-        for step in steps
-        if step.resident * resident_bytes + step.streamed * token_bytes * max(step.stages - 1, 1) <= chip.shared_memory
+    # Operands that pass through registers take turns in one buffer, which `confuses_assembler` if wgmma reads them.
+    if chip.is_nvidia(90) and not all(has_aligned_rows(spec) and itemsize(spec.dtype) == 2 for spec in streamed):
+        best = best._replace(resident=32, warps=4) if best.resident >= _WGMMA_ROWS else best
+    resident_bytes, streamed_bytes = (
+        sum(padded(spec.shape[3]) * itemsize(spec.dtype) for spec in specs) for specs in (resident, streamed)
     )
-    return tuple(fits) or (steps[-1],)
+
+    def may_fit(tiling: Tiling) -> bool:
+        buffers = max(tiling.stages - 1, 1)
+        return tiling.resident * resident_bytes + buffers * tiling.streamed * streamed_bytes <= chip.shared_memory
+
+    steps = list(_shrinking(best))
+    return tuple(filter(may_fit, steps)) or (steps[-1],)
 
 
 def _shrinking(tiling: Tiling) -> Iterator[Tiling]:
@@ -144,6 +147,6 @@ def first_fitting(choices: Sequence[T], build: Callable[[T], R]) -> R:
     for choice in choices[:-1]:
         try:
             return build(choice)
-        except TooLargeError:
+        except TilingError:
             continue
     return build(choices[-1])
