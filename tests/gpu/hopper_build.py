@@ -1,4 +1,4 @@
-"""Compiles Hopper kernels for sm_90 with whichever Triton is on the path. Takes names; prints ptxas's reports as JSON."""
+"""Compiles Hopper kernels for sm_90 with the Triton on the path. Takes names, and prints ptxas's reports as JSON."""
 
 import contextlib
 import io

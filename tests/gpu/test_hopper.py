@@ -54,7 +54,8 @@ def check(name, dims, dtype=torch.bfloat16, deterministic=False, kv_batch=3):
 
     found, wanted = run("hopper", dtype), run("portable", torch.float64)
     for key, truth in wanted.items():
-        assert torch.equal(found[key].isfinite(), is_finite := truth.isfinite()), key
+        is_finite = truth.isfinite()
+        assert torch.equal(found[key].isfinite(), is_finite), key
         errors, truth = ((x.double() - y).where(is_finite, 0) for x, y in ((found[key], truth.double()), (truth, 0)))
         # Each head of each batch entry by itself, so that one bad tile shows.
         axes = tuple(range(min(2, truth.ndim - 1), truth.ndim))

@@ -44,7 +44,14 @@ from attnloom.backends.gpu.hopper.rings import (
     wait_full,
     wait_turn,
 )
-from attnloom.backends.gpu.hopper.visibility import FULL, UNPOOLED, first_place, hide, pooled_words
+from attnloom.backends.gpu.hopper.visibility import (
+    FULL,
+    UNPOOLED,
+    checked_for_flatness,
+    first_place,
+    hide,
+    pooled_words,
+)
 from attnloom.backends.gpu.hopper.work import (
     ITEM_SLOTS,
     STOP,
@@ -103,7 +110,7 @@ def forward(q, k, v, results, queue, masking, group, C: gl.constexpr):
                 (_compute, (channels, results, masking, C, 0)),
                 (_compute, (channels, results, masking, C, 1)),
                 (_plan, (channels, q, queue, C)),
-                (_stream, (channels, k, v, queue.schedule, masking.pool, group)),
+                (_stream, (channels, k, v, queue.schedule, masking, group, C)),
             ],
             [4, 1, 1],
             [MANY, FEW, FEW],
@@ -115,7 +122,7 @@ def forward(q, k, v, results, queue, masking, group, C: gl.constexpr):
                 (_compute, (channels, results, masking, C, 1)),
                 (_compute, (channels, results, masking, C, 2)),
                 (_plan, (channels, q, queue, C)),
-                (_stream, (channels, k, v, queue.schedule, masking.pool, group)),
+                (_stream, (channels, k, v, queue.schedule, masking, group, C)),
             ],
             [4, 4, 1, 1],
             [MANY, MANY, FEW, FEW],
@@ -137,13 +144,13 @@ def _plan(channels, q, queue, C: gl.constexpr):
             buffer = channels.q.buffers.index(at * PARTS + part)
             tma_load(q, [b, h, (tile * PARTS + part) * PART, 0], channels.q.full.index(at), buffer)
         wait_until_asked(channels.gate, item)
-        item, number = item + 1, gl.num_programs(0) + draw(queue)
+        item, number = item + 1, gl.num_programs(0) + draw(queue.counter)
     post_item(channels.items, item, 0, 0, 0, STOP)
 
 
 @gluon.jit
-def _stream(channels, k, v, schedule, pool, group):
-    item, step = 0, 0
+def _stream(channels, k, v, schedule, masking, group, C: gl.constexpr):
+    item, step, pool = 0, 0, masking.pool
     b, h, tile, steps = take_item(channels.items, item)
     while steps != STOP:
         row, place, kv_head = schedule_row(schedule, b, h, tile), first_place(pool, b, h, tile), h // group
@@ -157,8 +164,10 @@ def _stream(channels, k, v, schedule, pool, group):
             start, stop, is_partial, partial_runs, full_runs = next_run(row, schedule.capacity, partial_runs, full_runs)
             while stop > start:
                 stop -= 1
+                kind = kind_of(is_partial, place, stop_place)
+                kind = checked_for_flatness(kind, masking, b, h, tile * C.tiles.queries, stop * C.tiles.keys, C)
                 ask_for_next(channels.gate, steps, stop_step - step)
-                _load_step(channels, k, v, step, b, kv_head, stop, kind_of(is_partial, place, stop_place))
+                _load_step(channels, k, v, step, b, kv_head, stop, kind)
                 step, place = step + 1, place + is_partial.to(gl.int32)
         item += 1
         b, h, tile, steps = take_item(channels.items, item)
@@ -195,16 +204,19 @@ def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
         factor = V.factors(shared)[0]
         wait_full(channels.q, item, steps != STOP)
         q = matrix(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN)
-        acc, values, first_key = _step(channels, masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN)
+        pending, values, first_key = _step(
+            channels, masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN
+        )
+        acc = _settle(channels, pending, step, item > 0)
         row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
-        weights, row_sum = softmax.weigh(values, row_max, factor, V, DTYPE)
-        weights = _drop(weights, place, first_key, C)
+        first_weights, row_sum = softmax.weigh(values, row_max, factor, V)
+        weights = _drop(pack(first_weights, DTYPE), place, first_key, C)
         if item > 0:
             _store(channels, results, masking, acc, old_max, old_sum, old_b, old_h, old_first_query, C, OWN)
         acc = zeros(acc.shape[1])
         for later in range(step + 1, step + steps):
-            acc, values, first_key = _step(channels, masking, place, q, weights, acc, later, True, True, C, OWN)
-            acc, row_max, row_sum, weights = softmax.update(acc, row_max, row_sum, values, factor, V, DTYPE, C.tiles.optimistic)
+            pending, values, first_key = _step(channels, masking, place, q, weights, acc, later, True, True, C, OWN)
+            acc, row_max, row_sum, weights = _absorb(channels, pending, later, row_max, row_sum, values, factor, C)
             weights = _drop(weights, place, first_key, C)
         release(channels.q, item, steps != STOP)
         item, step = item + 1, step + steps
@@ -215,7 +227,7 @@ def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
 
 @gluon.jit
 def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.constexpr, OWN: gl.constexpr):
-    """Add the weights of the step before to `acc`. Also gives this step's scores and first key."""
+    """Start adding the weights of the step before to `acc`. Also gives this step's scores and first key."""
     V: gl.constexpr = C.variant
     b, h, first_query, shared, queries = place
     wait_full(channels.k, step, has_k)
@@ -231,13 +243,46 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
         give_turn((OWN + 1) % C.tiles.parts)
     dots = warpgroup_mma_wait(1, deps=[dots])
     release(channels.k, step, has_k)
-    keys = V.keys(shared, column_indices(first_key, C.tiles.keys))
-    values = V.score(shared, queries, keys, dots)[0]
-    if kind != FULL:
+    if C.flatness is None:
+        values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
+        if kind != FULL:
+            values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
+    elif kind == FULL:
+        values = V.score(shared, V.queries(shared, first_query), V.keys(shared, first_key), dots)[0]
+    else:
+        values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
         values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
+    return pending, values, first_key
+
+
+@gluon.jit
+def _settle(channels, pending, step, has_v):
     acc = warpgroup_mma_wait(0, deps=[pending])
     release(channels.v, step - 1, has_v)
-    return acc, values, first_key
+    return acc
+
+
+@gluon.jit
+def _absorb(channels, pending, step, row_max, row_sum, values, factor, C: gl.constexpr):
+    """Take a step's scores into the softmax. Gives its new state, and their packed weights."""
+    V: gl.constexpr = C.variant
+    DTYPE: gl.constexpr = channels.v.buffers.dtype
+    if C.tiles.overlaps:
+        weights, sums = softmax.weigh(values, row_max, factor, V)
+        is_stale = softmax.is_stale(sums)
+        wait_full(channels.v, step - 1)  # returns at once, but ptxas cannot hoist the wait for P.V across it
+        acc = _settle(channels, pending, step, True)
+        packed = pack(weights, DTYPE)
+    else:
+        acc = _settle(channels, pending, step, True)
+        weights, sums = softmax.weigh(values, row_max, factor, V)
+        packed = pack(weights, DTYPE)
+        is_stale = softmax.is_stale(sums)
+    if is_stale:
+        acc, row_max, row_sum = softmax.rebase(acc, row_max, row_sum, values, factor, V)
+        weights, sums = softmax.weigh(values, row_max, factor, V)
+        packed = pack(weights, DTYPE)
+    return acc, row_max, row_sum + sums, packed
 
 
 @gluon.jit

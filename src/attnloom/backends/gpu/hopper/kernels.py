@@ -15,7 +15,7 @@ from attnloom.problem import Problem
 
 
 class HopperKernels:
-    """A call is one launch, schedule included. With a memo, the schedule is a launch of its own, so that it can be kept."""
+    """A call is one launch, schedule included. With a memo, the schedule is a launch of its own, and is kept."""
 
     def __init__(self, problem: Problem, chip: Chip) -> None:
         self._problem, self._chip = problem, chip

@@ -26,7 +26,6 @@ def _rows(array, b, h, q_idx):
 def gather_statistics(
     out, do, lse, lse_error, dlse, statistics, counters, counter_count, heads, q_len, dim,
     QUERIES: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, HAS_ERROR: tl.constexpr, HAS_DLSE: tl.constexpr,
-    ZERO: tl.constexpr, sums
 ):  # fmt: skip
     """Write `COUNT` vectors for each tile of queries, and zero the main kernel's counters.
 
@@ -52,9 +51,10 @@ def gather_statistics(
         error = tl.load(_rows(lse_error, b, h, q_idx), ~is_empty & HAS_ERROR, 0.0)
         tl.store(vectors + 2 * QUERIES, error * LOG2E)
     for counter in range(program, counter_count, tl.num_programs(0)):
-        tl.store(counters + counter, ZERO + 0 * counter if counter < tl.num_programs(0) else 0)
-    if ZERO:
-        tl.store(sums + program.to(tl.int64) * QUERIES * WIDTH + tl.arange(0, QUERIES * WIDTH), 0.0)
+        tl.store(counters + counter, 0)
+    # This may run beside `fill_pool`. The next kernel waits for this one alone, so this must not finish first.
+    if program == tl.num_programs(0) - 1:
+        tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.gradients import CaptureGradients
 from attnloom.backends.gpu.hopper import prelude, work
 from attnloom.backends.gpu.hopper.backward import Resident, Streamed, backward
+from attnloom.backends.gpu.hopper.flatness import flat_tiles
 from attnloom.backends.gpu.hopper.forward import Results, forward
 from attnloom.backends.gpu.hopper.query_gradient import LINE, Ranks, Rounding, Sums
 from attnloom.backends.gpu.hopper.tiles import PART, BackwardTiles, ForwardTiles, padded
@@ -23,7 +23,8 @@ from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
-from attnloom.expr.nodes import KV_INDEX, Q_INDEX
+from attnloom.expr.lowering import Lowered
+from attnloom.expr.nodes import KV_INDEX, Q_INDEX, SCORE, TRUE
 from attnloom.problem import Problem, Spec
 from attnloom.schedule.plan import plan
 
@@ -31,7 +32,7 @@ _REGISTER_FILE = 512  # for one thread of each warpgroup
 _OUT_WIDTH = 128  # wider outputs leave shared memory in two pieces
 _POOL_SHARE = 4  # places for a row of the schedule and a head that shares it: a quarter of q's bytes at dim 128
 _LEAST_POOL_SHARE = 8
-TUNING = {"tail": 3.0, "together": 1, "pdl": True}
+TUNING = {"tail": 2.0, "together": 16, "pdl": True}
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,13 @@ class Constants:
     """The one compile-time argument of an attention kernel."""
 
     variant: VariantCode
+    flatness: VariantCode | None  # its mask says whether a tile is flat
     tiles: ForwardTiles | BackwardTiles
     is_pooled: bool  # otherwise the variant's mask gives a word; see `visibility`
     keys_are_rows: bool
     parts: int
     columns: int
+    width: int  # of q and k in shared memory
     ordering: int
     spare_registers: int
     has_sinks: bool = False
@@ -55,12 +58,12 @@ class Constants:
         return 2 if self.variant.is_tame else 3
 
     @property
-    def spare_loads(self) -> int:
-        return self.tiles.spare_loads
+    def adders(self) -> int:
+        return 2 if self.is_deterministic else 1
 
     @property
     def cache_key(self) -> str:
-        return self.variant.cache_key + repr(self)
+        return self.variant.cache_key + (self.flatness.cache_key if self.flatness else "") + repr(self)
 
 
 class Pass:
@@ -78,6 +81,8 @@ class Pass:
         word = as_word(problem.variant.mask, Q_INDEX if by_keys else KV_INDEX)
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
         self.variant = variant_code(replace(problem, variant=lowered), chip, slots)
+        flat = flat_tiles(problem.variant.score, tiles.queries, tiles.keys)
+        flatness = flat and variant_code(replace(problem, variant=Lowered(flat, SCORE, TRUE)), chip)
         recipe = plan(problem.variant.mask, len(problem.captures))
         self.copies = recipe.copies(problem.batch, problem.heads)
         # Where the work depends on the indices alone, it mostly rises or falls along them, and needs no sort.
@@ -90,7 +95,18 @@ class Pass:
         computing = max(parts, 2)  # warpgroups; the single warps make one more
         at_launch = _REGISTER_FILE // (computing + 1) // 8 * 8
         spare = at_launch * (computing + 1) - tiles.registers * computing
-        self.constants = Constants(self.variant, tiles, word is None, by_keys, parts, columns, ordering.value, spare)
+        self.constants = Constants(
+            self.variant,
+            flatness,
+            tiles,
+            word is None,
+            by_keys,
+            parts,
+            columns,
+            padded(problem.dim),
+            ordering.value,
+            spare,
+        )
         self.options = {"num_warps": 4, "maxnreg": at_launch, "launch_pdl": TUNING["pdl"]}
 
     def begin(self, program: Program, is_scheduled: bool) -> tuple[Schedule, Masking]:
@@ -106,7 +122,8 @@ class Pass:
         places = self.row_tiles * share * form.is_pooled
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
         pool = Pool(words, share * form.is_pooled, places * heads * (batch > 1), places * (heads > 1))
-        masking = Masking(self.variant.operands(self.problem, captures), pool, *self.lengths)
+        flatness_operands = form.flatness.operands(self.problem, captures) if form.flatness else 0
+        masking = Masking(self.variant.operands(self.problem, captures), flatness_operands, pool, *self.lengths)
         if form.is_pooled:
             count = batch * heads * self.row_tiles * form.parts
             grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))
@@ -117,7 +134,11 @@ class Pass:
         heads = self.problem.kv_heads if self.by_keys else self.problem.heads
         count = self.problem.batch * heads
         tail = min(count, math.ceil(TUNING["tail"] * self.chip.multiprocessors / self.row_tiles))
-        return work.Queue(counter, schedule, heads, count, self.row_tiles, TUNING["together"], tail)
+        together = 1
+        if self.by_keys and self.problem.deterministic:
+            together = TUNING["together"]
+            tail = min(count, tail + (count - tail) % together if tail >= together else together + count % together)
+        return work.Queue(counter, schedule, heads, count, self.row_tiles, together, tail)
 
     def grid(self, queue: work.Queue) -> tuple[int]:
         return (min(self.chip.multiprocessors, queue.all_heads * queue.tiles),)
@@ -157,7 +178,9 @@ def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
     counter = program.scratch(1, "int32", zeroed=True) if is_scheduled else schedule.rows + COUNTER.value
     queue = common.queue(counter, schedule)
     constants = replace(common.constants, has_sinks=problem.has_sinks)
-    program.call(forward, common.grid(queue), q, k, v, results, queue, masking, problem.group, constants, **common.options)
+    program.call(
+        forward, common.grid(queue), q, k, v, results, queue, masking, problem.group, constants, **common.options
+    )
     return program.finish()
 
 
@@ -182,7 +205,9 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
     lse = program.input("float32", aligned=False)
     lse_errors = program.input("float32", aligned=False) if given.has_lse_errors else lse
     dlse = program.input("float32", aligned=False) if given.has_dlse else lse
-    dq_spec, dk_spec, dv_spec = (problem.result(spec.shape, problem.dtype) for spec in (problem.q, problem.k, problem.v))
+    dq_spec, dk_spec, dv_spec = (
+        problem.result(spec.shape, problem.dtype) for spec in (problem.q, problem.k, problem.v)
+    )
     dq, dk, dv = (_output(program, problem, spec) for spec in (dq_spec, dk_spec, dv_spec))
     q_tiles, kv_heads, width = common.column_tiles, problem.batch * problem.kv_heads, padded(problem.dim)
     count = problem.batch * problem.heads * q_tiles
@@ -192,7 +217,7 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
 
     constants = replace(common.constants, is_deterministic=problem.deterministic)
     rounds = [True, False] if problem.deterministic and common.variant.has_gradients else [False]
-    per_round = count + kv_heads + 3
+    per_round = count + 2 * kv_heads + 4
     counters = program.scratch(len(rounds) * per_round, "int32")
     statistics = program.scratch(count * constants.statistics * tiles.queries, "float32")
     partial_sums = program.scratch(count * tiles.queries * width, "float32")
@@ -203,8 +228,8 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
         *(prelude.Strided(pointer, _strides(problem.lse, 1)) for pointer in (lse, lse_errors, dlse)),
         *(statistics, counters, len(rounds) * per_round, problem.heads, problem.q_len, Integer(problem.v_dim, 32, 8)),
         *(tiles.queries, padded(problem.v_dim), constants.statistics, given.has_lse_errors, given.has_dlse),
-        int(not tiles.claims), partial_sums,
         num_warps=8,
+        launch_pdl=constants.is_pooled,
     )
 
     pairs = (k, problem.k), (v, problem.v), (dk, dk_spec), (dv, dv_spec)
@@ -219,8 +244,10 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
     piece = tiles.queries * width // tiles.pieces // LINE.value
     lines = _floats(partial_sums, (tiles.pieces * count * piece, LINE.value), (piece, LINE.value))
     for measures in rounds:
-        queue = common.queue(counters + count + kv_heads, schedule)
-        sums = Sums(lines, counters, counters + count, q_tiles, problem.heads, problem.group)
+        queue = common.queue(counters + count + 2 * kv_heads, schedule)
+        sums = Sums(
+            lines, counters, counters + count, counters + count + kv_heads, q_tiles, problem.heads, problem.group
+        )
         early = (kv_heads - queue.tail) * problem.group * q_tiles * tiles.background
         sizes = problem.q_len, Integer(problem.dim, 32, 8), common.row_tiles
         rounding = Rounding(partial_sums, dq, _strides(dq_spec), *sizes, queue.counter + 1, early, count)

@@ -1,7 +1,8 @@
 """How the backward pass sums dQ, which gets a share from every tile of keys.
 
-The shares are added in float32 by bulk copies. A tile's first share is stored instead, so nothing has to be zeroed, and
-a spare warp rounds each head's sums once it is finished. So dQ needs no pass before the main kernel and none after.
+The shares are added in float32 by bulk copies. A spare warp zeroes the sums ahead of the work, and rounds each head's
+once it is finished, so dQ needs no kernel before the main one and none after. In deterministic mode each share waits
+for its turn, which `Ranks` gives, and the first is stored instead of added.
 
 The sums lie as `[batch, head, token // 64, dim // 8, token % 64, dim % 8]`. In that order a warp writes its part of
 an accumulator to shared memory without a bank conflict.
@@ -13,29 +14,26 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from attnloom.backends.gpu.hopper.registers import PART
+from attnloom.backends.gpu.hopper.registers import PART, opaque, uniform
 from attnloom.backends.gpu.hopper.rings import (
     instruction,
-    publish,
     read,
     release,
-    slot,
     tma_add,
     tma_store,
     wait_empty,
     wait_full,
 )
-from attnloom.backends.gpu.hopper.work import STOP, take_item
+from attnloom.backends.gpu.hopper.work import STOP, draw, take_item
 
 LINE = gl.constexpr(256)  # bulk copies see the sums as lines of this many
-_STORED = gl.constexpr(1 << 30)
+_EARLY, _LATE, _ZEROED = (gl.constexpr(i) for i in range(3))
 
 
 class Sums(NamedTuple):
     lines: Any  # a descriptor, whose block is one warpgroup's piece of a share
-    # For each tile of queries, 0 until it has a share. Then, if deterministic, the shares added so far; if not, those
-    # that have begun, plus `_STORED` once the first is in place.
-    states: Any
+    added: Any  # if deterministic, the shares that each tile of queries has so far
+    zeroed: Any  # if not, the tiles of queries that are ready, for each KV head
     finished: Any  # for each KV head, the tiles of keys whose shares are all in place
     q_tiles: Any
     heads: Any
@@ -57,97 +55,128 @@ class Rounding(NamedTuple):
     q_len: Any
     dim: Any
     kv_tiles: Any
-    counters: Any  # of the tiles drawn before `early`, and of those after
+    counters: Any  # of the tiles drawn to be rounded, before `early` and after, and to be zeroed
     early: Any  # the tiles of heads that finish while there is other work
     count: Any
 
 
 @gluon.jit
-def stage(staging, n, piece, OWN: gl.constexpr):
-    """Hand the n-th piece of dQ to the adding warp. The warpgroups take turns, so each has a slot of its own."""
-    lines = piece.reshape([PART, piece.shape[1] // 8, 8]).permute((1, 0, 2)).reshape([staging.buffers.shape[1], LINE])
-    wait_empty(staging, n)
-    staging.buffers.index(OWN).store(lines)
-    publish(staging, n)
+def wait_for_staging(staging, n, condition):
+    """Until piece n of dQ may be staged. The warpgroups take turns, each with one buffer, whatever the ring's size."""
+    wait_empty(staging, n + (staging.full.shape[0] - 2), condition)
 
 
 @gluon.jit
-def add_shares(items, letters, staging, sums, ranks, C: gl.constexpr):
+def stage(staging, piece, condition, OWN: gl.constexpr):
+    if condition:
+        lines = piece.reshape([PART, piece.shape[1] // 8, 8]).permute((1, 0, 2))
+        staging.buffers.index(OWN).store(lines.reshape([staging.buffers.shape[1], LINE]))
+
+
+@gluon.jit
+def add_shares(items, letters, staging, sums, ranks, C: gl.constexpr, ADDER: gl.constexpr):
+    """A share that has a fixed turn takes longer than a step to land and be announced, so then two warps alternate."""
     PIECES: gl.constexpr = C.tiles.pieces
-    item, step = 0, 0
+    item, first_step = 0, 0
     b, kv_head, kv_tile, steps = take_item(items, item)
     while steps != STOP:
-        for _ in range(steps):
+        head = b * (sums.heads // sums.group) + kv_head
+        if C.measures:
+            steps = 0
+        if not C.is_deterministic:
+            _wait_for(sums.zeroed + head, sums.group * sums.q_tiles, 100)
+            instruction("fence.acq_rel.gpu; fence.proxy.async.global;")
+        for step in range(first_step + (first_step + ADDER) % C.adders, first_step + steps, C.adders):
             wait_full(staging, PIECES * step)
             q_tile, h = read(letters, step, 0) // C.tiles.queries, read(letters, step, 2)
-            tile = (b * sums.heads + h) * sums.q_tiles + q_tile
+            tile, rank = (b * sums.heads + h) * sums.q_tiles + q_tile, 1
             if C.is_deterministic:
                 copy = ranks.table + (b * ranks.batch_stride + h * ranks.head_stride)
-                rank = gl.load(copy + (kv_tile.to(gl.int64) * sums.q_tiles + q_tile))
-                _wait_for(sums.states + tile, rank)
-            elif C.tiles.claims:
-                rank = gl.atomic_add(sums.states + tile, 1, sem="relaxed")
-                if (rank > 0) & (rank < _STORED):
-                    _wait_for(sums.states + tile, _STORED)
-            else:
-                rank = 1
+                rank = uniform(gl.load(copy + (kv_tile.to(gl.int64) * sums.q_tiles + q_tile)))
+                _wait_for(sums.added + tile, rank, 20)
             for piece in gl.static_range(PIECES):
                 n = PIECES * step + piece
                 wait_full(staging, n)
                 line = (PIECES * tile + piece) * sums.lines.block_shape[0]
                 if rank == 0:
-                    tma_store(sums.lines, [line, 0], staging.buffers.index(slot(staging, n)))
+                    tma_store(sums.lines, [line, 0], staging.buffers.index(piece % 2))
                 else:
-                    tma_add(sums.lines, [line, 0], staging.buffers.index(slot(staging, n)))
+                    tma_add(sums.lines, [line, 0], staging.buffers.index(piece % 2))
                 tma.store_wait(0)
                 release(staging, n)
             if C.is_deterministic:
-                _announce(sums.states + tile, 1)
-            elif rank == 0:
-                _announce(sums.states + tile, _STORED)
-            step += 1
-        _announce(sums.finished + (b * (sums.heads // sums.group) + kv_head), 1)
-        item += 1
+                _announce(sums.added + tile)
+        _announce(sums.finished + head)
+        item, first_step = item + 1, first_step + steps
         b, kv_head, kv_tile, steps = take_item(items, item)
 
 
 @gluon.jit
-def _announce(counter, amount):
-    """Add to a counter once this warp's bulk copies have reached L2. `store_wait` waits only until they have left."""
+def _announce(counter):
+    """Count one more once this warp's writes have reached L2. `store_wait` waits only until bulk copies have left."""
     instruction("cp.async.bulk.wait_group 0; fence.proxy.async.global; bar.warp.sync -1;")
-    gl.atomic_add(counter, amount, sem="release")
+    gl.atomic_add(counter, 1, sem="release")
 
 
 @gluon.jit
-def _wait_for(counter, least, PAUSE: gl.constexpr = 20):
+def _peek(counter):
+    return uniform(gl.load(counter, volatile=True))
+
+
+@gluon.jit
+def _wait_for(counter, least, PAUSE: gl.constexpr):
     """Whatever is then read or added must bypass L1, since this does not invalidate it."""
-    while gl.load(counter, volatile=True) < least:
+    while _peek(counter) < least:
         instruction(gl.constexpr(f"nanosleep.u32 {PAUSE};"))
 
 
 @gluon.jit
-def round_sums(sums, rounding, operands, C: gl.constexpr, LATE: gl.constexpr):
-    """Write dQ for the early tiles or the late ones. Any warps may share in this, a tile at a time."""
+def zero_and_round(sums, rounding, queue, operands, C: gl.constexpr):
+    """The spare warp's chores. It is slow, so it stops when the items run out, and leaves the rest to `round_rest`."""
+    SIZE: gl.constexpr = C.tiles.queries * C.width
+    tile = draw(rounding.counters + _ZEROED)
+    while tile < rounding.count:
+        for start in range(0, SIZE, 1024):
+            offsets = start + gl.arange(0, 1024, gl.BlockedLayout([4], [32], [1], [0]))
+            gl.store(rounding.sums + tile.to(gl.int64) * SIZE + offsets, 0.0)
+        _announce(sums.zeroed + tile // (sums.group * sums.q_tiles))
+        tile = draw(rounding.counters + _ZEROED)
+    tile = draw(rounding.counters + _EARLY)
+    while tile < rounding.early:
+        _round(sums, rounding, operands, tile, C, 4, C.tiles.spare_loads * 32)
+        tile = rounding.early
+        if _peek(queue.counter) < queue.all_heads * queue.tiles:
+            tile = draw(rounding.counters + _EARLY)
+
+
+@gluon.jit
+def round_rest(sums, rounding, operands, C: gl.constexpr):
+    for counter in range(_EARLY, _LATE + 1):
+        first = gl.where(counter == _LATE, rounding.early, 0)
+        stop = gl.where(counter == _LATE, rounding.count, rounding.early)
+        tile = first + draw(rounding.counters + counter)
+        while tile < stop:
+            _round(sums, rounding, operands, tile, C, PART, C.width)
+            tile = first + draw(rounding.counters + counter)
+
+
+@gluon.jit
+def _round(sums, rounding, operands, tile, C: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Write one tile of dQ once its head is finished, in blocks that the registers hold."""
     V: gl.constexpr = C.variant
-    WIDTH: gl.constexpr = sums.lines.block_shape[0] * LINE * C.tiles.pieces // C.tiles.queries
-    ROWS: gl.constexpr = PART if gl.num_warps() > 1 else 4
-    COLUMNS: gl.constexpr = WIDTH if gl.num_warps() > 1 else C.spare_loads * 32  # what the registers hold
+    WIDTH: gl.constexpr = C.width
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0])
+    head, first_query = tile // sums.q_tiles, tile % sums.q_tiles * C.tiles.queries
+    _wait_for(sums.finished + head // sums.group, rounding.kv_tiles * C.adders, 500)
+    has_sum = _peek(sums.added + tile) != 0 if C.is_deterministic else True
     scale = V.factors(V.shared(operands, 0, 0))[1]
-    first, stop = (rounding.early, rounding.count) if LATE else (0, rounding.early)
-    tile = first + gl.atomic_add(rounding.counters + LATE, 1, sem="relaxed")
-    while tile < stop:
-        head, first_query = tile // sums.q_tiles, tile % sums.q_tiles * C.tiles.queries
-        _wait_for(sums.finished + head // sums.group, rounding.kv_tiles, 200)
-        has_sum = gl.load(sums.states + tile, volatile=True) != 0
-        source = rounding.sums + tile.to(gl.int64) * (C.tiles.queries * WIDTH)
-        target = rounding.dq + (head // sums.heads * rounding.strides[0] + head % sums.heads * rounding.strides[1])
-        for block in range(C.tiles.queries // ROWS * (WIDTH // COLUMNS)):
-            rows = block // (WIDTH // COLUMNS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-            columns = block % (WIDTH // COLUMNS) * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-            lines = source + (rows // PART * (PART * WIDTH) + rows % PART * 8)
-            values = gl.load(lines + (columns // 8 * (PART * 8) + columns % 8), has_sum, 0.0, cache_modifier=".cg")
-            is_inside = (first_query + rows < rounding.q_len) & (columns < rounding.dim)
-            addresses = target + (first_query + rows) * rounding.strides[2] + columns
-            gl.store(addresses, (values * scale).to(rounding.dq.dtype.element_ty), is_inside)
-        tile = first + gl.atomic_add(rounding.counters + LATE, 1, sem="relaxed")
+    source = rounding.sums + tile.to(gl.int64) * (C.tiles.queries * WIDTH)
+    target = rounding.dq + (head // sums.heads * rounding.strides[0] + head % sums.heads * rounding.strides[1])
+    for block in range(opaque(gl.to_tensor(C.tiles.queries // ROWS * (WIDTH // COLUMNS)))):
+        rows = opaque(block // (WIDTH // COLUMNS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
+        columns = block % (WIDTH // COLUMNS) * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+        lines = source + ((rows >> 6) * (PART * WIDTH) + (rows & (PART - 1)) * 8)
+        values = gl.load(lines + (columns // 8 * (PART * 8) + columns % 8), has_sum, 0.0, cache_modifier=".cg")
+        is_inside = (first_query + rows < rounding.q_len) & (columns < rounding.dim)
+        addresses = target + (first_query + rows) * rounding.strides[2] + columns
+        gl.store(addresses, (values * scale).to(rounding.dq.dtype.element_ty), is_inside)

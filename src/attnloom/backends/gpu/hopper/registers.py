@@ -34,8 +34,15 @@ def product(a, b):
 
 @gluon.jit
 def opaque(x):
-    """The same integers, but nothing computed from them can leave the loop or the branch, and hold registers outside."""
+    """The same integers. Nothing computed from them can move out of its loop or branch, to hold registers there."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def uniform(x):
+    """The same integer. ptxas keeps a loop's counters and wgmma descriptors in uniform registers only if it can prove
+    that the whole warp takes the loop; and one loop in doubt, in any partition, casts doubt on them all."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -45,7 +52,7 @@ def row_indices(first, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def column_indices(first, COLUMNS: gl.constexpr):
-    """As one register and constants. Written plainly, LLVM hoists each column's offset out of the loop, and they spill."""
+    """As one register and constants. Otherwise LLVM hoists each column's offset out of the loop, and they spill."""
     columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator(COLUMNS)))
     base = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [first + (columns & 6)], gl.int32, True, 1)
     return (base + (columns & ~6))[None, :]

@@ -60,8 +60,8 @@ def _phase(ring, n):
 
 
 @gluon.jit
-def wait_empty(ring, n):
-    mbarrier.wait(ring.empty.index(slot(ring, n)), _phase(ring, n) ^ 1)
+def wait_empty(ring, n, condition=True):
+    mbarrier.wait(ring.empty.index(slot(ring, n)), _phase(ring, n) ^ 1, pred=condition)
 
 
 @gluon.jit
@@ -70,10 +70,15 @@ def wait_full(ring, n, condition=True):
 
 
 @gluon.jit
+def signal(ring, n, condition=True):
+    mbarrier.arrive(ring.full.index(slot(ring, n)), pred=condition)
+
+
+@gluon.jit
 def publish(ring, n):
     """Pass on a slot that threads wrote, to a product or a bulk copy: those see shared memory through another proxy."""
     fence_async_shared()
-    mbarrier.arrive(ring.full.index(slot(ring, n)))
+    signal(ring, n)
 
 
 @gluon.jit
@@ -116,7 +121,12 @@ def instruction(CODE: gl.constexpr):
     gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, False, 1)
 
 
-# Warpgroups take turns through named barriers. Triton uses the low numbers, one for each partition.
+# Two warpgroups meet, or take turns, at named barriers. Triton uses the low numbers, one for each partition.
+@gluon.jit
+def meet():
+    instruction("bar.sync 11, 256;")
+
+
 @gluon.jit
 def wait_turn(PART: gl.constexpr):
     instruction(gl.constexpr(f"bar.sync {12 + PART}, 256;"))

@@ -10,7 +10,7 @@ Any other score may be near float32's limit: there `row_max` is in the score's u
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnloom.backends.gpu.hopper.registers import PART, QUADS, accumulator, pack, per_row, thread_sums, warp_exceeds
+from attnloom.backends.gpu.hopper.registers import PART, QUADS, accumulator, per_row, thread_sums, warp_exceeds
 from attnloom.backends.gpu.operations import LOG2E
 
 # No finite score is below this, and unlike -inf it can be subtracted from a hidden pair's -inf.
@@ -32,33 +32,27 @@ def raised_max(row_max, values, factor, V: gl.constexpr):
 
 
 @gluon.jit
-def weigh(values, row_max, factor, V: gl.constexpr, DTYPE: gl.constexpr):
-    """The weights, packed for a product, and each thread's sums of them."""
+def weigh(values, row_max, factor, V: gl.constexpr):
+    """The weights, and each thread's sums of them."""
     if V.is_tame:
         weights = gl.exp2(values * (factor * LOG2E) - row_max[:, None])
     else:
         weights = gl.exp2((values - row_max[:, None]) * LOG2E)
-    return pack(weights, DTYPE), thread_sums(weights)
+    return weights, thread_sums(weights)
 
 
 @gluon.jit
-def update(acc, row_max, row_sum, values, factor, V: gl.constexpr, DTYPE: gl.constexpr, OPTIMISTIC: gl.constexpr):
-    """Take in a tile's scores. No product may be in flight: ptxas would serialise them all to rescale `acc`."""
-    if OPTIMISTIC:
-        weights, sums = weigh(values, row_max, factor, V, DTYPE)
-        if warp_exceeds(sums, _LIMIT):
-            acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, V, DTYPE)
-    else:
-        acc, row_max, row_sum, weights, sums = _raise(acc, row_max, row_sum, values, factor, V, DTYPE)
-    return acc, row_max, row_sum + sums, weights
+def is_stale(sums):
+    """Whether this warp must `rebase` before it uses the weights that have these sums."""
+    return warp_exceeds(sums, _LIMIT)
 
 
 @gluon.jit
-def _raise(acc, row_max, row_sum, values, factor, V: gl.constexpr, DTYPE: gl.constexpr):
+def rebase(acc, row_max, row_sum, values, factor, V: gl.constexpr):
+    """Raise the maximum to cover `values`. No product may be in flight, or ptxas would serialise them all."""
     new_max = raised_max(row_max, values, factor, V)
     decay = gl.exp2((row_max - new_max) * (1.0 if V.is_tame else LOG2E))
-    weights, sums = weigh(values, new_max, factor, V, DTYPE)
-    return acc * per_row(decay, acc), new_max, row_sum * per_row(decay, row_sum), weights, sums
+    return acc * per_row(decay, acc), new_max, row_sum * per_row(decay, row_sum)
 
 
 @gluon.jit

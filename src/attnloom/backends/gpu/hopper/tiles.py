@@ -1,4 +1,4 @@
-"""Which problems the kernels take, and the tile shapes for each. The choices were measured on an H100."""
+"""Which problems the kernels take, and the tile shapes for each. The choices were measured on an H200."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class ForwardTiles:
     q_slots: int = 2
     takes_turns: bool = True
     registers: int = 232  # for each thread that computes; the loading warps have the rest
-    optimistic: bool = True
+    overlaps: bool = False  # the exponentials run during P.V, which takes 64 more registers
 
     @property
     def queries(self) -> int:
@@ -38,7 +38,7 @@ class BackwardTiles:
     v_slots: int = 1
     holds_keys: bool = False  # K and V stay in registers, which spares shared memory's bandwidth
     registers: int = 240
-    claims: bool = True
+    hoists: bool = True
     background: bool = True
     spare_loads: int = 2
 
@@ -55,7 +55,10 @@ def padded(dim: int) -> int:
 def forward_tiles(problem: Problem) -> ForwardTiles:
     width = padded(max(problem.dim, problem.v_dim))
     if width == 64:
-        return ForwardTiles(parts=2, keys=128, stages=4)
+        variant = problem.variant
+        if not (variant.has_mask or variant.has_score or variant.has_dropout):
+            return ForwardTiles(parts=3, keys=128, stages=3, registers=160)
+        return ForwardTiles(parts=2, keys=128, stages=4, takes_turns=False, overlaps=True)
     if width == 128:
         return ForwardTiles(parts=2, keys=128, stages=2)
     return ForwardTiles(parts=2, keys=64, stages=2, q_slots=1)

@@ -1,7 +1,7 @@
 """The visibility of a partial tile's pairs, as one word for each thread and row; see `words`.
 
 A mask made of intervals gives its words directly. Any other is tested pair by pair, once for all the heads that share
-it, into a pool. Each row of the schedule has a fixed share of the pool, and its other partial tiles are tested in place.
+it, into a pool. Each row of the schedule has a fixed share of the pool; its other partial tiles are tested in place.
 """
 
 from typing import Any, NamedTuple
@@ -23,8 +23,9 @@ from attnloom.backends.gpu.hopper.rings import instruction
 from attnloom.backends.gpu.schedule_kernels import PARTIAL_RUNS, RUNS, schedule_row
 
 # A step's kind is one of these, or the place of its words in the pool.
-FULL = gl.constexpr(-1)
+FULL = gl.constexpr(-1)  # and flat, if the score can be; see `flatness`
 UNPOOLED = gl.constexpr(-2)
+UNEVEN = gl.constexpr(-3)  # full, but not flat
 
 
 class Pool(NamedTuple):
@@ -36,6 +37,7 @@ class Pool(NamedTuple):
 
 class Masking(NamedTuple):
     operands: Any
+    flatness_operands: Any
     pool: Pool
     row_length: Any  # the tokens of the side that stays in place
     column_length: Any
@@ -45,6 +47,16 @@ class Masking(NamedTuple):
 def first_place(pool, b, h, tile):
     """A row's partial tiles take the places from here on, last tile first."""
     return b * pool.batch_stride + h * pool.head_stride + tile * pool.share
+
+
+@gluon.jit
+def checked_for_flatness(kind, masking, b, h, first_query, first_key, C: gl.constexpr):
+    if C.flatness is not None:
+        FLAT: gl.constexpr = C.flatness
+        shared = FLAT.shared(masking.flatness_operands, b, h)
+        is_flat = FLAT.mask(shared, FLAT.queries(shared, first_query), FLAT.keys(shared, first_key))
+        kind = gl.where((kind == FULL) & ~is_flat, UNEVEN, kind)
+    return kind
 
 
 @gluon.jit
@@ -96,7 +108,7 @@ def _within_lengths(words, masking, first_row, first_column, C: gl.constexpr):
 @gluon.jit
 def pooled_words(masking, b, h, kind, first_row, first_column, part, C: gl.constexpr):
     """Call this before a step's products start: they hide the load, and their registers are still free."""
-    words = gl.zeros([PART, 4], gl.int32, QUADS)
+    words = gl.full([PART, 4], -1, gl.int32, QUADS)
     if C.is_pooled:
         if kind >= 0:
             words = gl.load(_pool_addresses(masking.pool, kind, part, C))
@@ -115,7 +127,7 @@ def hide(tile, filler, pooled, masking, shared, first_row, first_column, C: gl.c
     else:
         first_row = opaque(first_row)
         columns = first_column + 2 * gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
-        words = pooled + _mask(shared, row_indices(first_row, QUADS), columns, C).to(gl.int32)
+        words = pooled & _mask(shared, row_indices(first_row, QUADS), columns, C).to(gl.int32)
         words = _within_lengths(words, masking, first_row, first_column, C)
     # One row at a time and in order, so that ptxas can move seven bits into predicates with each instruction.
     words = spread(words, tile)
@@ -126,8 +138,12 @@ def hide(tile, filler, pooled, masking, shared, first_row, first_column, C: gl.c
 
 @gluon.jit
 def _select(words, bits, values, filler):
-    code: gl.constexpr = "{ .reg .pred p; .reg .b32 t; and.b32 t, $1, $2; setp.ne.b32 p, t, 0; selp.f32 $0, $3, $4, p; }"
-    return gl.inline_asm_elementwise(code, "=f,r,r,f,f", [words, bits, values, gl.full_like(values, filler)], gl.float32, False, 1)
+    code: gl.constexpr = (
+        "{ .reg .pred p; .reg .b32 t; and.b32 t, $1, $2; setp.ne.b32 p, t, 0; selp.f32 $0, $3, $4, p; }"
+    )
+    return gl.inline_asm_elementwise(
+        code, "=f,r,r,f,f", [words, bits, values, gl.full_like(values, filler)], gl.float32, False, 1
+    )
 
 
 @gluon.jit
@@ -138,7 +154,7 @@ def _rows_apart(tile):
 @gluon.jit
 def fill_pool(masking, schedule, head_copies, C: gl.constexpr):
     """The grid's first axis is over copies, tiles and parts. Programs along the second share a row's tiles."""
-    instruction("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+    instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order for `gather_statistics`
     tiles = gl.cdiv(masking.row_length, C.parts * PART)
     part, tile, copy = gl.program_id(0) % C.parts, gl.program_id(0) // C.parts % tiles, gl.program_id(0)
     copy = copy // (C.parts * tiles)

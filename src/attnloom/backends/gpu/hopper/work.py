@@ -9,7 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from attnloom.backends.gpu.hopper.rings import post, read, release, slot, wait_empty, wait_full
+from attnloom.backends.gpu.hopper.registers import uniform
+from attnloom.backends.gpu.hopper.rings import post, read, release, signal, wait_empty, wait_full
 from attnloom.backends.gpu.hopper.visibility import FULL, UNPOOLED
 from attnloom.backends.gpu.schedule_kernels import ALL_TILES, ORDER, RUNS, schedule_row
 
@@ -40,13 +41,13 @@ class Queue(NamedTuple):
 
 
 @gluon.jit
-def draw(queue):
-    return gl.atomic_add(queue.counter, 1, sem="relaxed")
+def draw(counter):
+    return uniform(gl.atomic_add(counter, 1, sem="relaxed"))
 
 
 @gluon.jit
 def locate(queue, number, query_heads, ORDERING: gl.constexpr):
-    """The batch entry, head and tile of an item. Each of the queue's heads stands for `query_heads` of the schedule's."""
+    """An item's batch entry, head and tile. Each of the queue's heads stands for `query_heads` of the schedule's."""
     body = queue.all_heads - queue.tail
     is_tail = number >= body * queue.tiles
     first = gl.where(is_tail, body, number // (queue.together * queue.tiles) * queue.together)
@@ -68,7 +69,7 @@ def locate(queue, number, query_heads, ORDERING: gl.constexpr):
 def post_item(items, item, b, h, tile, steps):
     wait_empty(items, item)
     post(items.buffers, item, (b, h, tile, steps))
-    mbarrier.arrive(items.full.index(slot(items, item)))
+    signal(items, item)
 
 
 @gluon.jit
@@ -77,7 +78,7 @@ def take_item(items, item):
     b, h = read(items.buffers, item, 0), read(items.buffers, item, 1)
     tile, steps = read(items.buffers, item, 2), read(items.buffers, item, 3)
     release(items, item)
-    return b, h, tile, steps
+    return b, h, tile, uniform(steps)
 
 
 @gluon.jit
