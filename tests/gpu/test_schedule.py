@@ -91,6 +91,24 @@ def test_runs_cross_chunks_and_the_surplus_is_partial(most_runs):
     assert not found[..., 4400 // 16 :].any()
 
 
+@pytest.mark.parametrize("by_keys", [False, True], ids=["by-queries", "by-keys"])
+@pytest.mark.parametrize("length", [640 * 4, 700 * 4 - 1])
+def test_skipping_empty_chunks_drops_no_tile(length, by_keys):
+    """One run ends with a chunk, one crosses into the next, and one reaches the last token."""
+    long = torch.arange(length, device=DEVICE).add(10**12)
+    long[400:512], long[1500:1600], long[-9:] = -5, 3, 7
+    short = torch.tensor([-5, 3, 7, 99], device=DEVICE).repeat_interleave(4)
+    q_ids, kv_ids = (long, short) if by_keys else (short, long)
+
+    def same(b, h, i, j):
+        return q_ids[i] == kv_ids[j]
+
+    lengths = len(q_ids), len(kv_ids)
+    truth = true_classes(same, (4, 4), lengths, (1, 1), by_keys)
+    assert truth.shape[-1] > layout.COARSE_TILES.value
+    assert torch.equal(listed_classes(build(same, (4, 4), lengths, by_keys=by_keys), truth.shape[-1]), truth)
+
+
 def test_the_order_is_by_falling_work():
     rows = build(MASKS["documents"], (16, 16), ordered=True)
     for copy in rows.flatten(0, 1):

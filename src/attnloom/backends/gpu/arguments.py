@@ -15,7 +15,7 @@ ALIGNMENT = 16
 _DTYPES = {
     "bool": ("u8", 1),
     **{f"int{bits}": (f"i{bits}", bits // 8) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (f"u{bits}", bits // 8) for bits in (8, 16, 32)},
+    **{f"uint{bits}": (f"u{bits}", bits // 8) for bits in (8, 16, 32, 64)},
     "float8_e4m3fn": ("fp8e4nv", 1),
     "float16": ("fp16", 2),
     "bfloat16": ("bf16", 2),

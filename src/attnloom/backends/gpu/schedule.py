@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from attnloom.arrays import AnyArray
@@ -16,7 +17,7 @@ from attnloom.backends.gpu.plan_code import plan_code
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.backends.protocol import Inputs, Runtime
-from attnloom.expr.nodes import Op, walk
+from attnloom.expr.nodes import Node, Op, walk
 from attnloom.problem import Problem, Spec
 from attnloom.schedule.plan import plan
 
@@ -34,11 +35,30 @@ class Schedule(NamedTuple):
     capacity: int
 
 
+class _Summaries(NamedTuple):
+    """Each is `[copy, summary, ...]`. Those of chunks start as zeros."""
+
+    of_tiles: Pointer
+    of_chunks: Pointer
+
+
+@dataclass(frozen=True, slots=True)
+class _Kinds:
+    """A side's summaries: how many, and a bit for each that is a minimum."""
+
+    count: int = 0
+    lows: int = 0
+
+    @staticmethod
+    def of(summaries: Sequence[Node]) -> _Kinds:
+        return _Kinds(len(summaries), sum((node.op is Op.LOW) << i for i, node in enumerate(summaries)))
+
+
 class _Side(NamedTuple):
     is_keys: bool
     length: int
     tile: int
-    summary_count: int
+    kinds: _Kinds
 
     @property
     def tiles(self) -> int:
@@ -56,8 +76,8 @@ class Scheduler:
     ) -> None:
         self._problem, self._chip, self._ordered = problem, chip, ordered
         self._plan = plan(problem.variant.mask, len(problem.captures))
-        self._queries = _Side(False, problem.q_len, tile_q, len(self._plan.q_summaries))
-        self._keys = _Side(True, problem.kv_len, tile_kv, len(self._plan.kv_summaries))
+        self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
+        self._keys = _Side(True, problem.kv_len, tile_kv, _Kinds.of(self._plan.kv_summaries))
         self._own, self._other = (self._keys, self._queries) if by_keys else (self._queries, self._keys)
         self._capacity = min(self._other.tiles // 2 + 2, MAX_RUNS)
         copies = self._plan.copies(problem.batch, problem.heads)
@@ -73,7 +93,11 @@ class Scheduler:
             tables.append(Captured(program.scratch(math.prod(spec.shape), "int32", zeroed=True), spec))
         operands = code.operands(problem, captures, *tables)
         schedule = self.argument(rows or program.scratch(math.prod(self.shape), "int32"))
-        summaries = program.scratch(copies * other.summary_count * other.tiles, "int64") if other.summary_count else 0
+        lines, is_coarse = copies * other.kinds.count, other.tiles > kernels.COARSE_TILES.value
+        summaries = lines and _Summaries(
+            program.scratch(lines * other.tiles, "int64"),
+            program.scratch(lines * -(-other.tiles // kernels.CHUNK.value) * is_coarse, "uint64", zeroed=True),
+        )
 
         def call(kernel: Any, programs: int, *args: Any, warps: int = 4) -> None:
             program.call(
@@ -81,13 +105,13 @@ class Scheduler:
             )
 
         for side in self._keys, self._queries:  # in this order, as the queries' summaries read the spans
-            count = side.summary_count if side is other else 0
-            if count or (side.is_keys and tables):
-                constants = code, side.tile, side.is_keys, count
+            kinds = side.kinds if side is other else _Kinds()
+            if kinds.count or (side.is_keys and tables):
+                constants = code, side.tile, side.is_keys, kinds
                 call(kernels.survey, side.tiles, operands, summaries, side.length, head_copies, *constants)
         call(
             *(kernels.classify, own.tiles, operands, schedule, summaries, own.length, other.length, head_copies),
-            *(code, own.tile, other.tile, own.is_keys, other.summary_count, self._plan.scans),
+            *(code, own.tile, other.tile, own.is_keys, other.kinds, self._plan.scans),
             warps=8 if self._plan.scans else 1,
         )
         if self._ordered:

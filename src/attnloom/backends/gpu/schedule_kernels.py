@@ -22,9 +22,11 @@ RUNS = tl.constexpr(8)
 ORDER_WINDOW = tl.constexpr(1024)  # tiles are sorted among this many neighbours, which keeps the work linear
 ORDER_BLOCK = tl.constexpr(8)
 
+CHUNK = tl.constexpr(128)  # tiles that are classed at once
+COARSE_TILES = tl.constexpr(512)  # beyond this many, whole chunks are bounded first, and empty ones are skipped
+
 _EMPTY, _PARTIAL, _FULL = (tl.constexpr(int(kind)) for kind in TileClass)
 _NONE = tl.constexpr(2**31 - 1)
-_CHUNK = tl.constexpr(128)
 _SCAN_ROWS = tl.constexpr(64)
 
 
@@ -66,43 +68,77 @@ def _summary(operands, b, h, tile, length, PLAN: tl.constexpr, TILE: tl.constexp
 
 
 @jit
+def _ordered(bits, IS_LOW: tl.constexpr):
+    """Between a summary's bits and an unsigned number that grows as the summary widens, from 0. Its own inverse."""
+    return bits ^ (2**63 - 1 if IS_LOW else 2**63)
+
+
+@jit
 def survey(
     operands, summaries, length, head_copies,
-    PLAN: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr, COUNT: tl.constexpr, OVERLAPS: tl.constexpr,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OF_KEYS: tl.constexpr, KINDS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """Store `COUNT` summaries of each tile, as `[copy, summary, tile]`. A pass over the keys also fills the spans."""
+    """Store the summaries of each tile, and merge them into its chunk's. A pass over the keys also fills the spans."""
     await_predecessor(OVERLAPS)
     tiles = tl.cdiv(length, TILE)
     b, h, tile = _locate(tiles, head_copies)
     summary = _summary(operands, b, h, tile, length, PLAN, TILE, OF_KEYS)
     if OF_KEYS:
         PLAN.mark_spans(operands, b, h, _tokens(summary[0], summary[1], TILE), length)
-    for i in tl.static_range(COUNT):
-        tl.store(summaries + ((b * head_copies + h).to(tl.int64) * COUNT + i) * tiles + tile, summary[2 + i])
+    for i in tl.static_range(tl.constexpr(KINDS.count)):
+        line = (b * head_copies + h).to(tl.int64) * KINDS.count + i
+        tl.store(summaries.of_tiles + line * tiles + tile, summary[2 + i])
+        if tiles > COARSE_TILES:
+            width = _ordered(summary[2 + i].to(tl.int64).to(tl.uint64, bitcast=True), KINDS.lows >> i & 1)
+            tl.atomic_max(summaries.of_chunks + line * tl.cdiv(tiles, CHUNK) + tile // CHUNK, width, sem="relaxed")
+
+
+@jit
+def _next_chunk(
+    operands, b, h, own, summaries, line, chunk, other_length,
+    PLAN: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, KINDS: tl.constexpr,
+):  # fmt: skip
+    """The first from `chunk` on that is not proved empty, or the number of chunks."""
+    chunks = tl.cdiv(other_length, OTHER_TILE * CHUNK)
+    found = chunks
+    while (chunk < chunks) & (found == chunks):
+        other = tl.minimum(chunk + tl.arange(0, CHUNK), chunks - 1)
+        theirs = _ends(other, other_length, OTHER_TILE * CHUNK)
+        for i in tl.static_range(tl.constexpr(KINDS.count)):
+            width = tl.load(summaries.of_chunks + (line + i) * chunks + other)
+            theirs += (_ordered(width, KINDS.lows >> i & 1).to(tl.int64, bitcast=True),)
+        queries, keys = _in_order(own, theirs, BY_KEYS)
+        found = tl.min(tl.where(PLAN.bounds(operands, b, h, queries, keys)[0], other, chunks), 0)
+        chunk += CHUNK
+    return found
 
 
 @jit
 def classify(
     operands, schedule, summaries, length, other_length, head_copies,
-    PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, COUNT: tl.constexpr,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, KINDS: tl.constexpr,
     SCANS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """Write one row. `summaries` holds `COUNT` for each tile of the other side."""
+    """Write one row. `summaries` are those of the other side."""
     await_predecessor(OVERLAPS)
     b, h, tile = _locate(tl.cdiv(length, TILE), head_copies)
     own = _summary(operands, b, h, tile, length, PLAN, TILE, BY_KEYS)
-    others = tl.cdiv(other_length, OTHER_TILE)
-    summaries += (b * head_copies + h).to(tl.int64) * COUNT * others
+    others, line = tl.cdiv(other_length, OTHER_TILE), (b * head_copies + h).to(tl.int64) * KINDS.count
     row = schedule_row(schedule, b, h, tile)
     kind, start = _EMPTY, 0  # the run in progress
     partial_runs, full_runs, partial_tiles, full_tiles = 0, 0, 0, 0
     surplus_start, surplus_stop = others, 0
-    for base in range(0, others + 1, _CHUNK):  # an empty tile past the end closes the last run
-        place = base + tl.arange(0, _CHUNK)
+    chunk = 0
+    while (chunk * CHUNK < others) | (kind != _EMPTY):  # an empty tile past the end closes the last run
+        if (others > COARSE_TILES) & (kind == _EMPTY):
+            chunk = _next_chunk(
+                operands, b, h, own, summaries, line, chunk, other_length, PLAN, OTHER_TILE, BY_KEYS, KINDS
+            )
+        place = chunk * CHUNK + tl.arange(0, CHUNK)
         other = tl.minimum(place, others - 1)
         theirs = _ends(other, other_length, OTHER_TILE)
-        for i in tl.static_range(COUNT):
-            theirs += (tl.load(summaries + i * others + other),)
+        for i in tl.static_range(tl.constexpr(KINDS.count)):
+            theirs += (tl.load(summaries.of_tiles + (line + i) * others + other),)
         queries, keys = _in_order(own, theirs, BY_KEYS)
         sometimes, always = PLAN.bounds(operands, b, h, queries, keys)
         classes = tl.where((place < others) & sometimes, tl.where(always, _FULL, _PARTIAL), _EMPTY)
@@ -126,6 +162,7 @@ def classify(
                     full_runs, full_tiles = full_runs + 1, full_tiles + stop - start
             kind, start = change % 4, stop
             change = tl.min(tl.where((classes != kind) & (place > stop), marks, _NONE), 0)
+        chunk += 1
     if surplus_stop > 0:
         _store_run(row, partial_runs, surplus_start, surplus_stop)
         partial_runs, partial_tiles = partial_runs + 1, partial_tiles + surplus_stop - surplus_start

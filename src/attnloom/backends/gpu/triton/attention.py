@@ -14,7 +14,7 @@ from attnloom.backends.gpu.triton.backward import RowTerms, backward_keys, backw
 from attnloom.backends.gpu.triton.blocks import input_view, keeps_rounding, output_view, result_views
 from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
-from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, arithmetic, decoding_ladder, first_fitting, ladder
+from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, first_fitting, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
 from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
 from attnloom.paging import check_values
@@ -107,7 +107,7 @@ class Attention:
         sinks = program.input("float32", aligned=False) if problem.has_sinks else 0
         captures = capture_inputs(program, problem)
         operands = code.operands(problem, captures)
-        config = self._config(tiling.resident, tiling.streamed, has_sinks=problem.has_sinks)
+        config = configure(problem, self._chip, tiling.resident, tiling.streamed, has_sinks=problem.has_sinks)
         schedulers, schedule = self._schedule(program, captures, config, is_memoised)
         grid = (problem.batch * problem.heads * -(-problem.q_len // config.tile_q),)
         arguments = q, k, v, sinks, result_views(program, problem), schedule, operands, self._sizes, code, config
@@ -125,8 +125,8 @@ class Attention:
         operands = code.operands(problem, captures)
         # The first kernel adds to the captures' gradients, or else measures them for the second.
         is_split = code.has_gradients and problem.deterministic
-        first = self._config(of_q.resident, of_q.streamed, scatters=code.has_gradients, measures=is_split)
-        second = self._config(of_kv.streamed, of_kv.resident, scatters=is_split)
+        first = configure(problem, chip, of_q.resident, of_q.streamed, scatters=code.has_gradients, measures=is_split)
+        second = configure(problem, chip, of_kv.streamed, of_kv.resident, scatters=is_split)
         q_schedulers, q_schedule = self._schedule(program, captures, first, given.is_memoised)
         kv_schedulers, kv_schedule = self._schedule(program, captures, second, given.is_memoised, by_keys=True)
 
@@ -149,9 +149,6 @@ class Attention:
         if is_decoding(problem):
             return decoding_ladder(problem, self._chip, typical_rows(problem))
         return ladder(Pass.FORWARD, problem, self._chip, (problem.k, problem.v))
-
-    def _config(self, tile_q: int, tile_kv: int, **switches: bool) -> Config:
-        return Config(tile_q, tile_kv, *arithmetic(self._problem, self._chip), **switches)
 
     def _schedule(
         self, program: Program, captures: list[Pointer], config: Config, is_memoised: bool, by_keys: bool = False

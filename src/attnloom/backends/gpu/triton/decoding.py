@@ -14,7 +14,7 @@ from attnloom.backends.gpu.triton import work as division
 from attnloom.backends.gpu.triton.blocks import View, input_view, result_views, view
 from attnloom.backends.gpu.triton.cache import Scales, Table
 from attnloom.backends.gpu.triton.decode import Heads, Partials, attention_decode
-from attnloom.backends.gpu.triton.tiling import Config, Tiling, arithmetic, padded, power_of_two_from
+from attnloom.backends.gpu.triton.tiling import Config, Tiling, configure, padded, power_of_two_from
 from attnloom.backends.gpu.triton.work import Lengths, Work, divide_work
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
 from attnloom.expr.nodes import Axes
@@ -69,8 +69,9 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
     slot_rows = tiling.resident
     if paging is None or (paging.q_lengths is None and not problem.deterministic):
         slot_rows = min(slot_rows, power_of_two_from(typical_rows(problem)))
+    common = configure(problem, chip, tiling.resident, tiling.streamed, has_sinks=problem.has_sinks)
     config = DecodeConfig(
-        *(tiling.resident, tiling.streamed, *arithmetic(problem, chip), problem.has_sinks),
+        **{field.name: getattr(common, field.name) for field in dataclasses.fields(common)},
         is_ragged=paging is not None,
         page_size=problem.k.shape[2] if has_table else 0,
         converts_float8=chip.is_nvidia(89),
@@ -80,10 +81,8 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
     )
     room = _room(problem, chip, config.tile_q)
     arrival_count = room.slots * problem.kv_heads
-    work = Work(
-        *(program.scratch(count, "int32") for count in (room.tiles * division.FIELDS.value, room.items, arrival_count)),
-        *(room.items, arrival_count, room.share),
-    )
+    records, items = program.scratch(room.tiles * division.FIELDS.value, "int32"), program.scratch(room.items, "int32")
+    work = Work(records, items, program.scratch(arrival_count, "int32"), room.items, arrival_count, room.share)
     partials = Partials(*(program.scratch(arrival_count * slot_rows * n, "float32") for n in (1, 1, problem.v_dim)))
 
     def lengths(slot: int | None, most: int) -> Lengths:

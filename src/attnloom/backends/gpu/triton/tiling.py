@@ -63,11 +63,11 @@ _HALF_WIDE = Tiling(16, 16, 8, 1)
 _SINGLE, _SINGLE_WIDE = Tiling(32, 32, 4, 2), Tiling(16, 16, 8, 1)
 
 
-def arithmetic(problem: Problem, chip: Chip) -> tuple[int, int, str, bool]:
-    """A `Config`'s fields from `dim` to `folds_max`."""
+def configure(problem: Problem, chip: Chip, tile_q: int, tile_kv: int, **switches: bool) -> Config:
     is_single = problem.dtype == "float32"
     precision = "tf32" if is_single and problem.allow_tf32 and chip.is_nvidia() else "ieee"
-    return problem.dim, problem.v_dim, precision, variant_code(problem, chip).is_tame and not is_single
+    folds_max = variant_code(problem, chip).is_tame and not is_single
+    return Config(tile_q, tile_kv, problem.dim, problem.v_dim, precision, folds_max, **switches)
 
 
 def power_of_two_from(number: int) -> int:
