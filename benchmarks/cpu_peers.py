@@ -78,17 +78,21 @@ def loop(case, q, k, v):
 
 
 def flex(case, *qkv):
-    """Compiled flex_attention, which has no backward pass on the CPU."""
+    """Compiled flex_attention, which has no backward pass on the CPU.
+
+    It takes ten seconds to compile for each row, so it is left out where there is no mask.
+    """
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     (start, stop), (batch, _, tokens, _), cap = case.key_ranges(), case.shape, case.cap
-    blocks = None
     if case.pieces or case.window:
         blocks = create_block_mask(
             lambda b, h, i, j: (start[b, i] <= j) & (j < stop[b, i]), batch, None, tokens, tokens, device="cpu"
         )
     elif case.is_causal:
         blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, tokens, tokens, device="cpu")
+    else:
+        return
     score = cap and (lambda s, b, h, i, j: cap * torch.tanh(s / cap))
     torch.compiler.reset()
     compiled = torch.compile(flex_attention, dynamic=False)

@@ -26,6 +26,7 @@ from attnloom.backends.cpu.vector import (
     fma,
     interleaved,
     loop,
+    minimum,
     shuffle,
     transposed,
     when,
@@ -81,6 +82,16 @@ class Products:
             self.each_chunk(dim, lambda at, used, lanes: elements.store(token, at, row(at, used).padded(lanes)))
         with loop(count, padded_count) as token:
             buffer.at(token).pointer.fill(0, self.width(dim) // self.pair, 0, self.lanes)
+
+    def load_twins(self, out: Matrix, source: Source, dim: int, count: Value, padded_count: Value) -> None:
+        """`load` and `pair_tokens` in one pass, except that the tokens past `count` repeat the last."""
+        with loop(0, padded_count, 2) as token:
+            rows = [source(minimum(token + twin, count - 1)) for twin in (0, 1)]
+
+            def copy(at: Index, used: int, lanes: int) -> None:
+                out.store(token >> 1, 2 * at, interleaved(*(row(at, used).padded(lanes).to(F32) for row in rows)))
+
+            self.each_chunk(dim, copy)
 
     def store(self, destination: Pointer, row: Row, dim: int) -> None:
         """Write one token's features, converted. `row` is read in whole registers."""

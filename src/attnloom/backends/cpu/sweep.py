@@ -25,9 +25,12 @@ from attnloom.backends.cpu.vector import (
     Value,
     Variable,
     constant,
+    iota,
+    leading_zeros,
     loop,
     minimum,
     round_up,
+    trailing_zeros,
     when,
     where,
 )
@@ -78,6 +81,9 @@ class TileBuffer:
     def load(self, source: Source, count: Value) -> None:
         products = self._products
         padded = round_up(count, products.granule)
+        if products.uses_twins and not self._is_summed:
+            products.load_twins(self._pairs, source, self._dim, count, padded)
+            return
         products.load(self.rows, source, self._dim, count, padded)
         if self._is_paired:
             products.pair_tokens(self._pairs, self.rows, padded, self._dim)
@@ -160,12 +166,14 @@ class Sweep:
         """Evaluate the mask into bits, and return the range of keys that some row sees."""
         mask = self.signature.variant.mask
         at_key = self.hooks.at_block(block, [mask], 0, tile.size)
-        start, stop = Variable(TILE), Variable(0)
         with loop(0, tile.size) as key:
-            bits = at_key(key)(mask).splat(BLOCK).view(I32)
-            self._visible.store(key, bits)
-            start.value = where(bits.differs(0), minimum(start.value, key), start.value)
-            stop.value = where(bits.differs(0), key + 1, stop.value)
+            self._visible.store(key, at_key(key)(mask).splat(BLOCK).view(I32))
+        start, stop = Variable(TILE), Variable(0)
+        with loop(0, tile.size, BLOCK) as first:
+            is_seen = self._visible.load(first, BLOCK).differs(0) & (iota(BLOCK) < (tile.size - first).to(I32))
+            seen = is_seen.view(I32)
+            start.value = where(seen.differs(0), minimum(start.value, first + trailing_zeros(seen)), start.value)
+            stop.value = where(seen.differs(0), first + BLOCK - leading_zeros(seen), stop.value)
         return start.value, stop.value
 
     def hide(self, scores: Matrix, patch: Patch) -> None:

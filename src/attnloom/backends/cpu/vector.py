@@ -233,6 +233,10 @@ def trailing_zeros(x: Value) -> Value:
     return call(f"llvm.cttz.{x.suffix}", x, x, "i1 0")
 
 
+def leading_zeros(x: Value) -> Value:
+    return call(f"llvm.ctlz.{x.suffix}", x, x, "i1 0")
+
+
 def where(condition: Value, a: Number, b: Number) -> Value:
     x, y = unify(a, b)
     lanes = max(condition.lanes, x.lanes)
