@@ -24,6 +24,7 @@ class Batch:
     stored: torch.dtype | None = None
     scales: str | None = None  # "number", or a key of SCALE_AXES
     spare_rows: int = 0
+    spare_pages: int = 2
     is_latent: bool = False  # the values are the first features of the keys
     is_head_major: bool = False  # in memory, the pages are [page, kv_head, slot, dim]
     shared: int = 0  # how many leading pages the requests have in common
@@ -35,7 +36,7 @@ class Batch:
         (heads, kv_heads), requests = self.heads, len(self.kv_lengths)
         page_size = self.page_size or max(self.kv_lengths) + 3
         counts = [-(-length // page_size) for length in self.kv_lengths]
-        pages = sum(counts) + 2 if self.page_size else requests
+        pages = sum(counts) + self.spare_pages if self.page_size else requests
         order = iter(torch.randperm(pages, generator=random).tolist())
         common = [next(order) for _ in range(self.shared)]
         table = torch.tensor([[-(2**30), 2**30][column % 2] for column in range(max(counts) + 1)]).repeat(requests, 1)
@@ -75,6 +76,14 @@ class Batch:
             "k_scale": scale(),
             "v_scale": scale(),
         }
+
+
+def window(size):
+    return lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx) & (q_idx - kv_idx < size)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
 
 
 def moved(value, device):

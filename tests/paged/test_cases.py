@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attnloom import masks, scores
-from tests.paged.batches import Batch, check, moved, run
+from tests.paged.batches import Batch, check, moved, noise, run, window
 
 F8, I8, BF16 = torch.float8_e4m3fn, torch.int8, torch.bfloat16
 DECODE = Batch((70, 1, 0, 16, 33))
@@ -17,14 +17,6 @@ MIXED = Batch((150, 40, 9, 0, 77, 20), (1, 4, 0, 0, 70, 20), spare_rows=3)
 
 def causal(b, h, q_idx, kv_idx):
     return kv_idx <= q_idx
-
-
-def window(size):
-    return lambda b, h, q_idx, kv_idx: (kv_idx <= q_idx) & (q_idx - kv_idx < size)
-
-
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
 
 
 @dataclass(frozen=True)
@@ -191,3 +183,21 @@ def test_pool_beyond_2_to_the_31_elements(target):
     table = moved(arrays["page_table"], target.device) + (len(far) - len(near))
     got = run(target, arrays | {"k_pages": far, "v_pages": far, "page_table": table}, mask=None)
     check(got, arrays, mask=None)
+
+
+def test_a_window_does_not_read_far_pages(target):
+    if (target.backend, target.device) == ("portable", "cuda"):
+        pytest.skip("skipping tiles would wait for the device")
+    batch = Batch((1100, 1300), (1, 40))
+    clean, poisoned = batch.arrays(), batch.arrays()
+    poisoned["v_pages"][clean["page_table"][:, : 768 // 16]] = torch.nan
+    check(run(target, poisoned, mask=masks.sliding_window(50)), clean, mask=window(50))
+
+
+@pytest.mark.parametrize("stored", [F8, I8])
+def test_every_stored_number_is_exact(target, stored):
+    """Each request has one key, so its output is its value. Among them are float8's subnormals and NaN."""
+    values = torch.arange(256, dtype=torch.uint8).view(stored).view(8, 1, 1, 32)
+    arrays = {"q": torch.zeros(8, 2, 32), "k_pages": torch.zeros_like(values), "v_pages": values, "page_table": None}
+    out, _ = run(target, arrays | {"kv_lengths": torch.ones(8, dtype=torch.int32)}, mask=None)
+    torch.testing.assert_close(out, values[:, 0].float().expand(8, 2, 32), rtol=0, atol=0, equal_nan=True)

@@ -8,20 +8,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attnloom.compat.flash import flash_attn_func, flash_attn_varlen_func
     from attnloom.compat.flex import create_block_mask, flex_attention
+    from attnloom.compat.jax import dot_product_attention, flax_attention
+    from attnloom.compat.kvcache import flash_attn_with_kvcache
     from attnloom.compat.sdpa import scaled_dot_product_attention
 
 _MODULES = {
     "create_block_mask": "flex",
+    "dot_product_attention": "jax",
     "flash_attn_func": "flash",
     "flash_attn_varlen_func": "flash",
+    "flax_attention": "jax",
+    "flash_attn_with_kvcache": "kvcache",
     "flex_attention": "flex",
     "scaled_dot_product_attention": "sdpa",
 }
 
 __all__ = [
     "create_block_mask",
+    "dot_product_attention",
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "flax_attention",
+    "flash_attn_with_kvcache",
     "flex_attention",
     "scaled_dot_product_attention",
 ]

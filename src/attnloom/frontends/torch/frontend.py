@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnloom.backends.protocol import Cotangents, Inputs, Result
 from attnloom.checks import Call
+from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Array, Op, Type, make
 from attnloom.expr.variant import Traced
 from attnloom.frontends.base import Forward, Frontend
@@ -17,6 +18,7 @@ from attnloom.frontends.torch import operators, sharding
 from attnloom.frontends.torch.internals import is_autocasting, is_symbolic_zero
 from attnloom.frontends.torch.stored import Stored
 from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, is_small, needs_gradient
+from attnloom.paging import NO_GRADIENT
 from attnloom.parallel import DEFAULT, Parallel
 
 
@@ -36,8 +38,11 @@ class TorchFrontend(Tensors):
         return Traced(make(Op.READ, Type.INT, (), Array(0, "int64")), (), (drawn,))
 
     def attend(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        if is_autocasting():
+        if is_autocasting() and call.options.paging is None:
             inputs = Inputs(*autocast(*inputs[:3]), *inputs[3:])
+        elif is_autocasting():  # converting a pool would copy all of it, so q follows the pages
+            plain = [x.dtype for x in inputs[1:3] if x.dtype.itemsize > 1 and x.is_floating_point()]
+            inputs = inputs._replace(q=inputs.q.to(plain[0]) if plain else autocast(*inputs[:3])[0])
         q, k, v, sinks, captures, memo = inputs = self.gather(inputs)
         arrays = (q, k, v, *captures) if sinks is None else (q, k, v, sinks, *captures)
         if not is_direct(arrays) or q.is_xla:
@@ -71,6 +76,8 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.call.options.paging is not None:  # before autograd can complain that the cache has changed since
+            raise UnsupportedError(NO_GRADIENT)
         out, lse, q, k, v, sinks, *captures = saved = ctx.saved_tensors
         cotangents = Cotangents(torch.zeros_like(out) if d_out is None else d_out, d_lse)
         wanted, given = ctx.needs_input_grad[6:], [x for x in cotangents if x is not None]
