@@ -72,6 +72,7 @@ _needs_jax_gpu = [pytest.mark.gpu, pytest.mark.skipif(not JAX_HAS_GPU, reason="n
 JAX_TARGETS = [
     pytest.param(JaxTarget("portable", _JAX_PLATFORM), id="jax-portable"),
     pytest.param(JaxTarget("cpu"), id="jax-cpu"),
+    pytest.param(JaxTarget("tpu"), id="jax-tpu"),
     pytest.param(JaxTarget("triton", "gpu"), id="jax-triton", marks=_needs_jax_gpu),
     pytest.param(JaxTarget("hopper", "gpu"), id="jax-hopper", marks=_needs_jax_gpu + _needs_hopper),
 ]

@@ -28,6 +28,12 @@ def lse_residual(state: SoftmaxState, lse: Array) -> Array:
     return jnp.where(jnp.isfinite(lse), state.row_max - lse + jnp.log(state.row_sum), 0.0)
 
 
+def row_deltas(result: Result, cotangents: Cotangents) -> Array:
+    """What each row's gradient to a weight is measured from."""
+    delta: Array = (result.out.astype(result.lse.dtype) * cotangents.out.astype(result.lse.dtype)).sum(-1)
+    return delta if cotangents.lse is None else delta - cotangents.lse
+
+
 def walk_pages(walk: PagedWalk) -> Result:
     size = walk.tile[1]
     count = (walk.kv_lengths.max() + (size - 1)) // size
@@ -64,8 +70,7 @@ class TracedWalk:
     def backward(self, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
         problem, dtype = self.problem, self.problem.compute_dtype
         reads = read_slopes(problem.variant.score, slots)
-        delta = (result.out.astype(dtype) * cotangents.out.astype(dtype)).sum(-1)
-        delta = delta if cotangents.lse is None else delta - cotangents.lse
+        delta = row_deltas(result, cotangents)
         # The weights are too large by this factor, and every gradient is linear in both them and the cotangents.
         correction = jnp.exp(-result.kept[0]) if result.kept else jnp.ones_like(delta)
         saved = [self._cut(x, QUERIES) for x in (result.lse, cotangents.out, delta, correction)]

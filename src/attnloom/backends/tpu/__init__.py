@@ -1,0 +1,22 @@
+"""Pallas kernels for TPUs. They have been interpreted and lowered, and never run on the hardware."""
+
+from attnloom.backends.protocol import Kernels
+from attnloom.backends.tpu import tiling
+from attnloom.backends.tpu.variant import tile_variant
+from attnloom.problem import Problem
+
+__all__ = ["prepare", "refusal"]
+
+
+def refusal(problem: Problem) -> str | None:
+    if problem.device.kind != "tpu":
+        return "it needs JAX arrays on a TPU, or jax.experimental.pallas.tpu.force_tpu_interpret_mode()"
+    if problem.dtype == "float64":
+        return "it needs float32, bfloat16 or float16"
+    return tile_variant(problem.variant).obstacle() or tiling.obstacle(problem)
+
+
+def prepare(problem: Problem) -> Kernels:
+    from attnloom.backends.tpu.attention import TpuKernels
+
+    return TpuKernels(problem)
