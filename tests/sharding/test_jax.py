@@ -102,6 +102,7 @@ SHARDINGS = {
     "auto, only KV sharded": (AT_END.but(length=1), (2, 4), "h-", {"kv": "hs"}),
     "auto, ranks that see nothing": (LATE_START, (2, 4), "ss", {}),
     "uneven, three axes": (EVERYTHING.but(batch=3, heads=3, kv_heads=1, length=37), (2, 2, 2), "bhs", {"kv": "b-s"}),
+    "uneven, heads across groups": (CAUSAL.but(heads=6, kv_heads=2), (2, 2, 2), "hhb", {"kv": "h-b"}),
     "uneven, ring": (BIASED.but(length=13), (8,), "s", {}),
     "explicit, three axes": (EVERYTHING, (2, 2, 2), "bhs", CAPTURES),
     "explicit, bias": (BIASED, (2, 4), "hs", CAPTURES | {"wrap": jax.checkpoint}),
@@ -130,7 +131,7 @@ def attention(q, k, v, **options):
 
 
 def on_one_device(*arrays):
-    return jax.device_put(arrays, jax.devices()[0])
+    return [jnp.asarray(np.asarray(x)) for x in arrays]
 
 
 def assert_close(found, wanted):
@@ -142,10 +143,10 @@ def batch_and_heads_communicate_nothing():
     for kind in (AxisType.Auto, AxisType.Explicit):
         mesh = mesh_of((2, 4), kind)
         arrays = {name: jnp.asarray(x) for name, x in GROUPED.arrays().items()}
-        q, k, v = qkv(mesh, "bh", GROUPED)[0], *qkv(mesh, "b-", GROUPED)[1:]
-        arrays["ids"] = jax.device_put(arrays["ids"], NamedSharding(mesh, PartitionSpec("x")))
-        attend = jax.jit(lambda q, k, v, arrays: attention(q, k, v, **GROUPED.options(arrays)))
-        compiled = attend.lower(q, k, v, arrays).compile()
+        for name, spec in {"q": ("x", "y"), "k": "x", "v": "x", "ids": "x"}.items():
+            arrays[name] = jax.device_put(arrays[name], NamedSharding(mesh, PartitionSpec(*spec)))
+        attend = jax.jit(lambda arrays: attention(*map(arrays.get, "qkv"), **GROUPED.options(arrays)))
+        compiled = attend.lower(arrays).compile()
         assert not collectives(compiled)
         assert "f32[1,2,32,6]" in compiled.as_text()  # a device computes its own share, and no more
         assert "f32[2,8,32,6]" not in compiled.as_text()

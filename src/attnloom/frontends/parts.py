@@ -50,6 +50,7 @@ from attnloom.schedule.splits import Split
 from attnloom.schedule.tiles import Grid, grids_over
 
 _LEAVES = BATCH, HEAD, Q_INDEX, KV_INDEX
+_SHARD_PAIRS_AT_ONCE = 2**15  # under a token order few such pairs are decided whole, and each is 64 tiles a level down
 
 
 class Follower(NamedTuple):
@@ -242,4 +243,6 @@ class Survey(NamedTuple):
 
     def needs(self, captures: Sequence[AnyArray]) -> np.ndarray:
         """`[receiver, owner, block]`, for all the ranks."""
-        return self.seen(captures, range(self.queries.ranks), self.queries.blocks)
+        everyone, step = range(self.queries.ranks), max(1, _SHARD_PAIRS_AT_ONCE // self.keys.ranks)
+        groups = (everyone[start : start + step] for start in everyone[::step])
+        return np.concatenate([self.seen(captures, ranks, self.queries.blocks) for ranks in groups])

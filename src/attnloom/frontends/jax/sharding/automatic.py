@@ -17,7 +17,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
-from attnloom.backends.protocol import Gradients, Inputs
+from attnloom.backends.protocol import Inputs
 from attnloom.checks import Extent
 from attnloom.errors import UnsupportedError
 from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, Static
@@ -88,7 +88,7 @@ class _Rule(NamedTuple):
         lse = of_inputs.q[:3]
         out = [*lse, of_inputs.v[3]]
         labels += [out if x.ndim == 4 else lse for x in jax.tree.leaves(others)]
-        results = [out, lse, lse] if self.slots is None else self._differentiated(of_inputs)
+        results = [out, lse, lse] if self.slots is None else passes.differentiated(of_inputs, self.slots)
         return SdyShardingRule(*(tuple(ArrayMapping(*x) for x in side) for side in (labels, results)))
 
     def infer(self, mesh: Any, operands: Sequence[Any], results: Any) -> Any:
@@ -101,14 +101,13 @@ class _Rule(NamedTuple):
         specs.check_captures(shard, inputs)
         of_inputs, rows = specs.input_specs(shard, inputs), specs.rows_spec(shard)
         given = jax.tree.leaves(of_inputs) + [rows] * len(jax.tree.leaves(others))
-        wanted = [rows] * 3 if self.slots is None else self._differentiated(of_inputs)
+        wanted = [rows] * 3 if self.slots is None else passes.differentiated(of_inputs, self.slots)
 
         def on_device(*arrays: Array) -> tuple[Array, ...]:
-            cleared = map(functools.partial(_without_padding, shard), arrays, operands, given)
+            cleared = self.tree.unflatten(map(functools.partial(_without_padding, shard), arrays, operands, given))
             if self.slots is None:
-                return tuple(jax.tree.leaves(passes.forward(shard, *self.tree.unflatten(cleared))))
-            found: Gradients = passes.backward(shard, *self.tree.unflatten(cleared), self.slots)  # type: ignore[call-arg]
-            return tuple(map(functools.partial(_summed, shard), jax.tree.leaves(found), wanted))
+                return tuple(jax.tree.leaves(passes.forward(shard, *cleared)))
+            return tuple(passes.backward(shard, *cleared, slots=self.slots, of_inputs=of_inputs))
 
         return mesh, on_device, *(tuple(NamedSharding(mesh, spec) for spec in some) for some in (wanted, given))
 
@@ -125,9 +124,6 @@ class _Rule(NamedTuple):
         limits = Extent(*(size if padded else 0 for size, padded in zip(shard.extent, is_padded, strict=True)))
         return shard._replace(static=self.static._replace(call=within(self.static.call, limits)))
 
-    def _differentiated(self, inputs: Inputs) -> list[Any]:
-        return [*inputs[:3], *(inputs.captures[slot] for slot in self.slots or ())]
-
 
 def _with_sharding(operand: Any, mesh: Any) -> Any:
     sharding = operand.sharding or NamedSharding(mesh, specs.spec_from())
@@ -141,8 +137,3 @@ def _without_padding(shard: Shard, array: Array, whole: Any, spec: PartitionSpec
             index = shard.first(names, size) + lax.broadcasted_iota(jnp.int32, array.shape, axis)
             array = jnp.where(index < size, array, jnp.zeros_like(array))
     return array
-
-
-def _summed(shard: Shard, gradient: Array, spec: PartitionSpec) -> Array:
-    shared = specs.used_axes(shard.q, shard.kv).difference(*specs.names_in(spec, gradient.ndim))
-    return lax.psum(gradient, tuple(sorted(shared))) if shared else gradient  # type: ignore[no-any-return]

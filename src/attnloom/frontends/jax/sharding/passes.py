@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result
+from attnloom.backends.protocol import Cotangents, Inputs, Result
 from attnloom.frontends.jax.arrays import numpy_rules
+from attnloom.frontends.jax.sharding import specs
 from attnloom.frontends.jax.sharding.ring import Ring
 from attnloom.frontends.jax.sharding.shard import Shard
 from attnloom.frontends.parts import Part
@@ -30,13 +31,20 @@ def forward(shard: Shard, inputs: Inputs) -> Result:
 
 
 @numpy_rules()
-def backward(shard: Shard, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
-    """The transpose of `forward`, given its result. Of an array that devices share, each has a part of the gradient."""
+def backward(
+    shard: Shard, inputs: Inputs, result: Result, cotangents: Cotangents, *, slots: tuple[int, ...], of_inputs: Inputs
+) -> list[Array]:
+    """The transpose of `forward`, given its result: the gradients to what `differentiated` lists, summed over the
+    devices that share each. `of_inputs` holds the inputs' partition specs."""
     trades_heads = shard.q.sequence and shard.kv.sequence and shard.survey.parallel.exchange == "heads"
 
     def arranged(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
         own = Inputs(q, shard.own_heads(k), shard.own_heads(v), None, ())
         return (_by_heads(shard, own)[0] if trades_heads else own)[:3]
+
+    def summed(gradient: Array, spec: Any) -> Any:
+        shared = specs.used_axes(shard.q, shard.kv).difference(*specs.names_in(spec, gradient.ndim))
+        return lax.psum(gradient, tuple(sorted(shared))) if shared else gradient
 
     (q, k, v), transpose = jax.vjp(arranged, *inputs[:3])
     inputs = Inputs(q, k, v, None, inputs.captures)
@@ -46,8 +54,11 @@ def backward(shard: Shard, inputs: Inputs, result: Result, cotangents: Cotangent
         found = Ring.of(shard).backward(inputs, result, cotangents, slots)
     else:
         found = shard.backward(inputs, shard.part(), result, cotangents, slots)
-    d_q, d_k, d_v = transpose(found[:3])
-    return Gradients(d_q, d_k, d_v, found.captures)
+    return list(map(summed, (*transpose(found[:3]), *found.captures), differentiated(of_inputs, slots)))
+
+
+def differentiated(inputs: Inputs, slots: tuple[int, ...]) -> list[Any]:
+    return [*inputs[:3], *(inputs.captures[slot] for slot in slots)]
 
 
 def _attend_and_sum(shard: Shard, inputs: Inputs) -> Result:
@@ -69,7 +80,7 @@ def _by_heads(shard: Shard, inputs: Inputs) -> tuple[Inputs, Part]:
     if heads % ranks:
         raise ValueError(
             f'exchange="heads" shares a device\'s {heads} heads among the {ranks} devices of mesh axis '
-            f'{" and ".join(map(repr, names))}, and they do not divide. Use exchange="blocks".'
+            f'{specs.show(names)}, and they do not divide. Use exchange="blocks".'
         )
     k, v = (jnp.repeat(x, ranks // math.gcd(ranks, x.shape[axis]), axis) for x in (inputs.k, inputs.v))
     sinks = None if inputs.sinks is None else inputs.sinks.reshape(ranks, -1)[lax.axis_index(names)]

@@ -49,8 +49,13 @@ def shard_for(
     layout = static.call.options.layout
     _, kv_heads, kv_len, _ = layout.swap(inputs.k.shape)
     extent = Extent(*layout.swap(inputs.q.shape)[:3], kv_len)
-    heads = of_q.heads
-    while kv_heads != extent.heads and kv_heads % math.prod(sizes[name] for name in heads):
+
+    def divide(count: int, names: MeshAxes) -> bool:
+        return count % math.prod(sizes[name] for name in names) == 0
+
+    # Each device must hold the KV heads that its query heads read, so they are split only as far as that lines up.
+    heads = of_q.heads if kv_heads == extent.heads or divide(extent.heads, of_q.heads) else ()
+    while kv_heads != extent.heads and not divide(kv_heads, heads):
         heads = heads[:-1]
     found = followers(static.call, [x.shape for x in inputs.captures], extent, survey.parallel)
     return Shard(static, survey, extent, kv_heads, sizes, of_q, ByAxis(of_q.batch, heads, keys), tuple(found))
