@@ -30,7 +30,7 @@ from attnloom.expr.values import NUMBER_TYPES, Recorder, Table, Value
 from attnloom.expr.variant import Traced
 from attnloom.frontends import numpy as numpy_frontend
 from attnloom.frontends import torch as torch_frontend
-from attnloom.frontends.torch.internals import dynamo_hooks, let_dynamo_invert
+from attnloom.frontends.torch.internals import dynamo_hooks, is_forward_mode, let_dynamo_invert
 from attnloom.masks import Combination, Frozen, Mask
 from attnloom.scores import Score
 
@@ -48,10 +48,10 @@ _in_graph = torch.compiler.allow_in_graph
 
 
 def stage(function: Function, arguments: dict[str, Any]) -> Any:
-    """Put a call of a public function into the graph. Dynamo traces this."""
-    if _HOOKS is None or _is_sharded(arguments):
+    """Put a call of a public function, whose first argument is the queries, into the graph. Dynamo traces this."""
+    if _HOOKS is None or _is_sharded(arguments) or _is_forward_mode():
         return _outside_graph(function, arguments)
-    (replace, permit, configure), q = _HOOKS, arguments["q"]
+    (replace, permit, configure), q = _HOOKS, next(iter(arguments.values()))
 
     def body() -> Any:
         reads = _Reads()
@@ -69,7 +69,13 @@ def stage(function: Function, arguments: dict[str, Any]) -> Any:
 
 def _is_sharded(arguments: dict[str, Any]) -> bool:
     """What ranks exchange depends on the values of the mask, so it cannot be fixed in a graph."""
-    return arguments.get("parallel") is not None or hasattr(arguments["q"], "device_mesh")
+    return arguments.get("parallel") is not None or hasattr(next(iter(arguments.values())), "device_mesh")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_forward_mode() -> bool:
+    """A graph that is being replayed gives no sign of it, and the operator would then drop the tangents."""
+    return is_forward_mode()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -177,7 +183,7 @@ class _Reads(TorchFunctionMode):
     """Indexing with a tensor that has no axes would ask for its value, and `+=` would work in place."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__getitem__:
+        if function is Tensor.__getitem__ or getattr(function, "__name__", None) == "__getitem__":
             return _read(args[0], args[1], False)
         if function in _AUGMENTED and not kwargs:
             return _updated(_AUGMENTED[function], args[0], args[1])

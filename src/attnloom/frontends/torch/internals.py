@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active  # torch.func's grad, vmap or jvp
@@ -19,6 +20,16 @@ below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
 
 def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_taking_gradient() -> bool:
+    """Whether torch.func's grad or vjp is among the transforms."""
+    return any(x.key() == _functorch.TransformType.Grad for x in _functorch.get_interpreter_stack() or ())
+
+
+def is_batched_cotangent(array: torch.Tensor | None) -> bool:
+    """From `autograd.grad(is_grads_batched=True)`, whose own kind of vmap takes no rule from an operator."""
+    return array is not None and _functorch.is_legacy_batchedtensor(array)
 
 
 def is_symbolic_zero(array: torch.Tensor) -> bool:

@@ -113,13 +113,13 @@ def attend(call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
         return derivatives.forward(call, inputs)
     stored, arrays = Stored.of(call), (*inputs[:4], *inputs.captures)
     # torch.func can differentiate a Function, but not one that an operator applies.
-    return _differentiable(stored, arrays) if internals.is_transforming() else attention(*_joined(stored, arrays))
+    return _differentiable(stored, arrays) if internals.is_taking_gradient() else attention(*_joined(stored, arrays))
 
 
 def _with_autograd(*args: Any) -> tuple[Tensor, Tensor]:
     stored, inputs = _split(args)
     arrays = (*inputs[:4], *inputs.captures)
-    if internals.is_forward_mode() or internals.is_transforming():
+    if internals.is_forward_mode() or internals.is_taking_gradient():
         return derivatives.forward(stored.call(len(inputs.captures)), inputs)
     return _differentiable(stored, arrays) if needs_gradient(arrays) else _Attend.forward(stored, *arrays)
 
@@ -178,7 +178,7 @@ class _Attend(torch.autograd.Function):
 
 def differentiate(stored: Stored, wanted: Sequence[bool], cotangents: Cotangents, saved: Sequence[Any]) -> Any:
     """The backward pass, itself differentiable. `saved` is out, lse, q, k, v, the sinks and the captures."""
-    if internals.is_forward_mode():
+    if internals.is_forward_mode() or any(map(internals.is_batched_cotangent, cotangents)):
         return _plain_backward(stored, wanted, *cotangents, *saved)
     flags = sum(is_wanted << place for place, is_wanted in enumerate(wanted))  # one value, for torch.func's sake
     return _Backward.apply(stored, flags, *cotangents, *saved)  # type: ignore[no-untyped-call]

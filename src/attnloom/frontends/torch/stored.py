@@ -45,6 +45,8 @@ class Stored:
         """Floats go into the text, since torch fixes their values in a graph anyway."""
         floats = tuple(None if isinstance(x, int | SymInt) else repr(float(x)) for x in call.scalars)
         integers = [x for x, digits in zip(call.scalars, floats, strict=True) if digits is None]
+        if not integers:  # AOTInductor cannot pass an empty list of them
+            floats, integers = (*floats, None), [0]
         return Stored(integers, _write(call.variant, floats, call.options))
 
     def call(self, capture_count: int) -> Call:

@@ -1,0 +1,149 @@
+"""`torch.nn.attention.flex_attention`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as original
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+
+from attnloom import masks
+from attnloom.api import attention
+from attnloom.errors import UnsupportedError
+from attnloom.expr.tracing import Function
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Function | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: dict[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+) -> Any:
+    """Attention on `[batch, head, token, dim]` with FlexAttention's functions. It is fused without torch.compile.
+
+    `block_mask` is torch's own or that of `create_block_mask`. `max_scores` costs a second forward pass.
+    """
+    if kernel_options:
+        raise UnsupportedError(
+            f"kernel_options ({', '.join(kernel_options)}) steer FlexAttention's own kernels. Leave them out."
+        )
+    if return_lse and return_aux is not None:
+        raise ValueError("Pass return_aux=AuxRequest(lse=True) or return_lse=True, but not both.")
+    mask = None
+    if query.ndim == key.ndim == 4:  # `attention` explains other ranks
+        if not enable_gqa and query.shape[1] != key.shape[1]:
+            raise ValueError(
+                f"query has {query.shape[1]} heads and key {key.shape[1]}. For grouped heads, pass enable_gqa=True."
+            )
+        mask = None if block_mask is None else mask_of(block_mask, query, key)
+    options: dict[str, Any] = {"mask": mask, "scale": scale, "q_offset": 0, "return_lse": True}
+    out, lse = attention(query, key, value, score=score_mod, **options)
+    if return_aux is None:
+        return (out, lse) if return_lse else out
+    top = _max_scores(query, key, score_mod, options) if return_aux.max_scores else None
+    return out, AuxOutput(lse=lse if return_aux.lse else None, max_scores=top)
+
+
+def _max_scores(query: Tensor, key: Tensor, score_mod: Function | None, options: dict[str, Any]) -> Tensor:
+    """The lse of `sharpness * score` exceeds `sharpness * max` by at most log(keys), which is lost in rounding."""
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    sharpness, limit = 2.0 ** (70 if dtype == torch.float64 else 40), torch.finfo(dtype).max / 4
+
+    def sharpened(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return torch.where(score == -torch.inf, score, torch.clamp(score * sharpness, -limit, limit))
+
+    with torch.no_grad():
+        score = [sharpened] if score_mod is None else [score_mod, sharpened]
+        top: Tensor = attention(query, key, key, score=score, **options)[1] / sharpness
+    return top
+
+
+def mask_of(block_mask: BlockMask, query: Tensor, key: Tensor) -> Function:
+    """What FlexAttention's kernels make of it: full blocks are visible, and `mask_mod` decides in partial ones."""
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(f"block_mask must come from create_block_mask, but is a {type(block_mask).__name__}.")
+    lengths = query.shape[2], key.shape[2]
+    batch, heads = (1, 1, *block_mask.shape[:-2])[-2:]
+    if tuple(block_mask.seq_lengths) != lengths or 1 < batch < query.shape[0] or heads not in (1, query.shape[1]):
+        raise ValueError(
+            f"block_mask was created for shape {block_mask.shape}, but the call's [batch, head, query, key] is "
+            f"{(*query.shape[:2], *lengths)}. Create one of that shape."
+        )
+    if isinstance(block_mask, _Deferred) and block_mask.mask_mod is block_mask.recipe["mask_mod"]:
+        return block_mask.mask_mod
+    sizes = block_mask.BLOCK_SIZE
+    rows, columns = (-(-length // size) for length, size in zip(lengths, sizes, strict=True))
+
+    def listed(counts: Tensor, indices: Any) -> masks.Mask:
+        is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+        visible = is_listed.new_zeros((*indices.shape[:-1], columns + 1))  # the last column takes what is not listed
+        visible = visible.scatter(-1, torch.where(is_listed, indices, columns).clamp(0, columns).long(), True)
+        visible = visible[: query.shape[0]] if visible.ndim == 4 else visible
+        return masks.blocks(visible[..., :rows, :columns], sizes)
+
+    partial = listed(block_mask.kv_num_blocks, block_mask.kv_indices) & block_mask.mask_mod
+    if block_mask.full_kv_num_blocks is None:
+        return partial
+    return listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices) | partial
+
+
+def create_block_mask(
+    mask_mod: Function,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: torch.device | str | int | None = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
+) -> BlockMask:
+    """A `BlockMask` that only remembers its arguments, since `flex_attention` finds the blocks by itself.
+
+    Its tables are built, by torch, if something asks for them: printing, slicing, or torch's own `flex_attention`.
+    """
+    if not callable(mask_mod):
+        raise TypeError(f"mask_mod must be a function (b, h, q_idx, kv_idx), but is a {type(mask_mod).__name__}.")
+    recipe = {"mask_mod": mask_mod, "B": B, "H": H, "Q_LEN": Q_LEN, "KV_LEN": KV_LEN, "device": device}
+    recipe |= {"BLOCK_SIZE": BLOCK_SIZE, "_compile": _compile}
+    if not separate_full_blocks:  # torch 2.11 lacks these three
+        recipe["separate_full_blocks"] = False
+    if compute_dq_write_order:
+        recipe |= {"compute_dq_write_order": True, "dq_kv_order": dq_kv_order}
+    return _Deferred(recipe)
+
+
+class _Deferred(BlockMask):
+    from_kv_blocks = staticmethod(BlockMask.from_kv_blocks)  # type: ignore[assignment]
+
+    def __init__(self, recipe: dict[str, Any]) -> None:
+        size = recipe["BLOCK_SIZE"]
+        self.recipe, self.mask_mod, self.seq_lengths = recipe, recipe["mask_mod"], (recipe["Q_LEN"], recipe["KV_LEN"])
+        self.BLOCK_SIZE = (size, size) if isinstance(size, int) else tuple(size)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.recipe["B"] or 1, self.recipe["H"] or 1, *self.seq_lengths
+
+    def to(self, device: torch.device | str) -> BlockMask:
+        moved = _Deferred(self.recipe | {"device": device})
+        moved.mask_mod, moved.seq_lengths = self.mask_mod, self.seq_lengths
+        return moved
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in BlockMask.__annotations__:
+            raise AttributeError(name)
+        for field, value in vars(original.create_block_mask(**self.recipe)).items():
+            vars(self).setdefault(field, value)
+        return vars(self)[name]

@@ -1,0 +1,3 @@
+from tests.torch_frontend.conftest import seeded
+
+__all__ = ["seeded"]

@@ -1,0 +1,207 @@
+"""attn_implementation="attnloom" against transformers' own implementations."""
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+import attnloom.transformers
+from tests.torch_frontend.support import Compiled
+
+SMALL = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 6},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+IDS = torch.randint(3, 64, (3, 11), generator=torch.Generator().manual_seed(0))
+LEFT = (torch.arange(11) >= torch.tensor([[0], [3], [6]])).long()
+PACKED = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 1, 0, 1, 2]])
+
+
+def decoder(name, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SMALL | DECODERS[name] | changes)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="attnloom").eval()
+
+
+def compare(model, run, baseline="eager", tolerance=1e-4):
+    results = []
+    for name in "attnloom", baseline:
+        model.set_attn_implementation(name)
+        assert model.config._attn_implementation == name
+        results.append(run(model))
+    assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def with_gradients(model, logits):
+    loss = logits.log_softmax(-1)[..., 7].mean()
+    return logits, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+
+def generate(model, cache, **inputs):
+    options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    return model.generate(**inputs, **options, max_new_tokens=5, cache_implementation=cache).logits
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_padding_on_either_side_and_packing(name):
+    model, padding = decoder(name), torch.cat([LEFT[:2], LEFT[2:].flip(1)])
+    compare(model, lambda model: with_gradients(model, model(IDS, padding).logits[padding.bool()]))
+    compare(model, lambda model: with_gradients(model, model(IDS, position_ids=PACKED, use_cache=False).logits))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", DECODERS)
+def test_generate(name, cache):
+    compare(decoder(name), lambda model: generate(model, cache, input_ids=IDS, attention_mask=LEFT))
+
+
+def test_packed_documents_do_not_mix():
+    model, edges = decoder("llama"), torch.tensor([0, 6, 8, 11]).int()
+    alone = torch.cat([model(part).logits for part in IDS[:1].split([6, 2, 3], 1)], 1)
+    assert_close(model(IDS[:1], position_ids=PACKED, use_cache=False).logits, alone)
+    flattened = {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": 6, "max_length_k": 6}
+    assert_close(model(IDS[:1], position_ids=PACKED, **flattened).logits, alone)
+
+
+@pytest.mark.parametrize("is_boolean", [True, False])
+def test_a_mask_of_four_axes(is_boolean):
+    model = decoder("llama")
+    visible = (torch.rand(3, 1, 11, 11) < 0.5) | torch.eye(11, dtype=torch.bool)
+    compare(model, lambda model: model(IDS, visible if is_boolean else visible.float().log()).logits, "sdpa")
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_cross_attention_and_position_biases(name):
+    sizes = {"d_ff": 32, "d_kv": 8, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+    if name == "bart":
+        halves = {"layers": 1, "attention_heads": 4, "ffn_dim": 32}
+        sizes = {f"{side}_{key}": x for side in ("encoder", "decoder") for key, x in halves.items()} | {"init_std": 0.2}
+    config = transformers.AutoConfig.for_model(name, vocab_size=64, d_model=32, eos_token_id=None, **sizes)
+    config.forced_eos_token_id = None
+    models = {}
+    for implementation in "attnloom", "eager":  # T5's stacks keep copies of the config, which a switch would not reach
+        torch.manual_seed(0)
+        copy = type(config).from_dict(config.to_dict())
+        models[implementation] = AutoModelForSeq2SeqLM.from_config(copy, attn_implementation=implementation).eval()
+    inputs = {"input_ids": IDS, "attention_mask": LEFT.flip(1)}
+    for run in (
+        lambda model: with_gradients(model, model(**inputs, decoder_input_ids=IDS[:, :6]).logits),
+        lambda model: generate(model, "dynamic", **inputs),
+        lambda model: generate(model, "static", **inputs),
+    ):
+        assert_close(run(models["attnloom"]), run(models["eager"]), atol=1e-4, rtol=1e-4)
+
+
+def test_an_encoder_that_passes_no_mask():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 32}
+    model = AutoModel.from_config(transformers.ViTConfig(**sizes, image_size=16, patch_size=4, initializer_range=0.2))
+    pixels = torch.randn(2, 3, 16, 16)
+    compare(model.eval(), lambda model: model(pixels).last_hidden_state)
+
+
+@pytest.mark.parametrize(
+    ("q_len", "options", "is_visible"),
+    [
+        (6, {}, lambda i, j: j <= i),
+        (1, {}, lambda i, j: j >= i),
+        (1, {"sliding_window": 3}, lambda i, j: j >= 6 + i),
+        (9, {"sliding_window": 3, "is_causal": False}, lambda i, j: abs(i - j) < 3),
+    ],
+)
+def test_a_layer_that_gets_no_mask(q_len, options, is_visible):
+    q, k = torch.randn(2, 4, q_len, 8), torch.randn(2, 4, 9, 8)
+    out, _ = transformers.AttentionInterface()["attnloom"](torch.nn.Module(), q, k, k, None, **options)
+    mask = is_visible(torch.arange(q_len)[:, None], torch.arange(9))
+    assert_close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, k, mask))
+
+
+def test_nothing_is_as_large_as_tokens_by_tokens():
+    class Sizes(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.largest = max([self.largest, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+            return result
+
+    model, ids = decoder("mistral"), torch.randint(3, 64, (1, 512))
+    with Sizes() as sizes:
+        model(ids, position_ids=torch.arange(512)[None] % 100, use_cache=False, labels=ids).loss.backward()
+        generate(model, "static", input_ids=ids, attention_mask=(torch.arange(512) > 9)[None].long())
+    assert sizes.largest <= 512 * SMALL["vocab_size"]
+
+
+def test_training_under_autocast_with_checkpoints_and_dropout():
+    model = decoder("llama", attention_dropout=0.3).train()
+
+    def step():
+        torch.manual_seed(1)
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(IDS, LEFT, use_cache=False).logits
+        return with_gradients(model, logits.float())
+
+    expected = step()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_close(step(), expected)
+    assert not torch.allclose(model.eval()(IDS, LEFT).logits, expected[0], atol=0.1)
+
+
+def test_compiles_to_one_graph():
+    model = decoder("gemma2")
+    compiled = Compiled(lambda **inputs: model(**inputs, use_cache=False).logits)
+    for length, stance in (11, "default"), (7, "fail_on_recompile"):
+        inputs = {"input_ids": IDS[:, :length].clone(), "attention_mask": LEFT[:, :length].clone()}
+        with torch.no_grad(), torch.compiler.set_stance(stance):
+            assert_close(compiled(**inputs), model(**inputs).logits)
+
+
+def test_the_mask_follows_a_layer_to_its_device():
+    make = transformers.AttentionMaskInterface()["attnloom"]
+    mask = make(3, 11, 11, mask_function=lambda b, h, i, j: j <= i, attention_mask=LEFT)
+    q = torch.empty(3, 4, 11, 8, device="meta")
+    assert mask.to("cpu") is mask
+    assert transformers.AttentionInterface()["attnloom"](None, q, q, q, mask.to("meta"))[0].shape == (3, 11, 4, 8)
+
+
+def test_refusals():
+    with pytest.raises(attnloom.UnsupportedError, match="output_attentions"):
+        decoder("llama")(IDS, output_attentions=True)
+    mask = transformers.AttentionMaskInterface()["attnloom"](1, 4, 4, mask_function=lambda b, h, i, j: j <= i)
+    with pytest.raises(attnloom.UnsupportedError, match="as a tensor"):
+        torch.zeros(1, 1, 4, 4) + mask
+
+
+def test_real_checkpoint_gives_the_greedy_tokens_of_sdpa():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompts = ["The capital of France is", "Once upon a time, in a small village by the sea,"]
+    batch = AutoTokenizer.from_pretrained(name, padding_side="left")(prompts, return_tensors="pt", padding=True)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="attnloom")
+    compare(model, lambda model: model.generate(**batch, max_new_tokens=16, do_sample=False), "sdpa", tolerance=0)
+
+
+def test_real_checkpoint_gives_the_embeddings_of_sdpa():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    sentences = ["A short one.", "Each sentence is converted to a vector, whatever its length may be."]
+    batch = AutoTokenizer.from_pretrained(name)(sentences, return_tensors="pt", padding=True)
+    weights = batch["attention_mask"][..., None] / batch["attention_mask"].sum(1)[:, None, None]
+    model = AutoModel.from_pretrained(name, attn_implementation="attnloom")
+    compare(model, lambda model: (model(**batch).last_hidden_state * weights).sum(1), "sdpa", tolerance=1e-5)
