@@ -156,8 +156,9 @@ def _along_heads(problem: Problem, per_head: AnyArray) -> AnyArray:
 
 def frontend_of(**arrays: AnyArray) -> Frontend:
     """The front end of arrays, given by argument name, that must all be of one kind."""
-    (first, frontend), *others = [(name, library_of(array, name)) for name, array in arrays.items()]
-    for name, other in others:
-        if other is not frontend:
+    first = next(iter(arrays))
+    frontend, kind = library_of(arrays[first], first), type(arrays[first])
+    for name, array in arrays.items():
+        if type(array) is not kind and (other := library_of(array, name)) is not frontend:
             raise TypeError(f"{first} is a {frontend.name} array but {name} is a {other.name} array. Convert one.")
     return cast(Frontend, frontend)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from attnloom.arrays import NUMPY, AnyArray, dtype_name
 from attnloom.backends.protocol import Context, Cotangents, Inputs, Launch, Result
 from attnloom.checks import Call
 from attnloom.frontends.base import Forward, Frontend, Settings
+from attnloom.frontends.torch.allocation import Allocation, allocate
 from attnloom.frontends.torch.internals import (
     dispatch_modes,
     example_size,
@@ -104,7 +106,7 @@ class Tensors(Frontend):
         return array if not array.ndim or array.stride(-1) == 1 else array.contiguous()
 
     def describe(self, array: Tensor) -> Spec:
-        return Spec(tuple(array.shape), array.stride(), dtype_name(array.dtype), array.data_ptr() % 16 == 0)
+        return _spec(array.shape, array.stride(), array.dtype, array.data_ptr() % 16 == 0)
 
     def device(self, array: Tensor) -> Device:
         if array.is_cpu:
@@ -122,8 +124,7 @@ class Tensors(Frontend):
 
     def run(self, launch: Launch, inputs: Sequence[Tensor]) -> list[Tensor]:
         like = inputs[0]
-        device = like.device
-        outputs = [torch.empty(shape, dtype=getattr(torch, dtype), device=device) for shape, dtype in launch.outputs]
+        outputs = allocate(map(_layout, launch.outputs), like)
         launch([x.data_ptr() for x in (*inputs, *outputs)], _context(like))
         return outputs
 
@@ -178,6 +179,17 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     dtype = torch.get_autocast_dtype(kind)
     q, k, v = (x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x for x in (q, k, v))
     return q, k, v
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, is_aligned: bool) -> Spec:
+    return Spec(tuple(shape), strides, dtype_name(dtype), is_aligned)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(output: tuple[tuple[int, ...], str]) -> Allocation:
+    spec = Spec.contiguous(tuple(map(int, output[0])), output[1])
+    return spec.shape, spec.strides, getattr(torch, spec.dtype)
 
 
 def _context(like: Tensor) -> Context:
