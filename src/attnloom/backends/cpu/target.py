@@ -90,7 +90,8 @@ def available() -> dict[str, Target]:
     names = [name for name, (features, *_) in _X86.items() if all(present.get(feature) for feature in features)]
     if "amx" in names and not _grants_tiles():
         names.remove("amx")
-    names.sort(key=lambda name: name in ("amx", "avx512bf16"))
+    if not _is_amd():  # Sapphire Rapids runs vdpbf16ps at half the rate of float32 multiply-adds
+        names.sort(key=lambda name: name == "avx512bf16")
     return {name: x86(name) for name in names} | {"generic": generic._replace(cpu="x86-64")}
 
 
