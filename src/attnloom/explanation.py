@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnloom.api import attention
 from attnloom.arguments import parse
 from attnloom.arrays import AnyArray
 from attnloom.backends.choice import BACKENDS, refusal
+from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Node
 from attnloom.expr.simplify import conjuncts
 from attnloom.expr.text import show
@@ -87,7 +90,10 @@ def explain(q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Explanatio
 
     Nothing is compiled. Tiles are counted on the host, from the plan that every back end follows.
     """
+    inspect.signature(attention).bind(q, k, v, **options)
     options.pop("return_lse", None)  # the plan is the same either way
+    if options.pop("parallel", None) is not None or hasattr(q, "device_mesh"):
+        raise UnsupportedError("explain describes a call on one device. Give it unsharded arrays, and no `parallel`.")
     frontend = frontend_of(q=q, k=k, v=v)
     call, inputs = parse(frontend, q, k, v, **options)
     inputs = frontend.gather(inputs)
