@@ -87,7 +87,9 @@ class _Task:
         self.weights = scratch.matrix("weights", F32, signature.rows_at_once, STEP)
         self.q_idx, self.head = (scratch.array(label, I64, TASK_ROWS) for label in ("queries of rows", "heads of rows"))
         self.visible = scratch.matrix("visible keys", I32, TASK_ROWS, TILE // STEP)
-        self.later_key, self.later_head = (scratch.array("fetch order", I64, TASK_ROWS * STEP) for _ in range(2))
+        self.later_key = scratch.array("keys to fetch", I64, TASK_ROWS * STEP)
+        pools = self.pages.keys, self.pages.values
+        self.later_head = {pool: scratch.array("offsets of heads to fetch", I64, TASK_ROWS * STEP) for pool in pools}
         self._order_fetches(program.integer(lambda job: job.keys_in_stream))
 
     def run(self) -> None:
@@ -132,7 +134,8 @@ class _Task:
         position = Variable(0)
         with loop(0, run) as key, loop(0, self.kv_heads) as kv_head, loop(0, STEP, run) as first:
             self.later_key.store(position.value, first + key)
-            self.later_head.store(position.value, self.first_kv_head + kv_head)
+            for pool, offsets in self.later_head.items():
+                offsets.store(position.value, (self.first_kv_head + kv_head) * pool.tensor.strides[1])
             position.value += 1
 
     def _tile(self, first: Value, remaining: Value, is_full: Value) -> None:
@@ -170,11 +173,11 @@ class _Task:
 
     def _stream(self, pool: Pool, kv_head: Value, first: Value) -> Stream:
         head, offsets = pool.of_head(self.first_kv_head + kv_head), pool.offsets.offset(first)
-        keys, heads = (table.offset(kv_head * STEP) for table in (self.later_key, self.later_head))
+        keys, heads = (table.offset(kv_head * STEP) for table in (self.later_key, self.later_head[pool]))
         return Stream(
             pool,
             lambda key: head.offset(offsets.load(key)),
-            lambda key: pool.of_head(heads.load(key)).offset(offsets.load(keys.load(key) + STEP)),
+            lambda key: pool.tensor.pointer.offset(heads.load(key) + offsets.load(keys.load(key) + STEP)),
         )
 
     def _step(self, tile: Value, key: Value, start: Value, stop: Value, is_full: Value) -> None:

@@ -73,7 +73,8 @@ class Dots:
                         for key, total in zip(features, totals, strict=True):
                             total.value = fma(query, key[half], total.value)
 
-        in_chunks(pool.dim, max(4 * lanes, pool.line), add)
+        # A line at a time: LLVM gathers a pass's prefetches into one burst, which stalls the loads behind it.
+        in_chunks(pool.dim, max(2 * lanes, pool.line), add)
         return [_folded_pairs([total.value for total in totals], 1) for totals in sums]
 
     def of(self, row: Value) -> Value:
