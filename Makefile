@@ -36,6 +36,18 @@ test-oldest: $(VENV)/.ready
 	$(INSTALL) --python .venv-oldest/bin/python --editable . --group oldest
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n auto --dist worksteal
 
+# torch_xla links against libpython, which the loader does not find unless Python is the system's.
+test-xla: .venv-xla/.ready
+	LD_LIBRARY_PATH="$$(.venv-xla/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
+		OMP_NUM_THREADS=1 .venv-xla/bin/pytest tests_xla
+
+# About 8 GB: torch_xla pins older releases of torch and JAX than the rest of the tests use.
+.venv-xla/.ready: pyproject.toml
+	test -x .venv-xla/bin/python || $(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/python -m pip install --quiet uv
+	.venv-xla/bin/uv pip install --quiet --python .venv-xla/bin/python --editable . --group xla
+	touch $@
+
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
