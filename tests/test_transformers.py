@@ -1,5 +1,11 @@
 """attn_implementation="attnloom" against transformers' own implementations."""
 
+import functools
+import re
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -32,6 +38,7 @@ DECODERS = {
 }
 IDS = torch.randint(3, 64, (3, 11), generator=torch.Generator().manual_seed(0))
 LEFT = (torch.arange(11) >= torch.tensor([[0], [3], [6]])).long()
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PACKED = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 1, 0, 1, 2]])
 
 
@@ -174,6 +181,21 @@ def test_compiles_to_one_graph():
             assert_close(compiled(**inputs), model(**inputs).logits)
 
 
+def test_compiled_steps_on_a_static_cache():
+    model = decoder("llama", num_hidden_layers=1)
+    expected = generate(model, "dynamic", input_ids=IDS, attention_mask=LEFT)
+    plain, compiled = model.forward, Compiled(model.forward, dynamic=False)
+    model.forward = functools.wraps(plain)(lambda **x: (compiled if x["input_ids"].shape[1] == 1 else plain)(**x))
+    assert_close(generate(model, "static", input_ids=IDS, attention_mask=LEFT), expected)
+    assert len(compiled.graphs) == 1
+
+
+def test_an_exported_model_runs_at_a_new_length():
+    model, length = decoder("mistral", num_hidden_layers=1, use_cache=False), torch.export.Dim.DYNAMIC
+    program = torch.export.export(model, (IDS[:, :7].clone(), LEFT[:, :7].clone()), dynamic_shapes=[{1: length}] * 2)
+    assert torch.equal(program.module()(IDS, LEFT).logits, model(IDS, LEFT).logits)
+
+
 def test_the_mask_follows_a_layer_to_its_device():
     make = transformers.AttentionMaskInterface()["attnloom"]
     mask = make(3, 11, 11, mask_function=lambda b, h, i, j: j <= i, attention_mask=LEFT)
@@ -188,13 +210,14 @@ def test_refusals():
     mask = transformers.AttentionMaskInterface()["attnloom"](1, 4, 4, mask_function=lambda b, h, i, j: j <= i)
     with pytest.raises(attnloom.UnsupportedError, match="as a tensor"):
         torch.zeros(1, 1, 4, 4) + mask
+    with pytest.raises(AttributeError, match="as a tensor"):
+        mask.bool()
 
 
 def test_real_checkpoint_gives_the_greedy_tokens_of_sdpa():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     prompts = ["The capital of France is", "Once upon a time, in a small village by the sea,"]
-    batch = AutoTokenizer.from_pretrained(name, padding_side="left")(prompts, return_tensors="pt", padding=True)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="attnloom")
+    batch = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")(prompts, return_tensors="pt", padding=True)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, attn_implementation="attnloom")
     compare(model, lambda model: model.generate(**batch, max_new_tokens=16, do_sample=False), "sdpa", tolerance=0)
 
 
@@ -205,3 +228,17 @@ def test_real_checkpoint_gives_the_embeddings_of_sdpa():
     weights = batch["attention_mask"][..., None] / batch["attention_mask"].sum(1)[:, None, None]
     model = AutoModel.from_pretrained(name, attn_implementation="attnloom")
     compare(model, lambda model: (model(**batch).last_hidden_state * weights).sum(1), "sdpa", tolerance=1e-5)
+
+
+def test_the_example_fine_tunes(tmp_path, monkeypatch, capsys):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.save_pretrained(tmp_path / "start")
+    decoder("llama", vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(tmp_path / "start")
+    (tmp_path / "text").write_text("\n\n".join(f"Line {number} is like all the others." for number in range(60)))
+    monkeypatch.chdir(tmp_path)
+    arguments = "finetune --model start --text text --steps 6 --length 64 --rate 0.03 --output end"
+    monkeypatch.setattr(sys, "argv", arguments.split())
+    runpy.run_path(Path(__file__).parents[1] / "examples/finetune.py", run_name="__main__")
+    before, after = map(float, re.findall(r"Held-out loss \w+: +(\S+)", capsys.readouterr().out))
+    assert after < before - 2
+    assert (tmp_path / "end/model.safetensors").exists()

@@ -20,7 +20,11 @@ from attnloom.expr.tracing import Function
 __all__: list[str] = []
 
 # Models pass on all the keywords that they were given, so only those known to change attention can be refused.
-_REFUSED = ("output_attentions", "head_mask", "sinks", "block_indices", "block_table", "read_index")
+_REFUSED = ("output_attentions", "head_mask", "sinks", "indices", "block_indices", "block_table", "read_index")
+_NOT_A_TENSOR = (
+    'This model computes with its attention mask as a tensor, which attn_implementation="attnloom" never builds. '
+    'Load it with "sdpa" or "eager".'
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,13 +48,14 @@ class _Rule:
     def contiguous(self) -> _Rule:
         return self
 
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise UnsupportedError(
-            'This model computes with its attention mask as a tensor, which attn_implementation="attnloom" never '
-            'builds. Load it with "sdpa" or "eager".'
-        )
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"The attention mask has no `{name}`. {_NOT_A_TENSOR}")
 
-    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __and__ = __or__ = __invert__ = _refuse
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise UnsupportedError(_NOT_A_TENSOR)
+
+    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __lt__ = __gt__ = _refuse
+    __and__ = __or__ = __invert__ = _refuse
 
 
 def _make_mask(

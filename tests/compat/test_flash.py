@@ -1,4 +1,4 @@
-"""The flash_attn functions against the formulas in the original's documentation. The original needs a GPU and a build."""
+"""The flash_attn functions against the formulas in the documentation of the original, which needs a GPU."""
 
 import itertools
 

@@ -34,12 +34,14 @@ def test_signature(function):
 def test_matches_the_original_with_either_block_mask():
     q, k, v, slopes, ids = (x.detach() for x in operands(45))
     mask_mod, score_mod = functions(slopes, ids)
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
     options = {"scale": 0.4, "enable_gqa": True}
     theirs, ours = (x(mask_mod, 2, None, 45, 45, "cpu", 4) for x in (original.create_block_mask, create_block_mask))
     request = AuxRequest(lse=True)
     expected = original.flex_attention(q, k, v, score_mod, theirs, **options, return_aux=request)
     for block_mask in theirs, ours:
-        assert_close(flex_attention(q, k, v, score_mod, block_mask, **options, return_aux=request), expected)
+        got = flex_attention(q, k, v, score_mod, block_mask, **options, return_aux=request)
+        assert_close(got, expected, check_stride=True)
     assert_close(flex_attention(q, k, v, score_mod, ours, **options, return_lse=True), (expected[0], expected[1].lse))
     assert flex_attention(q, k, v, **options, return_aux=AuxRequest())[1] == (None, None)
 
@@ -47,9 +49,8 @@ def test_matches_the_original_with_either_block_mask():
 def test_max_scores():
     q, k, v = (normal(2, 3, 45, 8) for _ in range(3))
     block_mask = create_block_mask(causal, None, None, 45, 45)
-    aux = flex_attention(q, k, v, lambda s, *_: 3 * s.tanh(), block_mask, 0.1, return_aux=AuxRequest(max_scores=True))[
-        1
-    ]
+    request = AuxRequest(max_scores=True)
+    _, aux = flex_attention(q, k, v, lambda s, *_: 3 * s.tanh(), block_mask, 0.1, return_aux=request)
     assert_close(aux.max_scores, (3 * torch.tanh(q @ k.mT / 10) + torch.ones(45, 45).tril().log()).amax(-1))
 
 
@@ -113,7 +114,7 @@ def test_compiles_with_either_block_mask():
         arrays = operands(length)
         assert_same(compiled(*arrays), model(*arrays), arrays)
     assert len(compiled.graphs) == 1
-    for create in create_block_mask, original.create_block_mask:
+    for create in torch.compile(create_block_mask, backend="eager"), original.create_block_mask:
         block_mask = create(causal, None, None, 45, 45, "cpu", 16)
         assert_close(compiled(*arrays, block_mask), model(*arrays, block_mask))
 

@@ -44,6 +44,13 @@ def test_matches_the_original(name):
     assert_same(ours(*arrays, **options), original(*arrays, **options), [*arrays, *bias])
 
 
+def test_the_output_lies_in_memory_as_the_originals_does():
+    for x in normal(2, 4, 9, 8), normal(2, 9, 4, 8).transpose(1, 2), normal(2, 9, 3, 4, 8)[:, :, 0].transpose(1, 2):
+        got, expected = ours(x, x, x, is_causal=True), original(x, x, x, is_causal=True)
+        assert got.stride() == expected.stride()
+        assert_same(got, expected, [x])
+
+
 def test_a_dense_mask_skips_its_empty_tiles():
     q, k, v = (torch.randn(1, 1, 2048, 8) for _ in range(3))
     mask = (torch.arange(2048) < 100).expand(2048, -1).clone()

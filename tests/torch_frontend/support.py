@@ -3,6 +3,9 @@
 import torch
 from torch.testing import assert_close
 
+from attnloom.arguments import parse
+from attnloom.frontends.torch import FRONTEND, operators
+from attnloom.frontends.torch.stored import Stored
 from tests import oracle
 
 
@@ -30,6 +33,21 @@ def assert_same(got, expected, leaves, tolerance=2e-5):
     """In value, and in the gradients to those of `leaves` that have one."""
     assert_close(got, expected, atol=tolerance, rtol=tolerance)
     assert_close(gradients(got, leaves), gradients(expected, leaves), atol=5 * tolerance, rtol=5 * tolerance)
+
+
+def operator_arguments(q, k, v, **options):
+    call, inputs = parse(FRONTEND, q, k, v, **options)
+    stored = Stored.of(call)
+    return q, k, v, inputs.sinks, list(inputs.captures), stored.integers, stored.text
+
+
+def opcheck(q, k, v, **options):
+    args = operator_arguments(q, k, v, **options)
+    assert set(torch.library.opcheck(operators.attention, args).values()) == {"SUCCESS"}
+    out, lse = operators.attention(*args)
+    wanted = [x is not None and x.requires_grad for x in (args[3], *args[4])]
+    backward_args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, (out, lse, out, lse, wanted, *args))
+    torch.library.opcheck(operators.attention_backward, backward_args, test_utils=("test_schema", "test_faketensor"))
 
 
 class Compiled:

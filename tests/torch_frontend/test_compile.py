@@ -22,7 +22,7 @@ def lambdas(slopes, ids, window):
 
     def score(s, b, h, i, j):
         s += slopes[h] * (j - i) / 9 + grid[h, j] * grid[h][i] / 9
-        return torch.where(j < ids.shape[0] - 2, 5 * torch.tanh(s / 5), s * slopes.mean())
+        return torch.where(j < ids.shape[0] - 2, 5 * torch.tanh(s / 5), s * slopes.mean() * ids.shape[0] ** -0.5)
 
     return {"mask": lambda b, h, i, j: (ids[i] == ids[j]) & (j <= i) & (i - j < window), "score": score}
 

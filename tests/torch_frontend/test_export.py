@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ from torch.testing import assert_close
 
 import attnloom
 from attnloom import masks, scores
-from tests.torch_frontend.support import assert_same, dense, operands
+from tests.torch_frontend.support import assert_same, operands
 
-SAVED = Path(__file__).parent / "fixtures" / "version_1.pt2"
 WIDTHS = np.array([20, 3, 5, 7, 11, 13])
 
 
@@ -32,7 +30,7 @@ class Model(torch.nn.Module):
             k,
             v,
             mask=masks.documents(ids) & masks.sliding_window(length // 2 + 1) & masks.padding(used),
-            score=[scores.softcap(7.3), lambda s, b, h, i, j: s + self.slopes[h] * (j - i) / length],
+            score=[scores.softcap(7.3), lambda s, b, h, i, j: s + self.slopes[h] * (j - i) * (2 / length)],
             sinks=self.slopes,
             scale=0.3,
         )
@@ -54,10 +52,10 @@ def inputs(length, dtype=torch.float32):
     return q, k, v, ids
 
 
-def exported(strict=False, dtype=torch.float32):
+def exported(model, args, strict=False):
     length = Dim("length", min=4, max=4096)
     shapes = {2: length}, {2: length}, {2: length}, {0: length}
-    return torch.export.export(Model(), inputs(19, dtype), dynamic_shapes=shapes, strict=strict)
+    return torch.export.export(model, args, dynamic_shapes=shapes, strict=strict)
 
 
 def run_fresh(code, *args):
@@ -67,7 +65,7 @@ def run_fresh(code, *args):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_is_eager_bit_for_bit_and_trains(strict):
-    module, model = exported(strict, torch.bfloat16).module(), Model()
+    module, model = exported(Model(), inputs(19, torch.bfloat16), strict).module(), Model()
     q, k, v, ids = inputs(150, torch.bfloat16)
     q.requires_grad_()
     for got, expected in zip(module(q, k, v, ids), model(q, k, v, ids), strict=True):
@@ -76,7 +74,7 @@ def test_export_is_eager_bit_for_bit_and_trains(strict):
 
 
 def test_transforms_of_an_exported_model_are_not_silently_zero():
-    module, model, (q, *rest) = exported().module(), Model(), inputs(12)
+    module, model, (q, *rest) = exported(Model(), inputs(19)).module(), Model(), inputs(12)
     for transform in (
         lambda f: torch.func.jvp(lambda q: f(q, *rest)[0], (q,), (q.cos(),)),
         lambda f: torch.func.grad(lambda q: f(q, *rest)[0].sum())(q),
@@ -84,12 +82,12 @@ def test_transforms_of_an_exported_model_are_not_silently_zero():
         assert_close(transform(module), transform(model))
 
 
-def test_saved_and_compiled_packages_in_a_fresh_process(tmp_path):
-    program = exported()
+def check_packages(model, example, args, tmp_path):
+    program = exported(model, example)
     torch.export.save(program, tmp_path / "model.pt2")
     torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "package.pt2"))
     with torch.no_grad():
-        torch.save((args := inputs(150), Model()(*args)), tmp_path / "expected.pt")
+        torch.save((args, model(*args)), tmp_path / "expected.pt")
     code = """
 import sys, attnloom
 assert "torch" not in sys.modules
@@ -102,6 +100,10 @@ for model in saved, torch._inductor.aoti_load_package(sys.argv[1] + "/package.pt
     run_fresh(code, tmp_path)
 
 
+def test_saved_and_compiled_packages_in_a_fresh_process(tmp_path):
+    check_packages(Model(), inputs(19), inputs(150), tmp_path)
+
+
 def test_importing_after_torch_registers_the_operator_and_leaves_dynamo_alone():
     code = """
 import sys, torch, attnloom, attnloom.compat
@@ -111,19 +113,3 @@ attnloom.compat.scaled_dot_product_attention(q, q, q).sum().backward()
 assert "torch._dynamo" not in sys.modules
 """
     run_fresh(code)
-
-
-def test_a_model_saved_in_format_version_1_still_runs():
-    """Never save this file again: it stands for the models that users have saved."""
-    q, k, v, ids = inputs(33)
-    slopes = torch.linspace(0.1, 0.6, 6)
-    expected = dense(
-        q,
-        k,
-        v,
-        mask=lambda b, h, i, j: (ids[i] == ids[j]) & (j <= i) & (i - j < 33 // 8),
-        score=lambda s, b, h, i, j: 7.3 * torch.tanh(s / 7.3) - slopes[h] * abs(i - j),
-        sinks=slopes,
-        scale=0.3,
-    )
-    assert_close(torch.export.load(SAVED).module()(q, k, v, ids), expected)

@@ -12,11 +12,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import attnloom
 from attnloom import masks, scores
-from attnloom.arguments import parse
-from attnloom.frontends.torch import FRONTEND, operators
-from attnloom.frontends.torch.stored import Stored
+from attnloom.frontends.torch import operators
 from tests import oracle
-from tests.torch_frontend.support import Compiled, assert_same, gradients, operands
+from tests.torch_frontend.support import Compiled, assert_same, gradients, opcheck, operands
 
 
 def options(slopes, ids):
@@ -47,14 +45,8 @@ def plain(length=10, dtype=torch.float32):
 @pytest.mark.parametrize("has_captures", [False, True])
 def test_opcheck(has_captures):
     q, k, v, slopes, ids = operands(10)
-    call, inputs = parse(FRONTEND, q, k, v, **(options(slopes, ids) if has_captures else {}))
-    stored, sinks = Stored.of(call), slopes.detach().requires_grad_() if has_captures else None
-    args = (q, k, v, sinks, list(inputs.captures), stored.integers, stored.text)
-    assert set(torch.library.opcheck(operators.attention, args).values()) == {"SUCCESS"}
-    out, lse = operators.attention(*args)
-    wanted = [x is not None and x.requires_grad for x in (sinks, *inputs.captures)]
-    backward_args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, (out, lse, out, lse, wanted, *args))
-    torch.library.opcheck(operators.attention_backward, backward_args, test_utils=("test_schema", "test_faketensor"))
+    sinks = slopes.detach().requires_grad_()
+    opcheck(q, k, v, **(options(slopes, ids) | {"sinks": sinks} if has_captures else {}))
 
 
 def test_grad_vmap_and_per_sample_gradients():

@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention as original
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from attnloom import masks
-from attnloom.api import attention
+from attnloom.compat.sdpa import attend_like_q
 from attnloom.errors import UnsupportedError
 from attnloom.expr.tracing import Function
 
@@ -45,12 +45,12 @@ def flex_attention(
                 f"query has {query.shape[1]} heads and key {key.shape[1]}. For grouped heads, pass enable_gqa=True."
             )
         mask = None if block_mask is None else mask_of(block_mask, query, key)
-    options: dict[str, Any] = {"mask": mask, "scale": scale, "q_offset": 0, "return_lse": True}
-    out, lse = attention(query, key, value, score=score_mod, **options)
+    options: dict[str, Any] = {"mask": mask, "scale": scale, "q_offset": 0}
+    out, lse = attend_like_q(query, key, value, score=score_mod, **options)
     if return_aux is None:
-        return (out, lse) if return_lse else out
+        return (out, lse.contiguous()) if return_lse else out
     top = _max_scores(query, key, score_mod, options) if return_aux.max_scores else None
-    return out, AuxOutput(lse=lse if return_aux.lse else None, max_scores=top)
+    return out, AuxOutput(lse=lse.contiguous() if return_aux.lse else None, max_scores=top)
 
 
 def _max_scores(query: Tensor, key: Tensor, score_mod: Function | None, options: dict[str, Any]) -> Tensor:
@@ -63,8 +63,7 @@ def _max_scores(query: Tensor, key: Tensor, score_mod: Function | None, options:
 
     with torch.no_grad():
         score = [sharpened] if score_mod is None else [score_mod, sharpened]
-        top: Tensor = attention(query, key, key, score=score, **options)[1] / sharpness
-    return top
+        return attend_like_q(query, key, key, score=score, **options)[1].contiguous() / sharpness
 
 
 def mask_of(block_mask: BlockMask, query: Tensor, key: Tensor) -> Function:
@@ -79,7 +78,7 @@ def mask_of(block_mask: BlockMask, query: Tensor, key: Tensor) -> Function:
             f"{(*query.shape[:2], *lengths)}. Create one of that shape."
         )
     if isinstance(block_mask, _Deferred) and block_mask.mask_mod is block_mask.recipe["mask_mod"]:
-        return block_mask.mask_mod
+        return masks.Mask(block_mask.mask_mod)
     sizes = block_mask.BLOCK_SIZE
     rows, columns = (-(-length // size) for length, size in zip(lengths, sizes, strict=True))
 
@@ -115,8 +114,8 @@ def create_block_mask(
     """
     if not callable(mask_mod):
         raise TypeError(f"mask_mod must be a function (b, h, q_idx, kv_idx), but is a {type(mask_mod).__name__}.")
-    recipe = {"mask_mod": mask_mod, "B": B, "H": H, "Q_LEN": Q_LEN, "KV_LEN": KV_LEN, "device": device}
-    recipe |= {"BLOCK_SIZE": BLOCK_SIZE, "_compile": _compile}
+    recipe: dict[str, Any] = {"mask_mod": mask_mod, "B": B, "H": H, "Q_LEN": Q_LEN, "KV_LEN": KV_LEN}
+    recipe |= {"device": device, "BLOCK_SIZE": BLOCK_SIZE, "_compile": _compile}
     if not separate_full_blocks:  # torch 2.11 lacks these three
         recipe["separate_full_blocks"] = False
     if compute_dq_write_order:

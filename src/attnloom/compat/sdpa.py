@@ -13,6 +13,7 @@ from attnloom.api import attention
 from attnloom.compat.ragged import Ragged, Sequences
 from attnloom.errors import UnsupportedError
 from attnloom.frontends.torch import FRONTEND
+from attnloom.frontends.torch.internals import known_extremes, ragged_axis
 
 
 def scaled_dot_product_attention(
@@ -57,10 +58,10 @@ def _dense(
     options: dict[str, Any],
 ) -> Tensor:
     rank = max(query.ndim, key.ndim, value.ndim)
-    q, k, v = _match_heads(*(_with_rank(x, max(rank, 4)) for x in (query, key, value)), enable_gqa)
+    q, k, v = _match_heads([_with_rank(x, max(rank, 4)) for x in (query, key, value)], enable_gqa)
     batch = q.shape[:-3]
     if not batch == k.shape[:-3] == v.shape[:-3]:
-        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
+        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])  # type: ignore[no-untyped-call]
         q = q.expand(*batch, -1, -1, -1)
     mask, score = masks.causal() if is_causal else None, None
     if _is_causal_bias(attn_mask):
@@ -74,8 +75,18 @@ def _dense(
             score = scores.bias(pairs)
         else:
             mask = masks.dense(pairs) if mask is None else mask & masks.dense(pairs)
-    out: Tensor = attention(*(_one_batch_axis(x, batch) for x in (q, k, v)), mask=mask, score=score, **options)
+    out, _ = attend_like_q(*(_one_batch_axis(x, batch) for x in (q, k, v)), mask=mask, score=score, **options)
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def attend_like_q(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Out and lse, with heads and tokens in q's order in memory. Models that join the heads rely on that for a view."""
+    if q.ndim == k.ndim == v.ndim == 4 and q.stride(1) < q.stride(2):
+        arrays = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out, lse = attention(*arrays, layout="bshd", return_lse=True, **options)
+        return out.transpose(1, 2), lse.transpose(1, 2)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    return out, lse
 
 
 def _with_rank(array: Tensor, rank: int) -> Tensor:
@@ -88,8 +99,9 @@ def _one_batch_axis(array: Tensor, batch: torch.Size) -> Tensor:
     return array.flatten(0, -4)
 
 
-def _match_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _match_heads(arrays: list[Tensor], enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """One head always broadcasts, and with `enable_gqa` the keys' and values' counts need only divide the queries'."""
+    q, k, v = arrays
     counts = q.shape[-3], k.shape[-3], v.shape[-3]
     if counts[0] == counts[1] == counts[2]:
         return q, k, v
@@ -119,7 +131,7 @@ def _causal_bias(bias: Any, q_len: int, kv_len: int) -> masks.Mask:
 def _jagged(query: Any, key: Any, value: Any, is_causal: bool, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
     has_heads = query.ndim == 4
     for name, x in ("query", query), ("key", key), ("value", value):
-        if x.layout != torch.jagged or x.ndim != query.ndim or x.ndim not in (3, 4) or x._ragged_idx != x.ndim - 2:
+        if x.layout != torch.jagged or x.ndim != query.ndim or x.ndim not in (3, 4) or ragged_axis(x) != x.ndim - 2:
             raise ValueError(
                 "query, key and value must all be nested tensors of layout torch.jagged, as [batch, head, ragged, dim] "
                 f"or [batch, ragged, dim], or none of them nested. {name} is not."
@@ -129,16 +141,12 @@ def _jagged(query: Any, key: Any, value: Any, is_causal: bool, enable_gqa: bool,
     if key.size(-2) != value.size(-2) and not torch.compiler.is_compiling():
         if not all(map(torch.equal, _sequences(key), _sequences(value))):
             raise ValueError("key and value must have the same offsets and lengths. Make them contiguous.")
-    q, k, v = _match_heads(*(_with_rank(x.values(), 4) for x in (query, key, value)), enable_gqa)
+    q, k, v = _match_heads([_with_rank(x.values(), 4) for x in (query, key, value)], enable_gqa)
     ragged = Ragged.of(_sequences(query), _sequences(key), q.shape[2], aligns_ends=False)
     mask = ragged.mask(None, 0 if is_causal else None)
     out = attention(*(x.transpose(1, 2) for x in (q, k, v)), mask=mask, layout="bshd", **options).squeeze(0)
     nested = torch.nested.nested_tensor_from_jagged(
-        out if has_heads else out.squeeze(1),
-        query.offsets(),
-        query.lengths(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
+        out if has_heads else out.squeeze(1), query.offsets(), query.lengths(), **known_extremes(query)
     )
     return nested.transpose(1, 2) if has_heads else nested
 

@@ -12,7 +12,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -44,7 +44,13 @@ _AUGMENTED = {
 }
 _HOOKS = dynamo_hooks()
 _state = threading.local()
-_in_graph = torch.compiler.allow_in_graph
+_F = TypeVar("_F", bound=Function)
+
+
+def _in_graph(function: _F) -> _F:
+    """Dynamo puts a call of it into the graph, and does not look inside."""
+    torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
+    return function
 
 
 def stage(function: Function, arguments: dict[str, Any]) -> Any:
@@ -191,11 +197,11 @@ class _Reads(TorchFunctionMode):
 
 
 def _enter(mode: _Reads) -> None:
-    mode.__enter__()
+    mode.__enter__()  # type: ignore[no-untyped-call]
 
 
 def _leave(mode: _Reads) -> None:
-    mode.__exit__(None, None, None)
+    mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
 @_in_graph

@@ -42,6 +42,15 @@ def example_size(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 
+def ragged_axis(nested: Any) -> int:
+    return nested._ragged_idx  # type: ignore[no-any-return]
+
+
+def known_extremes(nested: Any) -> dict[str, Any]:
+    """The least and greatest length of a jagged tensor, where it has them. To find them again waits for the device."""
+    return {"min_seqlen": nested._maybe_min_seqlen, "max_seqlen": nested._maybe_max_seqlen}
+
+
 class DynamoHooks(NamedTuple):
     """Functions that Dynamo treats specially."""
 

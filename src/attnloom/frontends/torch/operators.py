@@ -15,6 +15,7 @@ from torch import Tensor
 from attnloom.arrays import dtype_name
 from attnloom.backends.protocol import Cotangents, Inputs, Result
 from attnloom.checks import Call, check_arrays
+from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
 from attnloom.frontends.base import Forward
 from attnloom.frontends.torch import derivatives, internals
 from attnloom.frontends.torch.stored import Stored, read
@@ -63,8 +64,8 @@ def _joined(stored: Stored, arrays: Sequence[Any]) -> tuple[Any, ...]:
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     stored, inputs = _split(args)
-    inputs = _RUNTIME.gather(inputs)
-    result = _RUNTIME.forward(_RUNTIME.prepare(stored.call(len(inputs.captures)), inputs), inputs).result
+    call, inputs = stored.call(inputs.captures), _RUNTIME.gather(inputs)
+    result = _RUNTIME.forward(_RUNTIME.prepare(call, inputs), inputs).result
     return result.out, result.lse
 
 
@@ -84,7 +85,7 @@ def _backward(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *args: Any
 ) -> list[Tensor]:
     stored, inputs = _split(args)
-    call = stored.call(len(inputs.captures))
+    call = stored.call(inputs.captures)
     found = _RUNTIME.gradients(call, inputs, Forward(Result(out, lse)), Cotangents(d_out, d_lse), wanted)
     return [x.contiguous() for x in found]
 
@@ -111,16 +112,36 @@ _snapshot = _define("snapshot", "(Tensor capture) -> Tensor", torch.clone, torch
 def attend(call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
     if internals.is_forward_mode():
         return derivatives.forward(call, inputs)
+    if any(isinstance(x, torch.SymFloat) for x in call.scalars):
+        call, inputs = _with_floats_in_arrays(call, inputs)
     stored, arrays = Stored.of(call), (*inputs[:4], *inputs.captures)
     # torch.func can differentiate a Function, but not one that an operator applies.
-    return _differentiable(stored, arrays) if internals.is_taking_gradient() else attention(*_joined(stored, arrays))
+    is_transformed = internals.is_taking_gradient()
+    out, lse = _differentiable(stored, arrays) if is_transformed else attention(*_joined(stored, arrays))
+    return out, lse
 
 
-def _with_autograd(*args: Any) -> tuple[Tensor, Tensor]:
+def _with_floats_in_arrays(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
+    """A score's float that is computed from a length would fix that length, once it was written into the text.
+
+    A mask's stays a number: its bounds, and so the order of its tiles, must be those of the eager call.
+    """
+    score, scalars, captures = call.variant.score, list(call.scalars), list(inputs.captures)
+    dtype, reads = torch.promote_types(inputs.q.dtype, torch.float32), {}
+    for node in walk(score):
+        if node.op is Op.SCALAR and isinstance(number := scalars[node.attr.slot], torch.SymFloat):
+            reads[node] = make(Op.READ, Type.FLOAT, (), Array(len(captures), dtype_name(dtype)))
+            captures.append(torch.scalar_tensor(number, dtype=dtype, device=inputs.q.device))
+            scalars[node.attr.slot] = 0.0
+    variant = call.variant._replace(score=substitute(score, reads))
+    return Call(variant, tuple(scalars), call.options), inputs._replace(captures=tuple(captures))
+
+
+def _with_autograd(*args: Any) -> Any:
     stored, inputs = _split(args)
     arrays = (*inputs[:4], *inputs.captures)
     if internals.is_forward_mode() or internals.is_taking_gradient():
-        return derivatives.forward(stored.call(len(inputs.captures)), inputs)
+        return derivatives.forward(stored.call(inputs.captures), inputs)
     return _differentiable(stored, arrays) if needs_gradient(arrays) else _Attend.forward(stored, *arrays)
 
 
@@ -193,7 +214,7 @@ def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tenso
 def _plain_backward(stored: Stored, wanted: Sequence[bool], *arrays: Any) -> list[Tensor]:
     d_out, d_lse, out, lse, q, k, v, sinks, *captures = arrays
     inputs = Inputs(q, k, v, sinks, tuple(captures))
-    return derivatives.backward(stored.call(len(captures)), inputs, Result(out, lse), Cotangents(d_out, d_lse), wanted)
+    return derivatives.backward(stored.call(captures), inputs, Result(out, lse), Cotangents(d_out, d_lse), wanted)
 
 
 def _wanted(flags: int, arrays: Sequence[Any]) -> list[bool]:

@@ -9,16 +9,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import SymInt
+import torch
+from torch import SymInt, Tensor
 
 from attnloom.backends.choice import BACKENDS
 from attnloom.checks import Call, Options
 from attnloom.errors import UnsupportedError
-from attnloom.expr.nodes import Axes, Type
+from attnloom.expr.nodes import FLOAT_DTYPES, Axes, Type
 from attnloom.expr.serial import FormatError, from_rows, is_slot, to_rows
 from attnloom.expr.variant import Variant
 from attnloom.problem import Layout, PagedSlots
 
+# A new field or operation takes a new version, and a new fixture in tests/torch_frontend/fixtures.
 VERSION = 1
 _MAX_CHARACTERS = 2**20
 
@@ -31,6 +33,14 @@ _PARTS = {
     "kv_offset": (Type.INT, ~Axes.BATCH),
 }
 _OPTIONS = ("layout", "scale", "dropout", "deterministic", "backend", "has_q_offset", "paging")
+_INDICES, _FLOATS = (torch.int32, torch.int64), tuple(getattr(torch, name) for name in FLOAT_DTYPES)
+_PAGE_ARRAYS = {
+    "kv_lengths": (_INDICES, [1]),
+    "q_lengths": (_INDICES, [1]),
+    "table": (_INDICES, [2]),
+    "k_scale": (_FLOATS, [0, 1, 2, 3]),
+    "v_scale": (_FLOATS, [0, 1, 2, 3]),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +59,11 @@ class Stored:
             floats, integers = (*floats, None), [0]
         return Stored(integers, _write(call.variant, floats, call.options))
 
-    def call(self, capture_count: int) -> Call:
-        return _call(self.text, tuple(map(int, self.integers)), capture_count)
+    def call(self, captures: Sequence[Tensor]) -> Call:
+        call = _call(self.text, tuple(map(int, self.integers)), len(captures))
+        if call.options.paging is not None:
+            _check_page_arrays(call.options.paging, captures)
+        return call
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,7 +101,19 @@ def read(text: str, integer_count: int, capture_count: int) -> Call:
         variant = Variant(*(nodes[fields[name]] for name in Variant._fields))
         return Call(variant, tuple(scalars), _options(fields, capture_count))
     except FormatError as error:
-        raise ValueError(f"The attention call stored in this model is damaged: {error}. Export it again.") from None
+        raise _damaged(str(error)) from None
+
+
+def _damaged(reason: str) -> ValueError:
+    return ValueError(f"The attention call stored in this model is damaged: {reason}. Export it again.")
+
+
+def _check_page_arrays(slots: PagedSlots, captures: Sequence[Tensor]) -> None:
+    """Kernels rely on what `paged_attention` has checked of these arrays, and a stored call does not pass through it."""
+    for name, (dtypes, ranks) in _PAGE_ARRAYS.items():
+        slot = getattr(slots, name)
+        if slot is not None and (captures[slot].dtype not in dtypes or captures[slot].ndim not in ranks):
+            raise _damaged(f"{name} names an array of {captures[slot].dtype} with {captures[slot].ndim} axes")
 
 
 def _fields(text: str) -> dict[str, Any]:
