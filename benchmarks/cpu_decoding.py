@@ -3,7 +3,8 @@
     python benchmarks/cpu_decoding.py
     python benchmarks/cpu_decoding.py --threads 2 --peers gather,sdpa
 
-Shuffled 16-token pages, 32 query heads over 8, dim 128, bfloat16 queries. Contenders take turns and the best call counts.
+Shuffled 16-token pages, 32 query heads over 8, dim 128, bfloat16 queries.
+Contenders take turns and the best call counts.
 `gather` collects each request's pages and calls SDPA. `sdpa` and `flex` get a contiguous copy of the cache for free.
 All peers fold a group's heads into the query axis, which is their fastest form.
 """

@@ -36,6 +36,11 @@ class Extent(NamedTuple):
     q_len: int
     kv_len: int
 
+    @staticmethod
+    def of(layout: Layout, q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> Extent:
+        batch, heads, q_len = layout.swap(q_shape)[:3]
+        return Extent(batch, heads, q_len, layout.swap(k_shape)[2])
+
 
 def make_problem(
     call: Call, qkv: tuple[Spec, Spec, Spec], sinks: Spec | None, captures: tuple[Spec, ...], device: Device

@@ -72,18 +72,23 @@ def _make_mask(
         return attention_mask
     if attention_mask is not None and attention_mask.ndim != 2:
         raise ValueError(f"attention_mask must have 2 or 4 axes, but has shape {tuple(attention_mask.shape)}.")
-    # A static cache advances its offset in place, before the layers read it. It is also longer than the padding mask,
-    # and a read past the end takes the last entry, so that is made False.
+    # A static cache advances its offset in place, before the layers read it.
     q_first, kv_first = (x.clone() if isinstance(x, Tensor) else x for x in (q_offset, kv_offset))
-    is_real = None if attention_mask is None else torch.nn.functional.pad(attention_mask.bool(), (0, 1))
+    is_real = None if attention_mask is None else _for_each_key(attention_mask, kv_first, kv_length)
 
     def visible(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         by_model = mask_function(b, h, q_idx + q_first, kv_idx + kv_first)
-        return by_model if is_real is None else by_model & is_real[b if is_real.shape[0] > 1 else 0, kv_idx + kv_first]
+        return by_model if is_real is None else by_model & is_real[b if is_real.shape[0] > 1 else 0, kv_idx]
 
     mask = masks.Mask(visible)
     # Frozen, it is traced once and scheduled once for all the layers.
     return _Rule(mask if torch.compiler.is_compiling() else mask.frozen(), (batch_size, 1, q_length, kv_length))
+
+
+def _for_each_key(padding: Tensor, first: int | Tensor, count: int) -> Tensor:
+    """A static cache is longer than the padding mask, and its compiled steps need a shape that does not grow."""
+    positions = (torch.arange(count, device=padding.device) + first).clamp(max=padding.shape[1])
+    return torch.nn.functional.pad(padding.bool(), (0, 1))[:, positions]
 
 
 def _attend(

@@ -54,7 +54,8 @@ if not is_first:
         stored.deserialize_and_load(*pickle.load(open(folder + "/program", "rb")))(v).block_until_ready()
     except jax.errors.JaxRuntimeError as error:
         print("refused" if "built in another process" in str(error) else error)
-print(call(v, mask).ravel().tolist(), sum(hits), "torch" in sys.modules)
+hits.clear()
+print(numpy.asarray(call(v, mask)).ravel().tolist(), sum(hits), "torch" in sys.modules)
 if is_first:
     program = stored.serialize(jax.jit(lambda v: call(v, mask)).lower(v).compile())
     pickle.dump(program, open(folder + "/program", "wb"))

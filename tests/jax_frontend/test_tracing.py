@@ -150,8 +150,12 @@ def stops_gradient(b, h, i, j):
     return jax.lax.stop_gradient(GAIN[h]) > 0
 
 
+straight_through = jax.custom_jvp(jnp.floor)
+straight_through.defjvps(lambda tangent, result, x: tangent)
+
+
 def has_own_derivative(b, h, i, j):
-    return jax.custom_jvp(lambda x: x + 1)(GAIN[h]) > 0
+    return straight_through(GAIN[h]) > 0
 
 
 def sums_too_much(b, h, i, j):

@@ -73,7 +73,8 @@ def test_vmap_is_one_kernel_and_keeps_each_calls_dropout():
         return attend(q, q, q, dropout=0.5, seed=key)
 
     queries, keys = qkv(3)[0], jax.random.split(jax.random.key(0), 3)
-    assert "while" not in jax.jit(jax.vmap(call)).lower(queries, keys).as_text()
+    (kernel,) = (x for x in jax.jit(jax.vmap(call)).lower(queries, keys).as_text().splitlines() if "@attnloom" in x)
+    assert f"tensor<{queries.shape[0] * queries.shape[1]}x" in kernel
     assert_close(jax.vmap(call)(queries, keys), jnp.stack(list(map(call, queries, keys))))
 
 

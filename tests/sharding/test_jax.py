@@ -1,6 +1,7 @@
 """Eight host devices, against the dense result of one. The checks run in a process of their own."""
 
 import re
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -211,11 +212,17 @@ def transforms_work_on_sharded_arrays():
 def explicit_axes_work_inside_a_shard_map():
     mesh = mesh_of((2, 4), AxisType.Explicit)
     arrays, spec = qkv(mesh, "bs"), PartitionSpec("x")
-    attend = jax.shard_map(attention, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"x"})
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(attend).lower(*arrays).compile()
+
+    def compile_mapped(function):
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"x"})
+        with jax.set_mesh(mesh):
+            return jax.jit(mapped).lower(*arrays).compile()
+
+    compiled = compile_mapped(attention)
     assert_close(compiled(*arrays), attention(*on_one_device(*arrays)))
-    assert {op for op, *_ in collectives(compiled)} == {"collective-permute"}
+    # Such a shard_map gathers its own arguments and results along the other axes, whatever its body is.
+    of_the_map = collectives(compile_mapped(lambda q, k, v: v * (q * k).sum(-1, keepdims=True)))
+    assert {op for op, *_ in Counter(collectives(compiled)) - Counter(of_the_map)} == {"collective-permute"}
 
 
 @on(1)

@@ -14,7 +14,7 @@ def normal(*shape, dtype=torch.float32):
 
 
 def operands(length, dtype=torch.float32):
-    """q, k, v, a float per head and a document id per token. No two sizes are equal, which would tie them in a graph."""
+    """q, k, v, a float per head and a document id per token. Sizes differ, or a graph would tie them together."""
     q, k, v = (normal(2, heads, length, 8, dtype=dtype) for heads in (6, 3, 3))
     return q, k, v, normal(6, dtype=dtype), torch.arange(length) // 7
 

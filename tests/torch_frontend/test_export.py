@@ -19,8 +19,9 @@ WIDTHS = np.array([20, 3, 5, 7, 11, 13])
 class Model(torch.nn.Module):
     """Its lengths come from a shape, from a tensor's values, and from data that decides a shape."""
 
-    def __init__(self):
+    def __init__(self, widths=WIDTHS):
         super().__init__()
+        self.widths = widths
         self.slopes = torch.nn.Parameter(torch.linspace(0.1, 0.6, 6))
 
     def forward(self, q, k, v, ids):
@@ -41,7 +42,7 @@ class Model(torch.nn.Module):
             k,
             v,
             mask=masks.causal(),
-            score=lambda s, b, h, i, j: torch.where(i - j < attnloom.table(WIDTHS)[h], s, -torch.inf),
+            score=lambda s, b, h, i, j: torch.where(i - j < attnloom.table(self.widths)[h], s, -torch.inf),
             q_offset=k.shape[2] - length,
         )
         return first, second, attnloom.attention(q, q, q, q_offset=used, kv_offset=used), attnloom.attention(q, k, v)
@@ -65,7 +66,8 @@ def run_fresh(code, *args):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_is_eager_bit_for_bit_and_trains(strict):
-    module, model = exported(Model(), inputs(19, torch.bfloat16), strict).module(), Model()
+    model = Model(WIDTHS.tolist() if strict else WIDTHS)  # a strict export loses any NumPy array's values
+    module = exported(model, inputs(19, torch.bfloat16), strict).module()
     q, k, v, ids = inputs(150, torch.bfloat16)
     q.requires_grad_()
     for got, expected in zip(module(q, k, v, ids), model(q, k, v, ids), strict=True):

@@ -1,5 +1,7 @@
 """Autograd in all its modes, torch.func, autocast, checkpointing, and tensors that have no memory of their own."""
 
+import functools
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -71,7 +73,7 @@ def test_first_derivatives_under_transforms_use_the_kernels():
 def test_batched_cotangents():
     q, k, v, slopes, ids = operands(10)
     seeds = torch.randn(3, *q.shape)
-    agree(lambda f: vmap(lambda seed, out=f(q, k, v, slopes, ids): torch.autograd.grad(out, (q, slopes), seed))(seeds))
+    agree(lambda f: vmap(functools.partial(torch.autograd.grad, f(q, k, v, slopes, ids), (q, slopes)))(seeds))
     agree(lambda f: torch.autograd.grad(f(q, k, v, slopes, ids), (q, slopes), seeds, is_grads_batched=True))
 
 

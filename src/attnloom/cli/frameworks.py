@@ -101,7 +101,7 @@ class Jax(Numpy):
         return self.jax.jit(both)
 
     def wait(self, results: Any) -> None:
-        self.jax.block_until_ready(results)  # type: ignore[no-untyped-call]
+        self.jax.block_until_ready(results)
 
 
 FRAMEWORKS: dict[str, type[Numpy]] = {"numpy": Numpy, "torch": Torch, "jax": Jax}

@@ -78,7 +78,7 @@ def _reference(case: Case, d_out: np.ndarray, q: np.ndarray, k: np.ndarray, v: n
 
 
 def run_case(framework: Numpy, backend: str, case: Case) -> tuple[str, str]:
-    """ "passed", "failed" or "refused", and the particulars."""
+    """The status, which is "passed", "failed" or "refused", and the particulars."""
     rng = np.random.default_rng(0)
     shapes = [(2, 2, case.q_len, case.dim)] * 2 + [(2, case.kv_heads, len(_IDS), case.dim)] * 2
     exact = [rng.standard_normal(shape).astype(NUMPY.dtype(case.dtype)).astype(np.float32) for shape in shapes]
@@ -87,7 +87,7 @@ def run_case(framework: Numpy, backend: str, case: Case) -> tuple[str, str]:
         both = framework.with_gradients(lambda *qkv: attention(*qkv, **options, layout="bhsd", backend=backend))
         results = [library_of(x).to_numpy(x) for x in both(*(framework.array(x, case.dtype) for x in exact))]
     except UnsupportedError as error:
-        return "refused" if error.__cause__ is None else "failed", str(error)
+        return "refused" if "cannot run this call" in str(error) else "failed", str(error)
     wanted = _reference(case, *(x.astype(np.float64) for x in exact))
     worst = np.max([abs(x.astype(np.float64) - y).max() / abs(y).max() for x, y in zip(results, wanted, strict=False)])
     limit = _TOLERANCES[case.dtype]

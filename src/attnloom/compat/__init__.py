@@ -28,8 +28,8 @@ __all__ = [
     "dot_product_attention",
     "flash_attn_func",
     "flash_attn_varlen_func",
-    "flax_attention",
     "flash_attn_with_kvcache",
+    "flax_attention",
     "flex_attention",
     "scaled_dot_product_attention",
 ]

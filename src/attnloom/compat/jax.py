@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -23,7 +24,7 @@ from attnloom.expr.tracing import Function
 from attnloom.frontends.jax import FRONTEND
 
 _BACKENDS = {None: None, "cudnn": None, "xla": "portable"}
-_HIDDEN = -0.7 * float(jnp.finfo(jnp.float32).max)  # the logit that JAX gives a hidden key
+_HIDDEN = -0.7 * float(np.finfo(np.float32).max)  # the logit that JAX gives a hidden key
 
 
 def dot_product_attention(

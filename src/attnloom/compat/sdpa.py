@@ -61,7 +61,7 @@ def _dense(
     q, k, v = _match_heads([_with_rank(x, max(rank, 4)) for x in (query, key, value)], enable_gqa)
     batch = q.shape[:-3]
     if not batch == k.shape[:-3] == v.shape[:-3]:
-        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])  # type: ignore[no-untyped-call]
+        batch = torch.broadcast_shapes(batch, k.shape[:-3], v.shape[:-3])
         q = q.expand(*batch, -1, -1, -1)
     mask, score = masks.causal() if is_causal else None, None
     if _is_causal_bias(attn_mask):
@@ -138,9 +138,9 @@ def _jagged(query: Any, key: Any, value: Any, is_causal: bool, enable_gqa: bool,
             )
     if not query.size(0) == key.size(0) == value.size(0):
         raise ValueError(f"query, key and value hold {query.size(0)}, {key.size(0)} and {value.size(0)} sequences.")
-    if key.size(-2) != value.size(-2) and not torch.compiler.is_compiling():
-        if not all(map(torch.equal, _sequences(key), _sequences(value))):
-            raise ValueError("key and value must have the same offsets and lengths. Make them contiguous.")
+    may_differ = key.size(-2) != value.size(-2) and not torch.compiler.is_compiling()
+    if may_differ and not all(map(torch.equal, _sequences(key), _sequences(value))):
+        raise ValueError("key and value must have the same offsets and lengths. Make them contiguous.")
     q, k, v = _match_heads([_with_rank(x.values(), 4) for x in (query, key, value)], enable_gqa)
     ragged = Ragged.of(_sequences(query), _sequences(key), q.shape[2], aligns_ends=False)
     mask = ragged.mask(None, 0 if is_causal else None)

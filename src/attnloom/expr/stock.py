@@ -54,8 +54,9 @@ class Stock(Traceable):
         """A mask is often built anew for each call. Its trace depends on its numbers, but not on its arrays' values."""
         identities = [*map(id, self.parameters)]
         forms = [(x.shape, x.dtype, identities.index(id(x))) if is_array(x) else (type(x), x) for x in self.parameters]
+        key: tuple[Any, ...] = (self.rule, *forms)
         try:
-            known = _traces.get(key := (self.rule, *forms))
+            known = _traces.get(key)
         except TypeError:  # a symbolic size
             return self._record()
         if known is None:

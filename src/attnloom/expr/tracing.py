@@ -119,7 +119,7 @@ def index(position: T) -> T:
     Use it to read an array that has one entry per token of the call: `ids[attnloom.index(q_idx)]`.
     """
     if not isinstance(position, Value):
-        return defer(index, position) if (defer := foreign.STATE.defer) else position  # type: ignore[no-any-return]
+        return defer(index, position) if (defer := foreign.STATE.defer) else position
     for of_position, of_index in ((Q_POSITION, Q_INDEX), (KV_POSITION, KV_INDEX)):
         if position.node in (of_position, of_index):
             return Value(position.recorder, of_index)  # type: ignore[return-value]

@@ -91,7 +91,7 @@ def check_whole(call: Call, inputs: Inputs, how: Parallel) -> Extent:
     """Check a call against the shapes of all its parts together. The parts' own calls can no longer tell."""
     layout, (q, k, v) = call.options.layout, map(spec_of, inputs[:3])
     check_arrays((q, k, v), None if inputs.sinks is None else spec_of(inputs.sinks), layout)
-    extent = Extent(*layout.swap(q.shape)[:3], layout.swap(k.shape)[2])
+    extent = Extent.of(layout, q.shape, k.shape)
     check_variant(call, tuple(map(spec_of, inputs.captures)), extent)
     check_order(how, extent.q_len, extent.kv_len)
     return extent
@@ -238,8 +238,8 @@ class Survey(NamedTuple):
         extent = Extent(self.batch, self.heads, len(of_queries), len(of_keys))
         grids = host_grids(call, captures, extent, (self.queries.block, keys.block), self.float_dtype)
         seen = seen_blocks(grids, (rows, keys.ranks * keys.blocks), together).reshape(rows, keys.ranks, keys.blocks)
-        has_queries = self.queries.block_lengths()[ranks.start : ranks.stop].reshape(rows, together).any(1)
-        return seen & has_queries[:, None, None] & (keys.block_lengths() > 0)
+        queries = self.queries.block_lengths()[ranks.start : ranks.stop].reshape(rows, together, 1, 1).sum(1)
+        return np.where(queries * keys.block_lengths() > 0, seen, False)
 
     def needs(self, captures: Sequence[AnyArray]) -> np.ndarray:
         """`[receiver, owner, block]`, for all the ranks."""

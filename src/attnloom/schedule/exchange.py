@@ -43,13 +43,13 @@ def seen_blocks(grids: Iterable[Grid], shape: tuple[int, int], together: int = 1
 
 
 def shifts(needs: np.ndarray, split: Split) -> tuple[tuple[Shift, ...], int]:
-    """An exchange with static shapes for `[receiver, owner, block]`: a few direct shifts, or else the hops of a ring."""
+    """An exchange with static shapes for `[receiver, owner, block]`: a few direct shifts, or else a ring's hops."""
     found, everyone = [], np.arange(split.ranks)
     for distance in range(1, split.ranks):
         wanted = needs[everyone, everyone - distance]
         if wanted.any():
             receivers = everyone[wanted.any(1)].tolist()
-            found.append(Shift(distance, tuple(split.runs(0, wanted.any(0))), tuple(receivers)))
+            found.append(Shift(distance, tuple(split.runs(0, np.asarray(wanted.any(0)))), tuple(receivers)))
     moved = sum(len(run) for shift in found for run in shift.runs)
     if len(found) <= _MOST_SHIFTS and moved <= _MOST_DIRECT_SHARDS * split.size:
         return tuple(found), 0

@@ -46,7 +46,7 @@ class Split(NamedTuple):
     def block_lengths(self) -> np.ndarray:
         """`[rank, block]`; 0 beyond a shard's end."""
         lengths = np.clip(self.length - np.arange(self.ranks) * self.size, 0, self.size)
-        return np.clip(lengths[:, None] - np.arange(self.blocks) * self.block, 0, self.block)
+        return np.asarray(lengths[:, None] - np.arange(self.blocks) * self.block).clip(0, self.block)
 
     def aligned(self, ranks: range) -> np.ndarray:
         """The tokens of these ranks end to end, each shard filled to whole blocks by repeating its last token."""

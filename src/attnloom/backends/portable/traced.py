@@ -138,4 +138,5 @@ class TracedWalk:
 
 def _added(tiles: Array, tile: Array, values: Array) -> Array:
     """XLA does this in place, and faster than a scatter."""
-    return jax.lax.dynamic_update_index_in_dim(tiles, tiles[tile] + values, tile, 0)
+    updated: Array = jax.lax.dynamic_update_index_in_dim(tiles, tiles[tile] + values, tile, 0)
+    return updated

@@ -66,7 +66,7 @@ class Row(NamedTuple):
         return tile
 
     def is_full(self, tile: Array) -> Array:
-        is_full = jnp.bool_(False)
+        is_full: Array = jnp.bool_(False)
         for start, length in self._runs(1 + 2 * GAPS, FULL_RUNS):
             is_full |= (start <= tile) & (tile < start + length)
         return is_full

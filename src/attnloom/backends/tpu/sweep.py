@@ -78,8 +78,8 @@ class Sweep:
         def body(words: Any, *references: Any) -> None:
             rest = iter(references)
             given, written, kept = (
-                tree.unflatten([next(rest) for _ in range(tree.num_leaves)])
-                for tree in (in_tree, out_tree, scratch_tree)
+                jax.tree.unflatten(tree, [next(rest) for _ in leaves])
+                for tree, leaves in ((in_tree, arrays), (out_tree, results), (scratch_tree, widths))
             )
             kernel(self._visit(words), *given, written, kept)
 
@@ -95,7 +95,7 @@ class Sweep:
             )
             parameters = pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",) * 2)
             call = pl.pallas_call(body, results, grid_spec=grid, compiler_params=parameters, name="attnloom")
-            return out_tree.unflatten(call(self.rows.ravel(), *arrays))
+            return jax.tree.unflatten(out_tree, call(self.rows.ravel(), *arrays))
 
     def _block(self, array: Any, is_resident: bool = True, axis: int = 2) -> Any:
         """`axis` is that of the tokens."""

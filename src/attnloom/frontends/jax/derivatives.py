@@ -45,7 +45,7 @@ def _differentiate(
     reads = read_slopes(lower(call.variant, wide_slots(call.scalars)).score, varied)
     slots = tuple(sorted({read.load.attr.slot for read in reads}))
     linear = Tangents(given.q, given.k, given.v, given.sinks, tuple(given.captures[slot] for slot in slots))
-    results = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in (out, lse, residual)]
+    results: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in (out, lse, residual)]
     if jax.tree.leaves(linear):
         results[:2] = bind(TANGENT, static, (*tree.unflatten(primals), Result(out, lse, (residual,)), linear), slots)
     return (out, lse, residual), results

@@ -50,7 +50,7 @@ def _enrol(launch: GpuLaunch) -> tuple[str, Sequence[int]]:
 
 @functools.cache
 def _gpu_target(platform: str) -> str:
-    jax.ffi.register_ffi_target("attnloom_gpu", jax.ffi.pycapsule(_handle), platform=platform)
+    jax.ffi.register_ffi_target("attnloom_gpu", jax.ffi.pycapsule(_HANDLER), platform=platform)
     return "attnloom_gpu"
 
 
@@ -58,14 +58,13 @@ _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _at = (ctypes.c_int64 * 2**20).from_address  # the words from an address on
 
 
-@_Function
 def _handle(address: int) -> int | None:
     """Queues a GPU launch on XLA's stream. An exception must become an XLA error, or ctypes would swallow it."""
     frame = _at(address)
     extension = frame[frames.EXTENSION]
     if extension and _at(extension)[frames.EXTENSION_KIND] & 0xFFFFFFFF == frames.ASKS_FOR_METADATA:
         metadata = _at(extension)[frames.EXTENSION_METADATA]
-        (ctypes.c_int32 * 3).from_address(metadata + 8 * frames.METADATA_VERSION)[:] = 0, frames.DECLARED_MINOR, 0
+        (ctypes.c_int32 * 3).from_address(metadata + 8 * frames.METADATA_VERSION)[:] = [0, frames.DECLARED_MINOR, 0]
         return None
     try:
         _start(frame)
@@ -73,6 +72,9 @@ def _handle(address: int) -> int | None:
         message = ctypes.create_string_buffer(f"attnloom: {type(error).__name__}: {error}".encode())
         return _request(frame, frames.CREATE_ERROR, ctypes.addressof(message), frames.INTERNAL_ERROR)[0]
     return None
+
+
+_HANDLER = _Function(_handle)
 
 
 def _request(frame: Any, function: int, first: int, second: int = 0) -> tuple[int | None, int]:

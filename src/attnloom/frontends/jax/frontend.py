@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from attnloom.arrays import dtype_name
+from attnloom.arrays import AnyArray, dtype_name
 from attnloom.backends.protocol import Inputs
 from attnloom.checks import Call
 from attnloom.expr import nodes
@@ -29,7 +29,7 @@ class JaxFrontend(Arrays):
     def seed(self, seed: Any, like: Array) -> Traced | None:
         """Even an int travels as an array, so that an eager call with a new one compiles nothing."""
         if type(seed) is int:
-            words = _words(np.array(seed % 2**64, np.uint64))
+            words: AnyArray = _words(np.array(seed % 2**64, np.uint64))
         elif isinstance(seed, Array) and _is_key(seed):
             words = jax.random.bits(seed, (2,), jnp.uint32)
         else:
@@ -71,7 +71,7 @@ class JaxFrontend(Arrays):
 
 
 def _is_key(seed: Array) -> bool:
-    if not jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    if not jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         return bool(seed.dtype == jnp.uint32 and seed.shape in ((2,), (4,)))  # as from jax.random.PRNGKey
     if seed.ndim:
         raise ValueError(f"seed must be a single key, but is an array of keys of shape {seed.shape}. Pass one of them.")

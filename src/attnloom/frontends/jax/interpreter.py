@@ -15,7 +15,7 @@ class Interpreter(NamedTuple):
     def mode(self) -> AbstractContextManager[None]:
         from jax.experimental.pallas import tpu
 
-        return tpu.force_tpu_interpret_mode(self.parameters)  # type: ignore[no-any-return]
+        return tpu.force_tpu_interpret_mode(self.parameters)
 
 
 def tpu_interpreter() -> Interpreter | None:

@@ -105,7 +105,8 @@ def _new_error(frame: Pointer, message: str) -> Value:
     text = "".join(f"\\{byte:02X}" for byte in message.encode() + b"\0")
     declare(f'@message = private constant [{len(text) // 3} x i8] c"{text}"')
     request = Pointer.on_stack(I64, 4)
-    for field, value in enumerate((frames.REQUEST_BYTES, 0, Pointer("@message", I64).address, frames.INTERNAL_ERROR)):
+    fields: list[Value | int] = [frames.REQUEST_BYTES, 0, Pointer("@message", I64).address, frames.INTERNAL_ERROR]
+    for field, value in enumerate(fields):
         request.store(field, value)
     create = _follow(_follow(frame, frames.API), frames.CREATE_ERROR)
     return emit(f"call i64 {create.name}({request.argument})", I64)

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
+from attnloom.arrays import AnyArray
 from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result
 from attnloom.checks import Call
 from attnloom.frontends.base import Forward, Settings
@@ -72,7 +73,7 @@ def bind(primitive: Primitive, static: Static, operands: tuple[Any, ...], slots:
     return list(primitive.bind(*equally_varying(leaves), static=static, tree=tree, slots=slots))
 
 
-def sinks_gradient(static: Static, inputs: Inputs, result: Result, cotangents: Cotangents) -> Array:
+def sinks_gradient(static: Static, inputs: Inputs, result: Result, cotangents: Cotangents) -> AnyArray:
     runtime = static.runtime("cpu")
     problem = runtime.prepare(on_portable(static.call), inputs).problem
     with numpy_rules():
@@ -88,7 +89,8 @@ def equally_varying(arrays: Sequence[Array]) -> list[Array]:
     """Inside `shard_map`, mark all as varying over the same mesh axes. The mark's transpose sums a gradient."""
     each = list(map(varying_axes, arrays))
     union = frozenset().union(*each)
-    vary = functools.partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
+    lax: Any = jax.lax  # JAX 0.7, which torch_xla pins, has only the older function
+    vary = functools.partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else lax.pvary
     return [x if axes == union else vary(x, tuple(union - axes)) for x, axes in zip(arrays, each, strict=True)]
 
 
@@ -119,12 +121,12 @@ def _run_tangent(
     """No back end has a kernel for forward mode, so JAX differentiates the loops of `portable`."""
 
     def attend(varied: Tangents) -> Sequence[Array]:
-        arrays = (fixed if x is None else x for x, fixed in zip(varied[:4], inputs, strict=False))
+        q, k, v, sinks = (fixed if x is None else x for x, fixed in zip(varied[:4], inputs[:4], strict=True))
         captures = dict(enumerate(inputs.captures)) | dict(zip(slots, varied.captures, strict=True))
-        return _run_forward(runtime, on_portable(call), (), Inputs(*arrays, tuple(captures.values())))[:2]  # type: ignore[call-arg]
+        return _run_forward(runtime, on_portable(call), (), Inputs(q, k, v, sinks, tuple(captures.values())))[:2]
 
-    arrays = (None if tangent is None else x for tangent, x in zip(tangents[:4], inputs, strict=False))
-    primals = Tangents(*arrays, tuple(inputs.captures[slot] for slot in slots))  # type: ignore[call-arg]
+    q, k, v, sinks = (None if tangent is None else x for tangent, x in zip(tangents[:4], inputs[:4], strict=True))
+    primals = Tangents(q, k, v, sinks, tuple(inputs.captures[slot] for slot in slots))
     return jax.jvp(attend, (primals,), (tangents,))[1]  # type: ignore[no-any-return]
 
 

@@ -101,7 +101,7 @@ def _defer(operation: Callable[..., Any], *args: Any) -> Any:
 
     def resume(*values: Any) -> Any:
         known = fixed | dict(zip(places, values, strict=True))
-        return operation(*tree.unflatten([known[place] for place in range(len(leaves))]))
+        return operation(*jax.tree.unflatten(tree, [known[place] for place in sorted(known)]))
 
     tracers = [leaves[place] for place in places]
     with _deferring(None):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import Literal, Primitive, jaxprs_in_params
 
 from attnloom.arrays import dtype_name
 from attnloom.expr import operations
@@ -77,6 +77,10 @@ def _place(equation: Any) -> Place | None:
     return next((Place(x.function_name.rpartition(".")[2], x.file_name, x.line_num) for x in users), None)
 
 
+# JAX gives these a rule only for accuracy. Another rule may differ from the derivative, as a straight-through one does.
+_PLAIN_DERIVATIVES = ("relu", "relu6", "logaddexp", "logaddexp2", "logit", "log1mexp")
+
+
 def _is_from_jax(program: Any) -> bool:
     return _JAX_FOLDER in (program.debug_info.func_src_info or "")
 
@@ -136,7 +140,7 @@ class Translator:
         name = program.debug_info.func_name
         if name in _WHOLE_FUNCTIONS and _is_from_jax(program):
             return [elementwise(_WHOLE_FUNCTIONS[name], [self._view(x) for x in args])]
-        if equation.primitive.name == "custom_jvp_call" and not _is_from_jax(program):
+        if equation.primitive.name == "custom_jvp_call" and not (name in _PLAIN_DERIVATIVES and _is_from_jax(program)):
             raise trace_error(f"calls `{name}`, which has a derivative of its own", "Call the plain function.")
         return self._run(closed, args)
 
@@ -236,7 +240,7 @@ def _special(name: str, parameters: dict[str, Any], dtype: Any) -> Callable[...,
 
 
 def _has_deferred(equation: Any) -> bool:
-    inner = jax.extend.core.jaxprs_in_params(equation.params) if equation.primitive.name in _CALLS else ()
+    inner = jaxprs_in_params(equation.params) if equation.primitive.name in _CALLS else ()
     return any(x.primitive is DEFERRED or _has_deferred(x) for program in inner for x in program.eqns)
 
 

@@ -35,13 +35,14 @@ from attnloom.masks import Combination, Frozen, Mask
 from attnloom.scores import Score
 
 _ROLES = {"mask": "MASK", "score": "SCORE"}
-_AUGMENTED = {
+_AUGMENTED: dict[Any, str] = {
     Tensor.add_: "iadd",
     Tensor.sub_: "isub",
     Tensor.mul_: "imul",
     Tensor.div_: "itruediv",
     Tensor.remainder_: "imod",
 }
+_AUGMENTED |= {getattr(operator, name): name for name in _AUGMENTED.values()}  # as a strict export spells them
 _HOOKS = dynamo_hooks()
 _state = threading.local()
 _F = TypeVar("_F", bound=Function)
@@ -49,7 +50,7 @@ _F = TypeVar("_F", bound=Function)
 
 def _in_graph(function: _F) -> _F:
     """Dynamo puts a call of it into the graph, and does not look inside."""
-    torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(function)
     return function
 
 
@@ -189,7 +190,7 @@ class _Reads(TorchFunctionMode):
     """Indexing with a tensor that has no axes would ask for its value, and `+=` would work in place."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__getitem__ or getattr(function, "__name__", None) == "__getitem__":
+        if function is Tensor.__getitem__ or getattr(function, "__name__", None) in ("__getitem__", "getitem"):
             return _read(args[0], args[1], False)
         if function in _AUGMENTED and not kwargs:
             return _updated(_AUGMENTED[function], args[0], args[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
+
+from attnloom.errors import UnsupportedError
 
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active  # torch.func's grad, vmap or jvp
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -30,6 +33,14 @@ def is_taking_gradient() -> bool:
 def is_batched_cotangent(array: torch.Tensor | None) -> bool:
     """From `autograd.grad(is_grads_batched=True)`, whose own kind of vmap takes no rule from an operator."""
     return array is not None and _functorch.is_legacy_batchedtensor(array)
+
+
+def unbatch(cotangent: torch.Tensor) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    """A batched cotangent with its batch as the first axis, and the function that hides such an axis again."""
+    for level in range(1, 64):
+        if not is_batched_cotangent(stacked := torch._remove_batch_dim(cotangent, level, 1, 0)):
+            return stacked, functools.partial(torch._add_batch_dim, batch_dim=0, level=level)
+    raise UnsupportedError("is_grads_batched cannot be nested around attention. Use torch.func.vmap.")
 
 
 def is_symbolic_zero(array: torch.Tensor) -> bool:

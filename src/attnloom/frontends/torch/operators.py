@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from attnloom.problem import Spec
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor[] captures, SymInt[] integers, str call"
 _RUNTIME = Tensors()
-_LIBRARY = torch.library.Library("attnloom", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("attnloom", "DEF")
 
 
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -54,7 +54,7 @@ def _one_by_one(operator: Any, info: Any, axes: Any, *args: Any) -> tuple[Any, A
 
 def _split(args: Sequence[Any]) -> tuple[Stored, Inputs]:
     q, k, v, sinks, captures, integers, text = args
-    return Stored(integers, text), Inputs(q, k, v, sinks, tuple(captures))
+    return Stored(integers, text), Inputs(q, k, v, sinks, tuple(captures or ()))  # AOTInductor's empty list is None
 
 
 def _joined(stored: Stored, arrays: Sequence[Any]) -> tuple[Any, ...]:
@@ -131,7 +131,7 @@ def _with_floats_in_arrays(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
     for node in walk(score):
         if node.op is Op.SCALAR and isinstance(number := scalars[node.attr.slot], torch.SymFloat):
             reads[node] = make(Op.READ, Type.FLOAT, (), Array(len(captures), dtype_name(dtype)))
-            captures.append(torch.scalar_tensor(number, dtype=dtype, device=inputs.q.device))
+            captures.append(torch.scalar_tensor(cast(float, number), dtype=dtype, device=inputs.q.device))
             scalars[node.attr.slot] = 0.0
     variant = call.variant._replace(score=substitute(score, reads))
     return Call(variant, tuple(scalars), call.options), inputs._replace(captures=tuple(captures))
@@ -145,14 +145,15 @@ def _with_autograd(*args: Any) -> Any:
     return _differentiable(stored, arrays) if needs_gradient(arrays) else _Attend.forward(stored, *arrays)
 
 
-def _with_autocast(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
-    q, k, v = autocast(q, k, v)
+def _with_autocast(*args: Any) -> Any:
+    stored, (q, k, v, sinks, captures, _) = _split(args)
+    arrays = *autocast(q, k, v), sinks, *captures
     with torch.autocast(q.device.type, enabled=False):
-        return attention(q, k, v, *others)
+        return attention(*_joined(stored, arrays))
 
 
 for _key, _kernel in ("Autograd", _with_autograd), ("AutocastCPU", _with_autocast), ("AutocastCUDA", _with_autocast):
-    _LIBRARY.impl("attention", _kernel, _key)  # type: ignore[no-untyped-call]
+    _LIBRARY.impl("attention", _kernel, _key)
 
 
 def _differentiable(stored: Stored, arrays: Sequence[Any]) -> Any:
@@ -199,10 +200,21 @@ class _Attend(torch.autograd.Function):
 
 def differentiate(stored: Stored, wanted: Sequence[bool], cotangents: Cotangents, saved: Sequence[Any]) -> Any:
     """The backward pass, itself differentiable. `saved` is out, lse, q, k, v, the sinks and the captures."""
-    if internals.is_forward_mode() or any(map(internals.is_batched_cotangent, cotangents)):
+    if any(map(internals.is_batched_cotangent, cotangents)):
+        return _each_cotangent(functools.partial(differentiate, stored, wanted, saved=saved), cotangents)
+    if internals.is_forward_mode():
         return _plain_backward(stored, wanted, *cotangents, *saved)
     flags = sum(is_wanted << place for place, is_wanted in enumerate(wanted))  # one value, for torch.func's sake
     return _Backward.apply(stored, flags, *cotangents, *saved)  # type: ignore[no-untyped-call]
+
+
+def _each_cotangent(pull_back: Callable[[Cotangents], Sequence[Tensor]], cotangents: Cotangents) -> list[Tensor]:
+    found = {
+        name: internals.unbatch(x) for name, x in cotangents._asdict().items() if internals.is_batched_cotangent(x)
+    }
+    stacks, rebatch = [stack for stack, _ in found.values()], next(iter(found.values()))[1]
+    results = [pull_back(cotangents._replace(**dict(zip(found, x, strict=True)))) for x in zip(*stacks, strict=True)]
+    return [rebatch(torch.stack(column)) for column in zip(*results, strict=True)]
 
 
 def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:

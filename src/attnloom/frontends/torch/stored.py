@@ -109,7 +109,7 @@ def _damaged(reason: str) -> ValueError:
 
 
 def _check_page_arrays(slots: PagedSlots, captures: Sequence[Tensor]) -> None:
-    """Kernels rely on what `paged_attention` has checked of these arrays, and a stored call does not pass through it."""
+    """Kernels rely on what `paged_attention` has checked of these arrays, and a stored call bypasses it."""
     for name, (dtypes, ranks) in _PAGE_ARRAYS.items():
         slot = getattr(slots, name)
         if slot is not None and (captures[slot].dtype not in dtypes or captures[slot].ndim not in ranks):

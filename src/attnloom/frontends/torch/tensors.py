@@ -26,7 +26,7 @@ from attnloom.frontends.torch.internals import (
 from attnloom.problem import Device, Spec
 
 _GPU_KIND = "hip" if torch.version.hip else "cuda"
-_WITH_OPENMP = Context(openmp=torch.backends.openmp.is_available())  # type: ignore[no-untyped-call]
+_WITH_OPENMP = Context(openmp=torch.backends.openmp.is_available())
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _ALWAYS_COPIED = 2**20  # elements
 
@@ -60,7 +60,7 @@ class Tensors(Frontend):
 
     def take(self, array: Tensor, index: tuple[Tensor, ...]) -> Tensor:
         # Not `array[index]`, which waits for the device to read an index that has no axes.
-        return torch.ops.aten.index(array, list(index)) if index else array  # type: ignore[no-any-return]
+        return torch.ops.aten.index(array, list(index)) if index else array
 
     def add_at(self, target: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:
         return target.index_put_(index, values, accumulate=True)
@@ -80,7 +80,7 @@ class Tensors(Frontend):
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
         if array.dtype is torch.bfloat16:
-            return array.detach().view(torch.int16).numpy(force=True).view(NUMPY.dtype("bfloat16"))
+            return np.asarray(array.detach().view(torch.int16).numpy(force=True).view(NUMPY.dtype("bfloat16")))
         return array.numpy(force=True)
 
     def adopt(self, array: AnyArray, like: Tensor, role: str) -> Tensor:

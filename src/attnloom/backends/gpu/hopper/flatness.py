@@ -33,7 +33,7 @@ def flat_tiles(score: Node, tile_q: int, tile_kv: int) -> Node | None:
     """A proof that a tile is flat, in terms of its first query and key; None if it is not worth asking."""
     if not any(node.op is Op.LOAD and Axes.Q | Axes.KV in node.axes for node in walk(score)):
         return None
-    ends = {}
+    ends: dict[Node, Node] = {}
     for index, size in (Q_INDEX, tile_q), (KV_INDEX, tile_kv):
         ends |= dict(zip(extremes(index), (index, index + (size - 1)), strict=True))
     flat: dict[Node, Node] = {}

@@ -32,7 +32,7 @@ _REGISTER_FILE = 512  # for one thread of each warpgroup
 _OUT_WIDTH = 128  # wider outputs leave shared memory in two pieces
 _POOL_SHARE = 4  # places for a row of the schedule and a head that shares it: a quarter of q's bytes at dim 128
 _LEAST_POOL_SHARE = 8
-TUNING = {"tail": 2.0, "together": 16, "pdl": True}
+TUNING: Any = {"tail": 2.0, "together": 16, "pdl": True}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Pass:
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
         self.variant = variant_code(replace(problem, variant=lowered), chip, slots)
         flat = flat_tiles(problem.variant.score, tiles.queries, tiles.keys)
-        flatness = flat and variant_code(replace(problem, variant=Lowered(flat, SCORE, TRUE)), chip)
+        flatness = None if flat is None else variant_code(replace(problem, variant=Lowered(flat, SCORE, TRUE)), chip)
         recipe = plan(problem.variant.mask, len(problem.captures))
         self.copies = recipe.copies(problem.batch, problem.heads)
         # Where the work depends on the indices alone, it mostly rises or falls along them, and needs no sort.
@@ -201,6 +201,7 @@ class Given(NamedTuple):
 def backward_launch(common: Pass, given: Given) -> GpuLaunch:
     """From q, k, v, out, dO, lse, its errors and cotangent if given, and the inputs of `begin`, to the gradients."""
     problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
+    assert isinstance(tiles, BackwardTiles)
     q, k, v, out, do = (program.input(problem.dtype) for _ in range(5))
     lse = program.input("float32", aligned=False)
     lse_errors = program.input("float32", aligned=False) if given.has_lse_errors else lse

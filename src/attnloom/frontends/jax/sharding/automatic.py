@@ -24,7 +24,7 @@ from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, Static
 from attnloom.frontends.jax.sharding import passes, specs
 from attnloom.frontends.jax.sharding.shard import Shard
 from attnloom.frontends.parts import Survey, within
-from attnloom.parallel import ByAxis
+from attnloom.parallel import ByAxis, MeshAxes
 
 # A lowering is otherwise shared between sets of devices, and is not told which; `custom_partitioning` needs them.
 prim_requires_devices_during_lowering.update((FORWARD, BACKWARD))
@@ -43,7 +43,7 @@ class Partitioner(NamedTuple):
         rule = _Rule(static, self.survey, tree, slots if primitive is BACKWARD else None)
         function = custom_partitioning(lambda *x: tuple(primitive.bind(*x, static=static, tree=tree, slots=slots)))
         function.def_partition(rule.partition, rule.infer, sharding_rule=rule.factors(context.avals_in))
-        return function  # type: ignore[no-any-return]
+        return function
 
 
 def _is_partitioned(axis_context: Any) -> bool:
@@ -74,7 +74,7 @@ class _Rule(NamedTuple):
     def factors(self, operands: Sequence[Any]) -> SdyShardingRule:
         """Which axes of the operands and results are the same axis, so that shardings spread along it."""
         inputs, *others = self.tree.unflatten(operands)
-        named = ByAxis(("batch",), ("heads",), ("queries",))
+        named = ByAxis[MeshAxes](("batch",), ("heads",), ("queries",))
         shard = specs.shard_for(self.static, self.survey, inputs, {"heads": 1}, named, ("keys",))
         # Fewer KV heads than shards cannot be split as the query heads are, so those two stay apart.
         heads = ("heads",) if shard.kv_heads == shard.extent.heads else ("kv_heads",)
@@ -84,7 +84,7 @@ class _Rule(NamedTuple):
             [some[0] if some else f"own_{place}_{axis}" for axis, some in enumerate(specs.names_in(spec, array.ndim))]
             for place, (array, spec) in enumerate(zip(*map(jax.tree.leaves, (inputs, of_inputs)), strict=True))
         ]
-        of_inputs = jax.tree.structure(inputs).unflatten(labels)
+        of_inputs = jax.tree.unflatten(jax.tree.structure(inputs), labels)
         lse = of_inputs.q[:3]
         out = [*lse, of_inputs.v[3]]
         labels += [out if x.ndim == 4 else lse for x in jax.tree.leaves(others)]

@@ -28,7 +28,7 @@ def on_mesh(shard: Shard, inputs: Inputs, mesh: Any) -> Result:
         out_specs=specs.rows_spec(shard),
         axis_names=frozenset(mesh.axis_names) - frozenset(jax.sharding.get_abstract_mesh().manual_axes),
     )
-    return mapped(inputs)  # type: ignore[no-any-return]
+    return mapped(inputs)
 
 
 def explicit(request: Request, inputs: Inputs, mesh: Any) -> Result:
@@ -62,7 +62,7 @@ def manual(request: Request, inputs: Inputs) -> Result:
             [size * count for size, count in zip(array.shape, counts, strict=False)], array.dtype
         )
 
-    own = Extent(*layout.swap((*inputs.q.shape, 1, 1, 1))[:3], 0)
+    own = Extent.of(layout, (*inputs.q.shape, 1, 1, 1), (0, 0, 0))  # a wrong rank is reported below
     kept = tuple(followers(call, [x.shape for x in inputs.captures], own, request.with_order()))
     led = {(slot, axis): of_q[leader] for slot, axis, leader in kept}
     sinks = inputs.sinks

@@ -49,7 +49,8 @@ def backward(
     (q, k, v), transpose = jax.vjp(arranged, *inputs[:3])
     inputs = Inputs(q, k, v, None, inputs.captures)
     if trades_heads:
-        found = shard.backward(inputs, _part_by_heads(shard), *_all_tokens(shard, (result, cotangents)), slots)
+        result, cotangents = _all_tokens(shard, (result, cotangents))
+        found = shard.backward(inputs, _part_by_heads(shard), result, cotangents, slots)
     elif shard.q.sequence and shard.kv.sequence:
         found = Ring.of(shard).backward(inputs, result, cotangents, slots)
     else:

@@ -63,7 +63,7 @@ class Ring(NamedTuple):
             return (Inputs(d_qkv[0], d_qkv[1], d_qkv[2], d_sinks, tuple(d_captures)),)
 
         attend.defvjp(forward, backward, symbolic_zeros=True)
-        return attend(_varying(inputs, self.shard.part()))  # type: ignore[no-any-return]
+        return attend(_varying(inputs, self.shard.part()))
 
     def forward(self, inputs: Inputs) -> Result:
         def visit(state: Pair, pair: Pair, part: Part) -> Pair:
@@ -150,4 +150,4 @@ def _varying(tree: Any, beside: Any) -> Any:
     """Marked as varying over the mesh axes that any array here or `beside` does, as a loop's state must be."""
     leaves, structure = jax.tree.flatten(tree)
     others = [x for x in jax.tree.leaves(beside) if isinstance(x, Array)]
-    return structure.unflatten(equally_varying([*leaves, *others])[: len(leaves)])
+    return jax.tree.unflatten(structure, equally_varying([*leaves, *others])[: len(leaves)])

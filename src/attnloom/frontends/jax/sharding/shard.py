@@ -63,8 +63,8 @@ class Shard(NamedTuple):
     def count(self, names: MeshAxes) -> int:
         return math.prod(self.sizes[name] for name in names)
 
-    def first(self, names: MeshAxes, size: int) -> Array | None:
-        """Where this device's share of an axis starts."""
+    def first(self, names: MeshAxes, size: int) -> Any:
+        """Where this device's share of an axis starts; None if the axis is whole."""
         return lax.axis_index(names) * -(-size // self.count(names)) if names else None
 
     def part(self) -> Part:
@@ -90,5 +90,5 @@ class Shard(NamedTuple):
             return array
         group, heads = self.extent.heads // self.kv_heads, -(-self.extent.heads // self.count(self.q.heads))
         read = (self.first(self.q.heads, self.extent.heads) + jnp.arange(0, heads, math.gcd(group, heads))) // group
-        first: Any = self.first(self.kv.heads, self.kv_heads) if self.kv.heads else 0
+        first = self.first(self.kv.heads, self.kv_heads) if self.kv.heads else 0
         return jnp.take(array, read - first, self.axes.heads, mode="clip")

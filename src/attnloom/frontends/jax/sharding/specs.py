@@ -24,7 +24,7 @@ def names_in(spec: PartitionSpec, rank: int) -> tuple[MeshAxes, ...]:
 
 
 def spec_from(*names: MeshAxes) -> PartitionSpec:
-    return PartitionSpec(*(some or None for some in names))  # type: ignore[no-untyped-call]
+    return PartitionSpec(*(some or None for some in names))
 
 
 def show(names: MeshAxes) -> str:
@@ -47,8 +47,7 @@ def shard_for(
 ) -> Shard:
     """For a call on whole arrays, given the mesh axes of q and those of the keys' tokens. The rest follow q."""
     layout = static.call.options.layout
-    _, kv_heads, kv_len, _ = layout.swap(inputs.k.shape)
-    extent = Extent(*layout.swap(inputs.q.shape)[:3], kv_len)
+    extent, kv_heads = Extent.of(layout, inputs.q.shape, inputs.k.shape), layout.swap(inputs.k.shape)[1]
 
     def divide(count: int, names: MeshAxes) -> bool:
         return count % math.prod(sizes[name] for name in names) == 0

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from attnloom.arrays import AnyArray
 from attnloom.backends.protocol import Cotangents, Inputs, Result
 from attnloom.checks import Call
 from attnloom.frontends.base import Forward
@@ -62,7 +63,7 @@ def attend_by_blocks(local: Local, group: ProcessGroup) -> tuple[Tensor, Tensor]
     if needs_gradient((q, k, v, sinks, *captures)):
         captures = tuple(x.clone() if is_small(x, q) else x for x in captures)
     exchange = Exchange(local._replace(inputs=Inputs(None, None, None, None, ())), group, steps)
-    return _AttendByBlocks.apply(exchange, q, k, v, sinks, *captures)  # type: ignore[no-any-return]
+    return _AttendByBlocks.apply(exchange, q, k, v, sinks, *captures)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _steps(local: Local, group: ProcessGroup) -> list[Step]:
@@ -81,13 +82,14 @@ def _steps(local: Local, group: ProcessGroup) -> list[Step]:
         local.parallel,
         "float64" if q.dtype is torch.float64 else "float32",
     )
+    seen: AnyArray
     if not read_slots(survey.call.variant.mask):
         seen = _seen_without_arrays(survey, rank)
     elif memo is None or (seen := memo.get((survey, rank))) is None:
         seen = survey.seen(local.inputs.captures, range(rank, rank + 1))
         if memo is not None:
             memo[survey, rank] = seen
-    needs = gather_flags(seen.any(0), group, q.device)
+    needs: AnyArray = gather_flags(seen.any(0), group, q.device)
     steps = []
     for receiver, sender in rounds(needs.any(2), rank):
         outgoing = None if receiver is None else Route(receiver, keys.runs(rank, needs[receiver, rank]))
@@ -122,7 +124,9 @@ class Exchange(NamedTuple):
         for step, pair in arrivals:
             if pair:
                 out = out.to(lse.dtype)
-                _merge_into(*(cut(x, axis, step.rows) for x in (out, lse)), attend(*self._visit(inputs, step, pair)))
+                found = attend(*self._visit(inputs, step, pair))
+                _merge_into(cut(out, axis, step.rows), cut(lse, axis, step.rows), found)
+                del found
             del pair  # before the next one is allocated
         return out.to(inputs.q.dtype), lse
 
@@ -134,9 +138,11 @@ class Exchange(NamedTuple):
         totals = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in totals]  # autograd rounds them back
 
         def attend(step: Step, pair: Pair) -> Pair:
-            out, lse, d_out, d_lse = (cut(x, axis, step.rows) for x in (*result[:2], *cotangents))
-            rest = Forward(Result(out, lse)), Cotangents(d_out, d_lse), (False, *wanted[1:])
-            d_q, d_k, d_v, *d_captures = gradients(*self._visit(inputs, step, pair), *rest)
+            rows: list[AnyArray] = [*result[:2], *cotangents]
+            out, lse, d_out, d_lse = (cut(x, axis, step.rows) for x in rows)
+            call, block = self._visit(inputs, step, pair)
+            forward, given = Forward(Result(out, lse)), Cotangents(d_out, d_lse)
+            d_q, d_k, d_v, *d_captures = gradients(call, block, forward, given, (False, *wanted[1:]))
             cut(totals[0], axis, step.rows).add_(d_q)
             for total, share in zip(totals[3 + wanted[0] :], d_captures, strict=True):
                 total.add_(share)
@@ -148,7 +154,7 @@ class Exchange(NamedTuple):
                     for run, piece in zip(route.runs, joined.split([len(x) for x in route.runs], axis), strict=True):
                         cut(total, axis, run).add_(piece)
 
-        returning = Transfer((), None, None), None
+        returning: tuple[Transfer, Route | None] = Transfer((), None, None), None
         for step, pair in arrivals:
             pair = pair and attend(step, pair)
             add_returned(*returning)

@@ -53,18 +53,18 @@ def from_first_rank(array: Tensor, groups: Sequence[ProcessGroup]) -> Tensor:
 def all_to_all(pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: ProcessGroup) -> list[Tensor]:
     """Send each rank its piece, and receive from each a piece of the given shape. Differentiable."""
     sent, received = [piece.numel() for piece in pieces], [math.prod(shape) for shape in shapes]
-    flat = _AllToAll.apply(torch.cat([piece.reshape(-1) for piece in pieces]), sent, received, group)
+    flat = _AllToAll.apply(torch.cat([piece.reshape(-1) for piece in pieces]), sent, received, group)  # type: ignore[no-untyped-call]
     return [piece.view(*shape) for piece, shape in zip(flat.split(received), shapes, strict=True)]
 
 
 def total(array: Tensor, groups: Sequence[ProcessGroup]) -> Tensor:
     """The sum over the ranks, of which each then holds a replica."""
-    return _Sum.apply(array, groups, ())  # type: ignore[no-any-return]
+    return _Sum.apply(array, groups, ())  # type: ignore[no-any-return,no-untyped-call]
 
 
 def with_summed_gradient(array: Tensor, groups: Sequence[ProcessGroup]) -> Tensor:
     """A replica that each rank puts to its own use."""
-    return _Sum.apply(array, (), groups) if groups and array.requires_grad else array
+    return _Sum.apply(array, (), groups) if groups and array.requires_grad else array  # type: ignore[no-untyped-call]
 
 
 class _AllToAll(torch.autograd.Function):
@@ -77,7 +77,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(d_result, *ctx.way_back), None, None, None
+        return _AllToAll.apply(d_result, *ctx.way_back), None, None, None  # type: ignore[no-untyped-call]
 
 
 class _Sum(torch.autograd.Function):
@@ -91,4 +91,4 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_array: Tensor) -> tuple[Tensor | None, ...]:
-        return _Sum.apply(d_array, *ctx.way_back), None, None
+        return _Sum.apply(d_array, *ctx.way_back), None, None  # type: ignore[no-untyped-call]

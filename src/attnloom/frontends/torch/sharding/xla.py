@@ -32,9 +32,9 @@ def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) ->
     if isinstance(parallel.order, Tensor):
         parallel = dataclasses.replace(parallel, order=frontend.to_numpy(parallel.order))
     job = hosted.Job(call, frontend.settings(inputs.q), parallel, _mesh(parallel))
-    arrays = (x.global_tensor if isinstance(x, spmd.XLAShardedTensor) else x for x in (*inputs[:4], *inputs.captures))
-    q, k, v, sinks, *captures = arrays
-    return _Attend.apply(job, q, k, v, sinks, *(x.clone() for x in captures))  # type: ignore[no-any-return]
+    given: list[Any] = [*inputs[:4], *inputs.captures]
+    q, k, v, sinks, *captures = (x.global_tensor if isinstance(x, spmd.XLAShardedTensor) else x for x in given)
+    return _Attend.apply(job, q, k, v, sinks, *(x.clone() for x in captures))  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _mesh(parallel: Parallel) -> Any:
