@@ -1,0 +1,37 @@
+"""The Hopper kernels compile well on the oldest Triton and on the installed one. Bad code is right, only slow."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+ROOT = Path(__file__).parents[2]
+OLDEST = Path(sys.prefix, "triton-oldest")  # `make test` puts it there
+
+# The most bytes that the forward and the backward kernel may spill, a little above what they do.
+SPILLS = {
+    "oldest": {"causal-128": (0, 128), "documents-64": (0, 32), "learned-128": (32, 1024), "softcap-256": (64, 576)},
+    "newest": {"causal-128": (0, 160), "documents-64": (0, 160), "learned-128": (128, 1024), "softcap-256": (832, 704)},
+}
+
+
+@pytest.mark.parametrize("name", SPILLS["oldest"])
+@pytest.mark.parametrize("release", SPILLS)
+def test_no_product_is_serialised_and_little_spills(release, name):
+    is_installed = triton.__version__.startswith("3.6") == (release == "oldest")
+    if not is_installed and release == "newest":
+        pytest.skip("the installed Triton is the oldest")
+    paths = [ROOT / "src", ROOT] if is_installed else [OLDEST, ROOT / "src", ROOT]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    printed = subprocess.check_output([sys.executable, "-m", "tests.gpu.hopper_build", name], env=environment)
+    found = json.loads(printed)
+    assert found["version"].startswith("3.6") == (release == "oldest"), "run `make test`, which installs both"
+    for kernel, limit in zip(("forward", "backward"), SPILLS[release][name], strict=True):
+        report = found[name][kernel]
+        assert "serializ" not in report and "setmaxnreg" not in report, report
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= limit, report
