@@ -58,7 +58,8 @@ def check(name, dims, dtype=torch.bfloat16, deterministic=False, kv_batch=3):
         assert torch.equal(found[key].isfinite(), is_finite), key
         errors, truth = ((x.double() - y).where(is_finite, 0) for x, y in ((found[key], truth.double()), (truth, 0)))
         # Each head of each batch entry by itself, so that one bad tile shows.
-        axes = tuple(range(min(2, truth.ndim - 1), truth.ndim))
+        # A learned array is taken whole: a head's shares may cancel, and what `out` lost to rounding does not.
+        axes = tuple(range(0 if key in ("d_table", "d_sinks") else 2, truth.ndim))
         assert (errors.square().sum(axes) <= torch.finfo(dtype).eps ** 2 * truth.square().sum(axes)).all(), key
     if deterministic:
         for again in (run("hopper", dtype) for _ in range(3)):

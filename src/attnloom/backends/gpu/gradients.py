@@ -20,7 +20,7 @@ _BLOCK = 1024
 
 
 class Target(NamedTuple):
-    sums: Pointer  # the gradient itself, or int64 sums in fixed point
+    sums: Pointer  # the gradient itself, float64 sums, or int64 sums in fixed point
     peak: Pointer  # in fixed point, the bits of the largest total of magnitudes on a tile
     count_bits: int  # enough to count the totals that were measured
     strides: tuple[Integer, ...]
@@ -42,6 +42,10 @@ class CaptureGradients:
                 sums, peak = program.scratch(size, "int64", zeroed=True), program.scratch(1, "int32", zeroed=True)
                 targets.append(Target(sums, peak, count_bits, strides))
                 self._conversions.append((targets[-1], gradient, size))
+            elif problem.dtype == "float32" and size < math.prod(problem.q.shape):
+                # Each entry of a small array gets so many shares that their rounding would show.
+                targets.append(Target(program.scratch(size, "float64", zeroed=True), gradient, count_bits, strides))
+                self._conversions.append((targets[-1], gradient, size))
             else:
                 program.clear(gradient, 4 * size)
                 targets.append(Target(gradient, gradient, count_bits, strides))
@@ -57,7 +61,8 @@ class CaptureGradients:
 @jit
 def _to_float(sums, peak, count_bits, gradient, size, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    largest = tl.load(peak)
-    values = tl.load(sums + at, at < size).to(tl.float32) * power_of_two(-fixed_point_shift(largest, count_bits))
-    is_finite = largest < 0x7F800000
-    tl.store(gradient + at, tl.where(is_finite, values, float("nan")), at < size)
+    values = tl.load(sums + at, at < size).to(tl.float32)
+    if sums.dtype.element_ty == tl.int64:
+        largest = tl.load(peak)
+        values *= tl.where(largest < 0x7F800000, power_of_two(-fixed_point_shift(largest, count_bits)), float("nan"))
+    tl.store(gradient + at, values, at < size)

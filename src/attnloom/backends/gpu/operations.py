@@ -73,9 +73,10 @@ def add_gradient(target, offsets, values, MEASURE: tl.constexpr):
     elif len(offsets.shape) == 0:
         _add(target, offsets, _total(values))
     elif offsets.shape[0] == 1:
-        _add(target, offsets, tl.sum(values, 0, keep_dims=True))
+        # Without the axis of size 1. Triton 3.6 would add once for each register that holds a copy along it.
+        _add(target, tl.max(offsets, 0), tl.sum(values, 0))
     elif offsets.shape[1] == 1:
-        _add(target, offsets, tl.sum(values, 1, keep_dims=True))
+        _add(target, tl.max(offsets, 1), tl.sum(values, 1))
     else:
         # Far from the diagonal, a whole tile reads the same entry of a clamped table.
         first = tl.min(tl.min(offsets, 1), 0)
@@ -96,5 +97,5 @@ def _add(target, offsets, values):
         unit = power_of_two(fixed_point_shift(tl.load(target.peak), target.count_bits))
         amounts = tl.floor(values * unit + 0.5).to(tl.int64)
     else:
-        amounts = values
+        amounts = values.to(target.sums.dtype.element_ty)
     tl.atomic_add(target.sums + offsets, amounts, mask=amounts != 0, sem="relaxed")

@@ -24,6 +24,7 @@ from attnloom.backends.gpu.hopper.rings import (
     mailbox,
     post,
     read,
+    reserve,
     slot,
     start_load,
     tma_load,
@@ -113,6 +114,8 @@ def backward(resident, streamed, sums, ranks, rounding, queue, masking, targets,
         [4, 1, 1, 1, 1],
         [C.tiles.registers, FEW, FEW, FEW, FEW],
     )
+    if C.measures:
+        reserve((channels.ds.full, channels.staging.full, channels.staging.empty))
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
-from attnloom.backends.gpu.hopper.query_gradient import round_rest, stage, wait_for_staging
+from attnloom.backends.gpu.hopper.query_gradient import round_rest, slope_factor, stage, wait_for_staging
 from attnloom.backends.gpu.hopper.registers import (
     PART,
     accumulator,
@@ -61,19 +61,15 @@ def _begin_step(channels, masking, b, first_key, step, part, C: gl.constexpr):
     """Read what a step needs before its products start: they keep shared memory so busy that a load waits for them."""
     first_query, kind, h = read(channels.steps, step, 0), read(channels.steps, step, 1), read(channels.steps, step, 2)
     words = pooled_words(masking, b, h, kind, first_key, first_query, part, C)
-    lse = _statistic(channels, step, 0, C) if C.tiles.hoists else 0.0
+    lse = _statistic(channels, step, 0, C)
     return first_key, first_query, C.variant.shared(masking.operands, b, h), kind, words, lse
 
 
 @gluon.jit
 def _start_dq(channels, item, step, OWN: gl.constexpr):
-    """This warpgroup's half of dS.K over all 128 keys: half the columns for 64 queries, or half of 128 queries."""
+    """This warpgroup's half of the columns of dS.K, over all 128 keys."""
     k, ds = _resident(channels.k, item, step + 1), channels.ds.buffers.index(slot(channels.ds, step))
-    if ds.shape[1] == PART:
-        pending = product(ds.permute((1, 0)), _columns(k, OWN, 2))
-    else:
-        pending = product(_columns(ds, OWN, 2).permute((1, 0)), k)
-    return pending
+    return product(ds.permute((1, 0)), _columns(k, OWN, 2))
 
 
 @gluon.jit
@@ -93,8 +89,6 @@ def _weigh(channels, masking, place, words, lse, dots, step, C: gl.constexpr, IS
     first_key, first_query, shared = place
     queries, keys = _sides(place, C, not IS_PARTIAL)
     values, slopes = V.score(shared, queries, keys, dots)
-    if not C.tiles.hoists:
-        lse = _statistic(channels, step, 0, C)
     if V.is_tame:
         weights = gl.exp2(values * (V.factors(shared)[0] * LOG2E) - lse)
     else:
@@ -226,7 +220,7 @@ def _compute_item(
     has_steps = stop_step > first_step
     wait_full(channels.ds, stop_step - 1, has_steps)
     pending_dq = _start_dq(channels, item, stop_step - 1, OWN)
-    dk *= V.factors(V.shared(masking.operands, 0, 0))[1]
+    dk *= slope_factor(masking.operands, C)
     dq = warpgroup_mma_wait(0, deps=[pending_dq])
     meet()  # the other warpgroup may still be reading K
     _leave(channels.k, item, dk, OWN)
@@ -274,7 +268,7 @@ def _compute_wide_item(
             _hand_over(channels.staging, PIECES * step + piece, warpgroup_mma_wait(0, deps=[pending_dq]), OWN)
     meet()  # the other warpgroup may still be reading K and V
     _leave(channels.v, item, dv * keep_scale if V.has_dropout else dv, OWN)
-    _leave(channels.k, item, dk * V.factors(V.shared(masking.operands, 0, 0))[1], OWN)
+    _leave(channels.k, item, dk * slope_factor(masking.operands, C), OWN)
 
 
 @gluon.jit

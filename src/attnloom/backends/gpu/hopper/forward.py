@@ -1,8 +1,8 @@
 """The forward pass: one persistent program on each multiprocessor.
 
-One warp plans items and loads their queries, another streams keys and values, and each computing warpgroup owns 64
-queries. A step starts Q.K of one tile and P.V of the one before, then runs its softmax while another warpgroup has the
-tensor cores. The pipeline does not drain between items.
+One warp plans items and loads their queries, another streams keys and values, and two warpgroups each own 64
+queries. A step starts Q.K of one tile and P.V of the one before, then runs its softmax while the other warpgroup has
+the tensor cores. The pipeline does not drain between items.
 """
 
 from typing import Any, NamedTuple
@@ -102,31 +102,17 @@ def forward(q, k, v, results, queue, masking, group, C: gl.constexpr):
     )
     fence_async_shared()
     instruction("griddepcontrol.wait;")
-    MANY: gl.constexpr = C.tiles.registers
     FEW: gl.constexpr = C.spare_registers
-    if PARTS == 2:
-        gl.warp_specialize(
-            [
-                (_compute, (channels, results, masking, C, 0)),
-                (_compute, (channels, results, masking, C, 1)),
-                (_plan, (channels, q, queue, C)),
-                (_stream, (channels, k, v, queue.schedule, masking, group, C)),
-            ],
-            [4, 1, 1],
-            [MANY, FEW, FEW],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_compute, (channels, results, masking, C, 0)),
-                (_compute, (channels, results, masking, C, 1)),
-                (_compute, (channels, results, masking, C, 2)),
-                (_plan, (channels, q, queue, C)),
-                (_stream, (channels, k, v, queue.schedule, masking, group, C)),
-            ],
-            [4, 4, 1, 1],
-            [MANY, MANY, FEW, FEW],
-        )
+    gl.warp_specialize(
+        [
+            (_compute, (channels, results, masking, C, 0)),
+            (_compute, (channels, results, masking, C, 1)),
+            (_plan, (channels, q, queue, C)),
+            (_stream, (channels, k, v, queue.schedule, masking, group, C)),
+        ],
+        [4, 1, 1],
+        [C.tiles.registers, FEW, FEW],
+    )
 
 
 @gluon.jit
@@ -191,7 +177,7 @@ def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
     acc, weights = zeros(channels.v.buffers.shape[4]), pack(zeros(KEYS), DTYPE)
     row_max, row_sum = softmax.lowest_max(KEYS), gl.zeros([PART, 4], gl.float32, QUADS)
     item, step, steps, b, h, first_query = 0, 0, 0, 0, 0, 0
-    if C.tiles.takes_turns and C.tiles.parts - 1 == OWN:
+    if C.tiles.takes_turns and OWN == 1:
         give_turn(0)
     while steps != STOP:
         # An item's first Q.K goes with the last P.V of the one before. Before the first item and after the last, one of
@@ -240,7 +226,7 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
     wait_full(channels.v, step - 1, has_v)
     pending = add_product(acc, weights, matrix(channels.v.buffers, slot(channels.v, step - 1)))
     if C.tiles.takes_turns:
-        give_turn((OWN + 1) % C.tiles.parts)
+        give_turn(1 - OWN)
     dots = warpgroup_mma_wait(1, deps=[dots])
     release(channels.k, step, has_k)
     if C.flatness is None:

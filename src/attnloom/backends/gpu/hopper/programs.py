@@ -32,7 +32,10 @@ _REGISTER_FILE = 512  # for one thread of each warpgroup
 _OUT_WIDTH = 128  # wider outputs leave shared memory in two pieces
 _POOL_SHARE = 4  # places for a row of the schedule and a head that shares it: a quarter of q's bytes at dim 128
 _LEAST_POOL_SHARE = 8
-TUNING: Any = {"tail": 2.0, "together": 16, "pdl": True}
+_AT_LAUNCH = _REGISTER_FILE // 3 // 8 * 8  # two warpgroups compute, and the single warps make a third
+_TAIL = 2  # items for each multiprocessor that go heaviest first; see `work.Queue`
+_TOGETHER = 16  # heads in a deterministic backward pass, so that a share seldom has to wait for its turn
+TUNING: Any = {"interleaves": False, "together": 1}
 
 
 @dataclass(frozen=True)
@@ -91,23 +94,19 @@ class Pass:
             ordering = work.ASCENDING
         self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, ordering is work.SORTED)
 
-        parts = rows // PART
-        computing = max(parts, 2)  # warpgroups; the single warps make one more
-        at_launch = _REGISTER_FILE // (computing + 1) // 8 * 8
-        spare = at_launch * (computing + 1) - tiles.registers * computing
         self.constants = Constants(
             self.variant,
             flatness,
             tiles,
             word is None,
             by_keys,
-            parts,
+            rows // PART,
             columns,
             padded(problem.dim),
             ordering.value,
-            spare,
+            3 * _AT_LAUNCH - 2 * tiles.registers,
         )
-        self.options = {"num_warps": 4, "maxnreg": at_launch, "launch_pdl": TUNING["pdl"]}
+        self.options = {"num_warps": 4, "maxnreg": _AT_LAUNCH, "launch_pdl": True}
 
     def begin(self, program: Program, is_scheduled: bool) -> tuple[Schedule, Masking]:
         """Declare the captures as the next inputs, and then the schedule's rows if they have been built already."""
@@ -127,16 +126,16 @@ class Pass:
         if form.is_pooled:
             count = batch * heads * self.row_tiles * form.parts
             grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))
-            program.call(fill_pool, grid, masking, schedule, heads, form, launch_pdl=TUNING["pdl"])
+            program.call(fill_pool, grid, masking, schedule, heads, form, launch_pdl=True)
         return schedule, masking
 
     def queue(self, counter: Pointer, schedule: Schedule) -> work.Queue:
         heads = self.problem.kv_heads if self.by_keys else self.problem.heads
         count = self.problem.batch * heads
-        tail = min(count, math.ceil(TUNING["tail"] * self.chip.multiprocessors / self.row_tiles))
-        together = 1
+        tail = min(count, math.ceil(_TAIL * self.chip.multiprocessors / self.row_tiles))
+        together = TUNING["together"] if self.by_keys else 1
         if self.by_keys and self.problem.deterministic:
-            together = TUNING["together"]
+            together = _TOGETHER
             tail = min(count, tail + (count - tail) % together if tail >= together else together + count % together)
         return work.Queue(counter, schedule, heads, count, self.row_tiles, together, tail)
 
@@ -240,7 +239,7 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
         _descriptor(do, given.do, tiles.queries),
         _floats(statistics, (count * constants.statistics * tiles.queries,), (tiles.queries,)),
         # In a fixed order, a short item that took one head at a time would wait for a long one to reach each head.
-        interleaved=problem.group if problem.deterministic and common.copies[1] == 1 else 1,
+        interleaved=problem.group if (problem.deterministic or TUNING["interleaves"]) and common.copies[1] == 1 else 1,
     )
     piece = tiles.queries * width // tiles.pieces // LINE.value
     lines = _floats(partial_sums, (tiles.pieces * count * piece, LINE.value), (piece, LINE.value))
@@ -249,7 +248,7 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
         sums = Sums(
             lines, counters, counters + count, counters + count + kv_heads, q_tiles, problem.heads, problem.group
         )
-        early = (kv_heads - queue.tail) * problem.group * q_tiles * tiles.background
+        early = (kv_heads - queue.tail) * problem.group * q_tiles
         sizes = problem.q_len, Integer(problem.dim, 32, 8), common.row_tiles
         rounding = Rounding(partial_sums, dq, _strides(dq_spec), *sizes, queue.counter + 1, early, count)
         program.call(

@@ -61,6 +61,12 @@ class Rounding(NamedTuple):
 
 
 @gluon.jit
+def slope_factor(operands, C: gl.constexpr):
+    """What dQ and dK still have to be multiplied by. It is the same for every batch entry and head."""
+    return C.variant.factors(C.variant.shared(operands, gl.to_tensor(0), gl.to_tensor(0)))[1]
+
+
+@gluon.jit
 def wait_for_staging(staging, n, condition):
     """Until piece n of dQ may be staged. The warpgroups take turns, each with one buffer, whatever the ring's size."""
     wait_empty(staging, n + (staging.full.shape[0] - 2), condition)
@@ -143,7 +149,7 @@ def zero_and_round(sums, rounding, queue, operands, C: gl.constexpr):
         tile = draw(rounding.counters + _ZEROED)
     tile = draw(rounding.counters + _EARLY)
     while tile < rounding.early:
-        _round(sums, rounding, operands, tile, C, 4, C.tiles.spare_loads * 32)
+        _round(sums, rounding, operands, tile, C, 4, 64)
         tile = rounding.early
         if _peek(queue.counter) < queue.all_heads * queue.tiles:
             tile = draw(rounding.counters + _EARLY)
@@ -163,13 +169,12 @@ def round_rest(sums, rounding, operands, C: gl.constexpr):
 @gluon.jit
 def _round(sums, rounding, operands, tile, C: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """Write one tile of dQ once its head is finished, in blocks that the registers hold."""
-    V: gl.constexpr = C.variant
     WIDTH: gl.constexpr = C.width
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0])
     head, first_query = tile // sums.q_tiles, tile % sums.q_tiles * C.tiles.queries
     _wait_for(sums.finished + head // sums.group, rounding.kv_tiles * C.adders, 500)
     has_sum = _peek(sums.added + tile) != 0 if C.is_deterministic else True
-    scale = V.factors(V.shared(operands, 0, 0))[1]
+    scale = slope_factor(operands, C)
     source = rounding.sums + tile.to(gl.int64) * (C.tiles.queries * WIDTH)
     target = rounding.dq + (head // sums.heads * rounding.strides[0] + head % sums.heads * rounding.strides[1])
     for block in range(opaque(gl.to_tensor(C.tiles.queries // ROWS * (WIDTH // COLUMNS)))):

@@ -38,6 +38,17 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
+def reserve(groups):
+    """Call this last, on any barriers that a kernel never uses.
+
+    Triton would give their memory to others, and the hardware, which caches a barrier, later writes it back there.
+    """
+    for i in gl.static_range(len(groups)):
+        for j in gl.static_range(groups[i].shape[0]):
+            mbarrier.invalidate(groups[i].index(j))
+
+
+@gluon.jit
 def blocks(descriptor, COUNT: gl.constexpr):
     """Buffers for the blocks of a descriptor of `[batch, head, token, dim]`."""
     shape: gl.constexpr = [COUNT, 1, 1, descriptor.block_shape[2], descriptor.block_shape[3]]

@@ -15,9 +15,9 @@ _RANK_TABLE_FLOOR = 2**24
 
 @dataclass(frozen=True)
 class ForwardTiles:
-    parts: int  # warpgroups that compute
     keys: int
     stages: int
+    parts: int = 2  # of 64 queries, one for each warpgroup that computes
     q_slots: int = 2
     takes_turns: bool = True
     registers: int = 232  # for each thread that computes; the loading warps have the rest
@@ -38,9 +38,6 @@ class BackwardTiles:
     v_slots: int = 1
     holds_keys: bool = False  # K and V stay in registers, which spares shared memory's bandwidth
     registers: int = 240
-    hoists: bool = True
-    background: bool = True
-    spare_loads: int = 2
 
     @property
     def keys(self) -> int:
@@ -55,13 +52,10 @@ def padded(dim: int) -> int:
 def forward_tiles(problem: Problem) -> ForwardTiles:
     width = padded(max(problem.dim, problem.v_dim))
     if width == 64:
-        variant = problem.variant
-        if not (variant.has_mask or variant.has_score or variant.has_dropout):
-            return ForwardTiles(parts=3, keys=128, stages=3, registers=160)
-        return ForwardTiles(parts=2, keys=128, stages=4, takes_turns=False, overlaps=True)
+        return ForwardTiles(keys=128, stages=4, takes_turns=False, overlaps=True)
     if width == 128:
-        return ForwardTiles(parts=2, keys=128, stages=2)
-    return ForwardTiles(parts=2, keys=64, stages=2, q_slots=1)
+        return ForwardTiles(keys=128, stages=2)
+    return ForwardTiles(keys=64, stages=2, q_slots=1)
 
 
 def backward_tiles(problem: Problem) -> BackwardTiles:
