@@ -69,14 +69,13 @@ def calls_of(function, learned, arrays):
     leaves = [x.detach().requires_grad_() for x in qkv]
 
     def forward():
-        with torch.no_grad():
-            return [function(*qkv)]
+        return [function(*qkv)]
 
     def both():
         out = function(*leaves)
         return [out, *torch.autograd.grad(out, [*leaves, *learned], cotangent)]
 
-    return {"forward": forward, "both": both}
+    return {"forward": torch.no_grad()(forward) if learned else forward, "both": both}
 
 
 def work(contender, rows):

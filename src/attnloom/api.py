@@ -6,13 +6,13 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from attnloom.arguments import parse
 from attnloom.arrays import AnyArray, dtype_name, library_of
 from attnloom.expr.nodes import FLOAT_DTYPES
 from attnloom.expr.tracing import Function
-from attnloom.frontends.base import frontend_of
+from attnloom.frontends.base import Frontend, frontend_of
 from attnloom.parallel import Parallel
 
 
@@ -60,9 +60,10 @@ def attention(
         The output, of the same kind, device, dtype and layout as `q`, or `(out, lse)`. A query that sees no key gives
         zeros and an lse of `-inf`.
     """
-    if library_of(q, "q").is_staging():
-        return library_of(q).stage(attention, locals())
-    frontend = frontend_of(q=q, k=k, v=v)
+    if (library := library_of(q, "q")).is_staging():
+        given = (q, k, v, mask, score, scale, q_offset, kv_offset, sinks, dropout, seed, layout, return_lse)
+        return library.stage(attention, *given, deterministic, parallel, backend)
+    frontend = cast(Frontend, library) if type(q) is type(k) is type(v) else frontend_of(q=q, k=k, v=v)
     call, inputs = parse(
         frontend, q, k, v, mask, score, scale, q_offset, kv_offset, sinks, dropout, seed, layout, deterministic, backend
     )

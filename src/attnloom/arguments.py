@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -23,6 +24,7 @@ from attnloom.problem import Layout
 _LAYOUTS = {layout.value: layout for layout in Layout}
 _INT_SCALAR = scalar_node(0, Type.INT)
 _NO_OFFSET = Traced(_INT_SCALAR, (0,))
+_options = functools.lru_cache(maxsize=256)(Options)  # quicker to make, and to compare
 
 
 def parse(
@@ -48,15 +50,15 @@ def parse(
     if sinks is not None:
         sinks = array_argument("sinks", sinks, Type.FLOAT, {1: "[head]"})
     device = getattr(q, "device", None)
-    traced_score, scale = _scaled(scale)
+    traced_score, scale = (UNCHANGED, None) if scale is None else _scaled(scale)
     if score is not None:
         for function in score if isinstance(score, list | tuple) else (score,):
             traced_score = join(Op.SCORE, traced_score, trace(function, Role.SCORE, device))
     traced_mask = ALL_VISIBLE if mask is None else trace(mask, Role.MASK, device)
-    offsets = _offset("q_offset", 0 if q_offset is None else q_offset), _offset("kv_offset", kv_offset)
+    offsets = _NO_OFFSET if q_offset is None else _offset("q_offset", q_offset), _offset("kv_offset", kv_offset)
     keep = ALL_VISIBLE if type(dropout) is float and not dropout and seed is None else _keep(frontend, dropout, seed, q)
     variant, scalars, captures = gather(traced_mask, traced_score, keep, *offsets)
-    options = Options(
+    options = _options(
         _layout(frontend, layout), scale, float(dropout), bool(deterministic), backend, q_offset is not None
     )
     memo = None
@@ -76,10 +78,8 @@ def _layout(frontend: Frontend, name: Any) -> Layout:
     return layout
 
 
-def _scaled(scale: Any) -> tuple[Traced, float | None]:
+def _scaled(scale: Any) -> tuple[Traced, float]:
     """The score before the user's functions, and the kernel's own scale, which is always a positive number."""
-    if scale is None:
-        return UNCHANGED, None
     scale = number_argument("scale", scale, Type.FLOAT)
     if not is_array(scale):
         if not math.isfinite(scale):

@@ -72,9 +72,9 @@ class Library:
         """Whether a compiler is reading the Python code that runs now, so that a public function must `stage`."""
         return False
 
-    def stage(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        """Have that compiler call the function later, with these arguments by name."""
-        return function(**arguments)
+    def stage(self, function: Callable[..., Any], *values: Any) -> Any:
+        """Have that compiler call the function later, with a value for each of its parameters in order."""
+        raise NotImplementedError(f"{self.name} stages nothing")
 
     def adopt(self, array: AnyArray, like: AnyArray, role: str) -> AnyArray:
         """An array that a function captured, ready to be read beside `like`."""

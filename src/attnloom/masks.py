@@ -6,9 +6,10 @@ Arrays with one entry per token are `[token]` or `[batch, token]`, and a batch a
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,9 @@ class Mask(Traceable):
     def __invert__(self) -> Mask:
         return Mask(Combination(Op.NOT, (self,)))
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch._dynamo."):
+            return True  # in torch 2.11 the compiler asks this of any object before it follows a call of it
         raise TypeError("A mask has no truth value. Combine masks with `&`, `|` and `~`, not `and`, `or` and `not`.")
 
     def __repr__(self) -> str:

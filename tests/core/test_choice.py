@@ -9,7 +9,7 @@ import torch
 import attnloom
 from attnloom.backends import choice, cpu, portable
 from attnloom.backends.protocol import KernelError
-from attnloom.frontends import base
+from tests.support import forget_choices
 
 
 @pytest.fixture
@@ -25,9 +25,9 @@ def failing(monkeypatch):
         monkeypatch.setattr(cpu, "prepare", prepare)
 
     monkeypatch.setattr(choice, "_warned", set())
-    base._prepare.cache_clear()
+    forget_choices()
     yield install
-    base._prepare.cache_clear()
+    forget_choices()
 
 
 def gradient(length, **options):

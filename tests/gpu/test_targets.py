@@ -15,9 +15,9 @@ from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import TilingError, confuses_assembler
 from attnloom.backends.gpu.triton.attention import Attention, Given
 from attnloom.backends.protocol import KernelError
-from attnloom.frontends import base
 from tests import oracle
 from tests.gpu.support import intercept, problem_of
+from tests.support import forget_choices
 
 CHIPS = ["sm_80", "sm_89", "sm_90", "sm_100", "gfx90a", "gfx942", "gfx1100", "gfx1201"]
 MATRIX_INSTRUCTION = re.compile(r"mma\.sync|wgmma|tcgen05\.mma|v_mfma|v_wmma")
@@ -81,7 +81,7 @@ def test_a_chip_that_triton_refuses_falls_back_with_one_warning():
 
     q, k, v = torch.randn(3, 1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
     only_here = {name: (choice.BACKENDS[name][0], ("cpu",)) for name in ("triton", "portable")}
-    base._prepare.cache_clear()
+    forget_choices()
     with (
         mock.patch.dict(choice.BACKENDS, only_here, clear=True),
         mock.patch.object(backend, "unavailable", return_value=None),
@@ -89,7 +89,7 @@ def test_a_chip_that_triton_refuses_falls_back_with_one_warning():
         pytest.warns(RuntimeWarning, match="gfx1030") as warnings,
     ):
         found = [attnloom.attention(q[:, :, :length], k, v) for length in (40, 40, 30)]
-    base._prepare.cache_clear()
+    forget_choices()
     assert len(warnings) == 1
     torch.testing.assert_close(found[0], oracle.attention(q, k, v)[0])
 

@@ -12,10 +12,10 @@ from attnloom.backends import cpu
 from attnloom.backends.cpu import target as targets
 from attnloom.backends.cpu.signature import Signature
 from attnloom.backends.cpu.target import Unit
-from attnloom.frontends import base
 from tests.cpu.support import succeeds
 from tests.paged.batches import Batch, check, noise, run, window
 from tests.paged.edges import CPU
+from tests.support import forget_choices
 
 FASTEST = next(iter(targets.available()))
 
@@ -33,9 +33,9 @@ def compiled_with():
     """Replaces fields of every kernel's signature."""
     real = Signature.of
     with mock.patch.object(Signature, "of") as of:
-        base._prepare.cache_clear()
+        forget_choices()
         yield lambda **fields: of.configure_mock(side_effect=lambda problem: real(problem)._replace(**fields))
-    base._prepare.cache_clear()
+    forget_choices()
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

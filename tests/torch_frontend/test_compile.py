@@ -1,5 +1,8 @@
 """torch.compile: one graph, no break, and the eager result."""
 
+import inspect
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import attnloom
-from attnloom import attention, masks, scores
-from attnloom.frontends.torch import dynamo, internals
+from attnloom import attention, compat, masks, scores
+from attnloom.frontends.torch import FRONTEND, dynamo, internals
 from tests.torch_frontend.support import Compiled, assert_same, dense, gradients, normal, operands
 
 WIDTHS = np.array([2, 3, 5, 7, 11, 13])
@@ -182,3 +185,20 @@ def test_stock_masks_serve_torchs_create_block_mask(is_compiled):
     got = create(masks.documents(ids) & masks.sliding_window(9), 1, 1, 64, 64, "cpu", 8)
     plain = lambda b, h, i, j: (ids[i] == ids[j]) & (j <= i) & (i - j < 9)  # noqa: E731
     assert torch.equal(got.to_dense(), flex.create_block_mask(plain, 1, 1, 64, 64, "cpu", 8).to_dense())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        attnloom.attention,
+        attnloom.paged_attention,
+        compat.scaled_dot_product_attention,
+        compat.flash_attn_func,
+        compat.flash_attn_varlen_func,
+    ],
+)
+def test_every_argument_is_staged_under_its_own_name(function):
+    arguments = {name: torch.zeros(()) for name in inspect.signature(function).parameters}
+    with mock.patch.object(FRONTEND, "is_staging"), mock.patch("attnloom.frontends.torch.dynamo.stage") as stage:
+        function(**arguments)
+    assert {name: id(x) for name, x in stage.call_args.args[1].items()} == {k: id(x) for k, x in arguments.items()}

@@ -38,7 +38,8 @@ def flash_attn_func(
     `[batch, head, token]`.
     """
     if FRONTEND.is_staging():
-        return FRONTEND.stage(flash_attn_func, locals())
+        options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+        return FRONTEND.stage(flash_attn_func, q, k, v, *options)
     _check_probabilities(return_attn_probs, dropout_p)
     out, lse = attention(
         q,
@@ -80,7 +81,9 @@ def flash_attn_varlen_func(
     pages, `[page, slot, head, dim]`, and there is no gradient.
     """
     if FRONTEND.is_staging():
-        return FRONTEND.stage(flash_attn_varlen_func, locals())
+        lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+        return FRONTEND.stage(flash_attn_varlen_func, q, k, v, *lengths, *options, block_table)
     _check_probabilities(return_attn_probs, dropout_p)
     kv_rank = 3 if block_table is None else 4
     if (q.ndim, k.ndim, v.ndim) != (3, kv_rank, kv_rank):

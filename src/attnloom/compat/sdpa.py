@@ -32,7 +32,8 @@ def scaled_dot_product_attention(
     `is_causal` lines up the first query and the first key.
     """
     if FRONTEND.is_staging() and not query.is_nested and not _is_causal_bias(attn_mask):
-        return FRONTEND.stage(scaled_dot_product_attention, locals())  # type: ignore[no-any-return]
+        given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        return FRONTEND.stage(scaled_dot_product_attention, *given)  # type: ignore[no-any-return]
     for name, array in ("query", query), ("key", key), ("value", value):
         if not isinstance(array, Tensor):
             raise TypeError(f"{name} must be a torch tensor, but is a {type(array).__name__}.")

@@ -35,8 +35,8 @@ class Role(enum.Enum):
         return f"({', '.join(leaf.op.value for leaf in self.value)})"
 
 
-class Traceable(abc.ABC):
-    """A function that knows a better way to its expression than being called."""
+class Traceable:
+    """A function that knows a better way to its expression than being called. An ABC would make `isinstance` slow."""
 
     __slots__ = ()
 

@@ -82,14 +82,19 @@ def join(op: Op, first: Traced, second: Traced) -> Traced:
 
 def gather(*parts: Traced) -> tuple[Variant, tuple[Any, ...], tuple[Any, ...]]:
     """The variant with these parts, in the order of its fields, and its scalars and arrays."""
-    roots = []
+    places: list[tuple[Node, int, int]] = []
     scalars: tuple[Any, ...] = ()
     arrays: tuple[Any, ...] = ()
     for root, own_scalars, own_arrays in parts:
-        roots.append(renumber(root, len(scalars), len(arrays)))
+        places.append((root, len(scalars), len(arrays)))
         scalars += own_scalars
         arrays += own_arrays
-    return Variant._make(roots), scalars, arrays
+    return _renumbered(*places), scalars, arrays
+
+
+@functools.cache
+def _renumbered(*places: tuple[Node, int, int]) -> Variant:
+    return Variant._make(renumber(*place) for place in places)
 
 
 KEEP_BITS = 24

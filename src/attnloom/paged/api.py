@@ -67,7 +67,8 @@ def paged_attention(
         The output, `[token, head, dim]` with the dim of the values, or `(out, lse)`.
     """
     if library_of(q, "q").is_staging():
-        return library_of(q).stage(paged_attention, locals())
+        given = (q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, score, scale, q_offset, kv_offset, sinks)
+        return library_of(q).stage(paged_attention, *given, k_scale, v_scale, return_lse, deterministic, backend)
     frontend = frontend_of(q=q, k_pages=k_pages, v_pages=v_pages)
     if q.ndim != 3:
         raise ValueError(

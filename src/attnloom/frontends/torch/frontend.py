@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,8 @@ from attnloom.checks import Call
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Array, Op, Type, make
 from attnloom.expr.variant import Traced
-from attnloom.frontends.base import Forward, Frontend
-from attnloom.frontends.torch import operators, sharding
+from attnloom.frontends.base import Forward, Frontend, Prepared
+from attnloom.frontends.torch import operators, recent, sharding
 from attnloom.frontends.torch.internals import is_autocasting, is_symbolic_zero
 from attnloom.frontends.torch.stored import Stored
 from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, is_small, needs_gradient
@@ -26,10 +27,10 @@ class TorchFrontend(Tensors):
     def is_staging(self) -> bool:
         return torch.compiler.is_dynamo_compiling()
 
-    def stage(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def stage(self, function: Callable[..., Any], *values: Any) -> Any:
         from attnloom.frontends.torch.dynamo import stage  # it imports Dynamo, which takes seconds
 
-        return stage(function, arguments)
+        return stage(function, dict(zip(function.__code__.co_varnames, values, strict=False)))
 
     def seed(self, seed: Any, like: Tensor) -> Traced | None:
         if seed is not None:
@@ -38,22 +39,22 @@ class TorchFrontend(Tensors):
         return Traced(make(Op.READ, Type.INT, (), Array(0, "int64")), (), (drawn,))
 
     def attend(self, call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        if is_autocasting() and call.options.paging is None:
-            inputs = Inputs(*autocast(*inputs[:3]), *inputs[3:])
-        elif is_autocasting():  # converting a pool would copy all of it, so q follows the pages
-            plain = [x.dtype for x in inputs[1:3] if x.dtype.itemsize > 1 and x.is_floating_point()]
-            inputs = inputs._replace(q=inputs.q.to(plain[0]) if plain else autocast(*inputs[:3])[0])
-        q, k, v, sinks, captures, memo = inputs = self.gather(inputs)
-        arrays = (q, k, v, *captures) if sinks is None else (q, k, v, sinks, *captures)
-        if not is_direct(arrays) or q.is_xla:
-            if sharding.is_sharded(inputs):
-                return sharding.attend(self, call, inputs, DEFAULT)
-            return operators.attend(call, inputs)
+        arrays, has_sinks = _in_a_row(inputs), inputs.sinks is not None
+        if (prepared := recent.find(call, arrays, has_sinks)) is None:
+            given, inputs = arrays, self.gather(_with_autocast(call, inputs) if is_autocasting() else inputs)
+            if not is_direct(arrays := _in_a_row(inputs)) or inputs.q.is_xla:
+                if sharding.is_sharded(inputs):
+                    return sharding.attend(self, call, inputs, DEFAULT)
+                return operators.attend(call, inputs)
+            prepared = self.prepare(call, inputs)
+            if all(map(operator.is_, arrays, given)) and not is_autocasting():
+                recent.keep(call, arrays, has_sinks, prepared)
         if not needs_gradient(arrays):
-            result = self.forward(self.prepare(call, inputs), inputs).result
-            return result.out, result.lse
-        captures = tuple(x.clone() if is_small(x, q) else x for x in captures)
-        return _Attend.apply(self, call, memo, q, k, v, sinks, *captures)  # type: ignore[no-any-return,no-untyped-call]
+            return self.forward(prepared, inputs).result[:2]
+        q, k, v, sinks, captures, memo = inputs
+        if copies := tuple([x.clone() if is_small(x, q) else x for x in captures]):
+            prepared = self.prepare(call, inputs._replace(captures=copies))  # their strides may differ
+        return _Attend.apply(self, call, prepared, memo, q, k, v, sinks, *copies)  # type: ignore[no-any-return,no-untyped-call]
 
     def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Tensor, Tensor]:
         if not sharding.is_sharded(inputs):
@@ -61,14 +62,26 @@ class TorchFrontend(Tensors):
         return sharding.attend(self, call, self.gather(Inputs(*autocast(*inputs[:3]), *inputs[3:])), parallel)
 
 
+def _in_a_row(inputs: Inputs) -> tuple[Tensor, ...]:
+    return inputs[: 3 if inputs.sinks is None else 4] + inputs.captures
+
+
+def _with_autocast(call: Call, inputs: Inputs) -> Inputs:
+    if call.options.paging is None:
+        return Inputs(*autocast(*inputs[:3]), *inputs[3:])
+    # Converting a pool would copy all of it, so q follows the pages.
+    plain = [x.dtype for x in inputs[1:3] if x.dtype.itemsize > 1 and x.is_floating_point()]
+    return inputs._replace(q=inputs.q.to(plain[0]) if plain else autocast(*inputs[:3])[0])
+
+
 class _Attend(torch.autograd.Function):
     """It costs a fraction of the operator's autograd, and hands the forward pass's schedule to the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, frontend: Frontend, call: Call, memo: Any, *arrays: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, frontend: Frontend, call: Call, prepared: Prepared, memo: Any, *arrays: Tensor) -> Any:
         q, k, v, sinks, *captures = arrays
         inputs = Inputs(q, k, v, sinks, tuple(captures), memo)
-        (out, lse, kept), ctx.kernels = frontend.forward(frontend.prepare(call, inputs), inputs)
+        (out, lse, kept), ctx.kernels = frontend.forward(prepared, inputs)
         ctx.frontend, ctx.call, ctx.memo, ctx.kept = frontend, call, memo, kept
         ctx.save_for_backward(out, lse, *arrays)
         ctx.set_materialize_grads(False)
@@ -80,11 +93,11 @@ class _Attend(torch.autograd.Function):
             raise UnsupportedError(NO_GRADIENT)
         out, lse, q, k, v, sinks, *captures = saved = ctx.saved_tensors
         cotangents = Cotangents(torch.zeros_like(out) if d_out is None else d_out, d_lse)
-        wanted, given = ctx.needs_input_grad[6:], [x for x in cotangents if x is not None]
+        wanted, given = ctx.needs_input_grad[7:], [x for x in cotangents if x is not None]
         if torch.is_grad_enabled() or not is_direct([*given, out, q, k, v]) or any(map(is_symbolic_zero, given)):
             found = operators.differentiate(Stored.of(ctx.call), wanted, cotangents, saved)
         else:
             inputs = Inputs(q, k, v, sinks, tuple(captures), ctx.memo)
             forward = Forward(Result(out, lse, ctx.kept), ctx.kernels)
             found = ctx.frontend.gradients(ctx.call, inputs, forward, cotangents, wanted)
-        return None, None, None, *operators.in_places(found, wanted)
+        return None, None, None, None, *operators.in_places(found, wanted)

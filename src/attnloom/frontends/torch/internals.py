@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,12 @@ def is_symbolic_zero(array: torch.Tensor) -> bool:
 def example_size(size: int | torch.SymInt) -> int:
     """The value that a size had when it was traced, or 1 if it depends on data. The graph stays valid for others."""
     return size if isinstance(size, int) else size.node.hint or 1
+
+
+def likeness(arrays: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """A test for tensors with these types, shapes, strides, dtypes and dispatch keys; None if this release has none."""
+    guards = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
+    return guards and guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def ragged_axis(nested: Any) -> int:

@@ -27,6 +27,7 @@ from attnloom.problem import Device, Spec
 
 _GPU_KIND = "hip" if torch.version.hip else "cuda"
 _WITH_OPENMP = Context(openmp=torch.backends.openmp.is_available())
+_on_stream = functools.lru_cache(maxsize=64)(Context)
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _ALWAYS_COPIED = 2**20  # elements
 
@@ -124,8 +125,8 @@ class Tensors(Frontend):
 
     def run(self, launch: Launch, inputs: Sequence[Tensor]) -> list[Tensor]:
         like = inputs[0]
-        outputs = allocate(map(_layout, launch.outputs), like)
-        launch([x.data_ptr() for x in (*inputs, *outputs)], _context(like))
+        outputs = allocate(_allocations(launch), like)
+        launch([*map(Tensor.data_ptr, (*inputs, *outputs))], _context(like))
         return outputs
 
     def gradients(
@@ -159,7 +160,11 @@ def is_direct(arrays: Sequence[Tensor]) -> bool:
 
 
 def needs_gradient(arrays: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
+    if torch.is_grad_enabled():
+        for array in arrays:
+            if array is not None and array.requires_grad:
+                return True
+    return False
 
 
 def is_small(capture: Tensor, q: Tensor) -> bool:
@@ -186,15 +191,15 @@ def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, is_al
     return Spec(tuple(shape), strides, dtype_name(dtype), is_aligned)
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(output: tuple[tuple[int, ...], str]) -> Allocation:
-    spec = Spec.contiguous(tuple(map(int, output[0])), output[1])
-    return spec.shape, spec.strides, getattr(torch, spec.dtype)
+@functools.lru_cache(maxsize=1024)
+def _allocations(launch: Any) -> list[Allocation]:
+    specs = [Spec.contiguous(tuple(map(int, shape)), dtype) for shape, dtype in launch.outputs]
+    return [(spec.shape, spec.strides, getattr(torch, spec.dtype)) for spec in specs]
 
 
 def _context(like: Tensor) -> Context:
     # The public `current_stream().cuda_stream` costs several microseconds more. Inductor's own code uses this call.
-    return Context(torch._C._cuda_getCurrentRawStream(like.get_device())) if like.is_cuda else _WITH_OPENMP
+    return _on_stream(torch._C._cuda_getCurrentRawStream(like.get_device())) if like.is_cuda else _WITH_OPENMP
 
 
 def _resolved(array: Tensor, role: str) -> Tensor:

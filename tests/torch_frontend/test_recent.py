@@ -1,0 +1,83 @@
+"""A call that is like a recent one skips its checks, so any difference must be noticed."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import attnloom
+from attnloom import masks
+from attnloom.frontends.torch import FRONTEND, recent
+from tests.torch_frontend.support import dense, operands
+
+
+def attend(q, k, v):
+    return attnloom.attention(q, k, v, mask=masks.causal())
+
+
+@pytest.fixture
+def warm():
+    qkv = [x.detach() for x in operands(20)[:3]]
+    attend(*qkv)
+    return qkv
+
+
+@contextlib.contextmanager
+def checks():
+    with mock.patch.object(FRONTEND, "prepare", wraps=FRONTEND.prepare) as prepare:
+        yield prepare
+
+
+def test_new_tensors_of_the_same_form_skip_the_checks(warm):
+    others = [x + 1 for x in warm]
+    with checks() as prepare:
+        assert_close(attend(*others), dense(*others, mask=masks.causal()))
+    assert not prepare.called
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+        lambda x: x[:1],
+        lambda x: x.double(),
+        lambda x: x._neg_view(),
+    ],
+    ids=["strides", "alignment", "shape", "dtype", "lazy negation"],
+)
+def test_another_form_is_checked(warm, change):
+    others = [change(x) for x in warm]
+    with checks() as prepare:
+        assert_close(attend(*others), dense(*others, mask=masks.causal()))
+    assert prepare.called
+
+
+def test_modes_and_settings_are_noticed(warm):
+    q, k, v = warm
+    with torch.autocast("cpu", torch.bfloat16):
+        assert attend(q, k, v).dtype is torch.bfloat16
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert type(attend(q, k, v)) is not torch.Tensor
+    assert "attnloom.attention" in make_fx(attend)(q, k, v).code
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(attend(forward_ad.make_dual(q, q.cos()), k, v)).tangent.any()
+    assert attend(q.requires_grad_(), k, v).requires_grad
+    torch.use_deterministic_algorithms(True)
+    try:
+        with checks() as prepare:
+            attend(q, k, v)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert prepare.called
+
+
+def test_it_works_without_torchs_guards(warm):
+    recent.forget()
+    with mock.patch.object(recent, "likeness", return_value=None):
+        assert torch.equal(attend(*warm), attend(*warm))
