@@ -186,7 +186,13 @@ class Products:
             for vector in range(vectors)
             for twin in range(twins)
         ]
-        starts = [out.load(*place, lanes) if adds else constant(0, F32, lanes) for place in places]
+        # Adding last keeps the products from waiting for `out`, but costs Intel's ports as much as a product does.
+        adds_first = adds and twins == 2
+        starts = [out.load(*place, lanes) if adds_first else constant(0, F32, lanes) for place in places]
+        if adds and not adds_first and isinstance(depth, int):
+            for place in places:
+                if place[1] * 4 % LINE == 0:
+                    out.at(*place).pointer.prefetch(0, level=1)
         sums = [Variable(start) for start in (_exchanged(starts) if twins == 2 else starts)]
         multiply_add = fma if self.unit is Unit.FMA else amx.dot
         with loop(0, depth) as step:
@@ -201,7 +207,7 @@ class Products:
                     total.value = multiply_add(factor, column, total.value)
         results = [total.value for total in sums]
         for place, result in zip(places, _exchanged(results) if twins == 2 else results, strict=True):
-            out.store(*place, result)
+            out.store(*place, result + out.load(*place, lanes) if adds and not adds_first else result)
 
 
 def _exchanged(vectors: Sequence[Value]) -> list[Value]:

@@ -181,9 +181,9 @@ class Schedule:
             _summarise(entry, summaries, emitter, BLOCK, lambda row: rows.at(first + row, lanes))
             _merge(self._panel, entry, summaries)
 
-    def _bounds(self, queries: Pointer, tile: Value, width: Index) -> Emitter:
-        first, last = extremes(KV_INDEX)
-        keys = {first: tile * TILE, last: minimum((tile + width) * TILE, self._kv_len) - 1}
+    def _bounds(self, queries: Pointer, tile: Value, width: Index, part: tuple[Value, Value] | None = None) -> Emitter:
+        (first, last), (start, stop) = extremes(KV_INDEX), part or (tile * TILE, (tile + width) * TILE)
+        keys = {first: start, last: minimum(stop, self._kv_len) - 1}
         keys |= _loaded(self._index.entry(tile, width), self._recipe.kv_summaries)
         return self._emitter.given(keys | _loaded(queries, self._summaries))
 
@@ -219,7 +219,7 @@ class Schedule:
     def may_see(self, tile: Value) -> Value:
         return self._bounds(self._panel, tile, 1)(self._recipe.sometimes)
 
-    def classify(self, block: Value, tile: Value) -> tuple[Value, Value]:
-        """Whether the block may see a key of the tile, and whether it surely sees them all."""
-        bounds = self._bounds(self._blocks.at(block).pointer, tile, 1)
+    def classify(self, block: Value, tile: Value, part: tuple[Value, Value] | None = None) -> tuple[Value, Value]:
+        """Whether the block may see a key of the tile, or of a range within it, and whether it surely sees them all."""
+        bounds = self._bounds(self._blocks.at(block).pointer, tile, 1, part)
         return bounds(self._recipe.sometimes), bounds(self._recipe.always)

@@ -21,13 +21,15 @@ from attnloom.backends.cpu.vector import (
     F64,
     I8,
     I32,
+    I64,
     Index,
     Value,
     Variable,
+    any_lane,
     constant,
-    iota,
     leading_zeros,
     loop,
+    maximum,
     minimum,
     round_up,
     trailing_zeros,
@@ -35,6 +37,8 @@ from attnloom.backends.cpu.vector import (
     where,
 )
 from attnloom.expr.nodes import Axes, Node
+
+_CHUNK = 32  # keys of a partial tile that are bounded together before their pairs are tested
 
 
 class Tile(NamedTuple):
@@ -166,21 +170,28 @@ class Sweep:
         """Evaluate the mask into bits, and return the range of keys that some row sees."""
         mask = self.signature.variant.mask
         at_key = self.hooks.at_block(block, [mask], 0, tile.size)
-        with loop(0, tile.size) as key:
-            self._visible.store(key, at_key(key)(mask).splat(BLOCK).view(I32))
         start, stop = Variable(TILE), Variable(0)
-        with loop(0, tile.size, BLOCK) as first:
-            is_seen = self._visible.load(first, BLOCK).differs(0) & (iota(BLOCK) < (tile.size - first).to(I32))
-            seen = is_seen.view(I32)
+        with loop(0, tile.size, _CHUNK) as first:
+            last = minimum(first + _CHUNK, tile.size)
+            sometimes, always = self.schedule.classify(block, tile.number, (tile.first + first, tile.first + last))
+            self._visible.store(first, where(always, constant(-1, I32), 0).splat(_CHUNK))
+            with when(sometimes & ~always), loop(first, last) as key:
+                self._visible.store(key, at_key(key)(mask).splat(BLOCK).view(I32))
+            seen = self._visible.load(first, _CHUNK).differs(0).view(I32).unsigned(I64) & (1 << last - first) - 1
             start.value = where(seen.differs(0), minimum(start.value, first + trailing_zeros(seen)), start.value)
-            stop.value = where(seen.differs(0), first + BLOCK - leading_zeros(seen), stop.value)
+            stop.value = where(seen.differs(0), first + 64 - leading_zeros(seen), stop.value)
         return start.value, stop.value
 
     def hide(self, scores: Matrix, patch: Patch) -> None:
         """Put -inf wherever the mask or the end of the keys hides a pair, whatever was there."""
         last = minimum(patch.stop, patch.tile.size)
         if self.signature.variant.has_mask:
-            with when(patch.is_partial), loop(patch.start, last) as key:
+            with (
+                when(patch.is_partial),
+                loop(patch.start & -_CHUNK, last, _CHUNK) as first,
+                when(any_lane(self._visible.load(first, _CHUNK).differs(-1))),
+                loop(maximum(first, patch.start), minimum(first + _CHUNK, last)) as key,
+            ):
                 is_visible = self._visible.load(key).view(BOOL)
                 scores.store(key, 0, where(is_visible, scores.load(key, 0, BLOCK), -math.inf))
         with loop(last, patch.stop) as key:

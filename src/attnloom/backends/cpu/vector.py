@@ -176,6 +176,8 @@ class Value:
         return self._converted(widen if kind.bits > self.kind.bits else narrow, kind)
 
     def _rounded_to_bfloat16(self) -> Value:
+        if current().target.has("avx512bf16") and self.lanes == 64:
+            return joined([self[:32].to(BF16), self[32:].to(BF16)])
         if current().target.has("avx512bf16") and self.lanes in (16, 32):
             name, halves = ("cvtne2ps2bf16", [self[16:], self[:16]]) if self.lanes == 32 else ("cvtneps2bf16", [self])
             result = f"<{self.lanes} x bfloat>"
