@@ -1,6 +1,6 @@
 """Requests with too few rows to fill a register, where the time goes to reading the cache.
 
-A task takes several KV heads through each step of keys, so that it reads a page from end to end.
+A task takes several KV heads through each run of a few keys, so that it reads a page from end to end.
 """
 
 from __future__ import annotations
@@ -23,14 +23,16 @@ from attnloom.backends.cpu.elementary import exp2_weight
 from attnloom.backends.cpu.emitter import Emitter, Operands
 from attnloom.backends.cpu.hooks import Rows, counting
 from attnloom.backends.cpu.launch import Program
-from attnloom.backends.cpu.memory import Scratch, aligned
+from attnloom.backends.cpu.memory import Pointer, Scratch, aligned
 from attnloom.backends.cpu.products import Products
 from attnloom.backends.cpu.schedule import Schedule
 from attnloom.backends.cpu.signature import BLOCK, TILE
 from attnloom.backends.cpu.softmax import HEADROOM, Scales, row_totals
+from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import (
     BOOL,
     F32,
+    I8,
     I32,
     I64,
     Index,
@@ -79,18 +81,17 @@ class _Task:
         self.stride = padded_rows(signature, self.rows)
         self.emitter = Emitter(Operands(program, FIRST_CAPTURE), {}).given({BATCH: request.number})
         self.scales, self.arrays = Scales.of(program, core), Arrays(program, signature, request)
-        self.pages, self.dots = Pages(program, signature, scratch, request), Dots(scratch, signature.rows_at_once)
-        self.queries = scratch.matrix("queries", F32, TASK_ROWS, aligned(core.dim, 2 * self.lanes))
+        self.pages = Pages(program, signature, scratch, request)
+        takes_pairs = core.unit is Unit.DOT and self.pages.keys.is_paired
+        self.dots = Dots(scratch, signature.rows_at_once, takes_pairs)
+        self.queries = scratch.matrix("queries", F32, TASK_ROWS, aligned(core.dim, 2 * self.lanes) >> takes_pairs)
         self.sums = scratch.matrix("weighted values", F32, TASK_ROWS, aligned(core.v_dim, 2 * self.lanes))
         self.row_max = scratch.array("row_max", F32, TASK_ROWS)
         self.row_sum = scratch.matrix("row_sum", F32, TASK_ROWS, STEP)  # for each key of a step, until the end
-        self.weights = scratch.matrix("weights", F32, signature.rows_at_once, STEP)
+        self.weights = scratch.matrix("weights", F32, TASK_ROWS, STEP)
         self.q_idx, self.head = (scratch.array(label, I64, TASK_ROWS) for label in ("queries of rows", "heads of rows"))
         self.visible = scratch.matrix("visible keys", I32, TASK_ROWS, TILE // STEP)
-        self.later_key = scratch.array("keys to fetch", I64, TASK_ROWS * STEP)
-        pools = self.pages.keys, self.pages.values
-        self.later_head = {pool: scratch.array("offsets of heads to fetch", I64, TASK_ROWS * STEP) for pool in pools}
-        self._order_fetches(program.integer(lambda job: job.keys_in_stream))
+        self.run_keys = program.integer(lambda job: job.keys_in_run)
 
     def run(self) -> None:
         request, heads = self.request, self.kv_heads * self.group
@@ -108,9 +109,8 @@ class _Task:
 
     def _begin(self) -> None:
         dim, lanes, count = self.signature.core.dim, self.lanes, self.kv_heads * self.stride
-        for matrix in self.sums, self.row_sum:
+        for matrix in self.sums, self.row_sum, self.weights:
             matrix.pointer.fill(0, count * matrix.stride, 0, lanes)
-        self.weights.pointer.fill(0, self.signature.rows_at_once * STEP, 0, lanes)
         with loop(0, self.kv_heads) as kv_head, loop(0, self.stride) as within:
             row, real = kv_head * self.stride + within, minimum(within, self.rows - 1)
             q_idx, head = real // self.group, (self.first_kv_head + kv_head) * self.group + real % self.group
@@ -119,24 +119,17 @@ class _Task:
             query = self.arrays.query(q_idx, head)
 
             def copy(first: Index, used: int) -> None:
-                x = query.load(first, used).padded(2 * lanes).to(F32)
-                if self.pages.keys.is_paired:
+                x = query.load(first, used).padded(2 * lanes)
+                if self.dots.takes_pairs:
+                    x = x.view(F32)
+                elif self.pages.keys.is_paired:
                     x = shuffle(x, x, [*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
-                self.queries.store(row, first, x)
+                self.queries.store(row, first >> self.dots.takes_pairs, x)
 
             in_chunks(dim, 2 * lanes, copy)
             logit = self.arrays.sink(head, self.split) * self.scales.inverse
             self.row_max.store(row, logit)
             self.row_sum.store(row, 0, logit.differs(-math.inf).to(F32))
-
-    def _order_fetches(self, run: Value) -> None:
-        """While a step computes, it fetches the next one: not in the order of use, but in the one that memory likes."""
-        position = Variable(0)
-        with loop(0, run) as key, loop(0, self.kv_heads) as kv_head, loop(0, STEP, run) as first:
-            self.later_key.store(position.value, first + key)
-            for pool, offsets in self.later_head.items():
-                offsets.store(position.value, (self.first_kv_head + kv_head) * pool.tensor.strides[1])
-            position.value += 1
 
     def _tile(self, first: Value, remaining: Value, is_full: Value) -> None:
         """`remaining` counts the task's keys from `first` on."""
@@ -171,26 +164,35 @@ class _Task:
         """Heads that the mask does not tell apart share their bits."""
         return row if Axes.HEAD in self.signature.core.variant.mask.axes else self.q_idx.load(row)
 
-    def _stream(self, pool: Pool, kv_head: Value, first: Value) -> Stream:
-        head, offsets = pool.of_head(self.first_kv_head + kv_head), pool.offsets.offset(first)
-        keys, heads = (table.offset(kv_head * STEP) for table in (self.later_key, self.later_head[pool]))
+    def _stream(self, pool: Pool, kv_head: Value, step: Value, run: Value) -> Stream:
+        """Of the run that begins `run` keys into a step. It fetches the run that comes next."""
+        (keys, values), head = (self.pages.keys, self.pages.values), self.first_kv_head + kv_head
+        then, shift = (values, self.run_keys - STEP) if pool is keys else (keys, self.run_keys)
+        is_last = run + self.run_keys >= STEP
+        later = Pointer.at(where(is_last, *(x.of_head(head).address for x in (then, pool))), I8)
+        places = then.offsets.offset(step + shift), pool.offsets.offset(step + self.run_keys)
+        later_offsets = Pointer.at(where(is_last, *(x.address for x in places)), I64)
+        size = where(is_last, *(constant(x.tensor.pointer.kind.size, I64) for x in (then, pool)))
+        own, offsets = pool.of_head(head), pool.offsets.offset(step)
         return Stream(
             pool,
-            lambda key: head.offset(offsets.load(key)),
-            lambda key: pool.tensor.pointer.offset(heads.load(key) + offsets.load(keys.load(key) + STEP)),
+            lambda key: own.offset(offsets.load(key)),
+            lambda key: later.offset(later_offsets.load(key) * size).view(own.kind),
         )
 
     def _step(self, tile: Value, key: Value, start: Value, stop: Value, is_full: Value) -> None:
         """The step that begins at `key`. Like `start` and `stop`, that counts from the tile's first key."""
         at_once, pages, variant = self.signature.rows_at_once, self.pages, self.signature.core.variant
+        with loop(0, STEP, self.run_keys) as run, loop(0, self.kv_heads) as kv_head:
+            stream = self._stream(pages.keys, kv_head, key, run)
+            with loop(kv_head * self.stride, (kv_head + 1) * self.stride, at_once) as row:
+                self.dots.find(row, self.queries.at(row), stream, run, run + self.run_keys)
         keys = self.emitter.given({KV_INDEX: counting(tile + key, tile + stop, STEP)})
         exists = (iota(STEP) < (stop - key).to(I32)).view(I32)
-        with loop(0, self.kv_heads) as kv_head, loop(0, self.stride, at_once) as first:
-            first_row = kv_head * self.stride + first
-            self.dots.find(self.queries.at(first_row), self._stream(pages.keys, kv_head, key))
+        with loop(0, self.kv_heads) as kv_head:
             k_scale, v_scale = (x.scale(self.first_kv_head + kv_head, key, STEP) for x in (pages.keys, pages.values))
-            with loop(0, minimum(self.rows - first, at_once)) as line:
-                row, logits, bits = first_row + line, self.dots.of(line), exists
+            with loop(kv_head * self.stride, kv_head * self.stride + self.rows) as row:
+                logits, bits = self.dots.of(row), exists
                 if self.signature.k.is_scaled:
                     logits *= k_scale
                 if variant.has_score:
@@ -199,12 +201,12 @@ class _Task:
                 if variant.has_mask:
                     bits = where(is_full, exists, self.visible.load(self._mask_row(row), key // STEP))
                 weights = self._weigh(row, where(bits.view(BOOL), logits, -math.inf))
-                self.weights.store(line, 0, weights * v_scale if self.signature.v.is_scaled else weights)
-            values, used = (
-                self._stream(pages.values, kv_head, key),
-                (maximum(start - key, 0), minimum(stop - key, STEP)),
-            )
-            add_values(self.sums.at(first_row), self.weights, at_once, values, *used)
+                self.weights.store(row, 0, weights * v_scale if self.signature.v.is_scaled else weights)
+        with loop(0, STEP, self.run_keys) as run, loop(0, self.kv_heads) as kv_head:
+            stream = self._stream(pages.values, kv_head, key, run)
+            used = maximum(start - key, run), minimum(stop - key, run + self.run_keys)
+            with loop(kv_head * self.stride, (kv_head + 1) * self.stride, at_once) as row:
+                add_values(self.sums.at(row), self.weights.at(row), at_once, stream, *used)
 
     def _weigh(self, row: Value, logits: Value) -> Value:
         """One step of a row's online softmax. A NaN may miss `row_max`; it reaches `row_sum` by its own weight."""

@@ -24,7 +24,8 @@ MAX_SPLITS = 64  # of a request with one query; this also limits the partial res
 STEP = 32  # keys that few rows take at once: their visibility is one 32-bit word
 TASK_ROWS = 128  # the most rows, over all its KV heads, that a task of few rows holds
 _SPLITS_PER_THREAD, _PANELS_PER_THREAD = 8, 4  # so that the threads finish together
-_STREAMS = 8  # places to fetch from in turn: on Ice Lake, one gave 9 GB/s and eight 12
+_STREAMS = 8  # heads to read in turn where each lies by itself: on Ice Lake, one gave 9 GB/s and eight 12
+_RUN_BYTES = 2**13  # on Zen 5, fetching this far ahead gave 18 GB/s, and a whole step ahead 12
 _WORK_PER_THREAD = 2**18  # multiply-adds, which here wait for memory
 
 # How many heads the rows of a task run through before the next query. The kernel gives its value.
@@ -102,7 +103,7 @@ class DecodingSignature(NamedTuple):
 
 def few_rows(signature: Signature) -> int:
     """Up to this many rows, lanes run along the features. Beyond it, a block with a row in each lane is faster."""
-    return 24 if signature.unit is Unit.FMA else 8
+    return {Unit.FMA: 24, Unit.DOT: 16, Unit.AMX: 8}[signature.unit]
 
 
 def scales_of(problem: Problem) -> tuple[Scale, Scale]:
@@ -159,11 +160,10 @@ class DecodingJob(NamedTuple):
         return self.problem.kv_heads if self._is_token_major else min(self.problem.kv_heads, _STREAMS)
 
     @property
-    def keys_in_stream(self) -> int:
-        """How many neighbouring keys of a step are fetched in order. The processor follows one stream per 4 KiB."""
-        size = abs(self.problem.k.strides[2]) * KINDS.get(self.problem.k.dtype, I8).size
-        fitting = (keys for keys in (STEP // _STREAMS, STEP // 4, STEP // 2) if keys * size >= 4096)
-        return next(fitting, STEP) if self._is_token_major else STEP
+    def keys_in_run(self) -> int:
+        """How many keys go through all of a task's heads while as many more are fetched, into the first-level cache."""
+        size = self.heads_together * self.problem.dim * KINDS.get(self.problem.k.dtype, I8).size
+        return next((keys for keys in (STEP, STEP // 2, STEP // 4) if keys * size <= _RUN_BYTES), STEP // 8)
 
     @property
     def outputs(self) -> Shapes:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from attnloom.backends.cpu.decoding.job import STEP
+from attnloom.backends.cpu import amx
+from attnloom.backends.cpu.decoding.job import STEP, TASK_ROWS
 from attnloom.backends.cpu.decoding.pages import Pool
 from attnloom.backends.cpu.memory import Matrix, Pointer, Scratch, ceil_div
 from attnloom.backends.cpu.module import current
@@ -17,7 +18,7 @@ class Stream(NamedTuple):
 
     pool: Pool
     token: Callable[[Value], Pointer]  # from a key of the step
-    later: Callable[[Value], Pointer]  # a token of the next step, to fetch meanwhile
+    later: Callable[[Value], Pointer]  # a token of the next run, to fetch meanwhile
 
 
 def in_chunks(dim: int, size: int, visit: Callable[[Index, int], None]) -> None:
@@ -44,18 +45,19 @@ def _folded_pairs(vectors: Sequence[Value], width: int) -> list[Value]:
 class Dots:
     """`rows` queries against each key of a step."""
 
-    def __init__(self, scratch: Scratch, rows: int) -> None:
-        self._rows, self._lanes = rows, current().target.lanes
+    def __init__(self, scratch: Scratch, rows: int, takes_pairs: bool) -> None:
+        """With `takes_pairs`, queries and keys stay in bfloat16, and one instruction multiplies two of each."""
+        self._rows, self._lanes, self.takes_pairs = rows, current().target.lanes, takes_pairs
         # For each row and each four keys, a register in which every fourth lane has a part of the same key's sum.
-        self._parts = scratch.matrix("parts of dot products", F32, rows, STEP // 4 * self._lanes)
+        self._parts = scratch.matrix("parts of dot products", F32, TASK_ROWS, STEP // 4 * self._lanes)
 
-    def find(self, queries: Matrix, keys: Stream) -> None:
+    def find(self, first_row: Value, queries: Matrix, keys: Stream, start: Value, stop: Value) -> None:
         at_once = 4 if 4 * self._rows <= current().target.registers * 5 // 8 else 2
-        with loop(0, STEP, 4) as first:
+        with loop(start, stop, 4) as first:
             passes = [self._sums(queries, keys, [first + i + j for j in range(at_once)]) for i in range(0, 4, at_once)]
             for row in range(self._rows):
                 (parts,) = _folded_pairs([x for sums in passes for x in sums[row]], 1)
-                self._parts.store(row, first * (self._lanes // 4), parts)
+                self._parts.store(first_row + row, first * (self._lanes // 4), parts)
 
     def _sums(self, queries: Matrix, keys: Stream, indices: Sequence[Value]) -> list[list[Value]]:
         pool, lanes = keys.pool, self._lanes
@@ -66,12 +68,16 @@ class Dots:
             for token in later:
                 pool.prefetch(token, first, count)
             for at in range(0, count, 2 * lanes):
-                features = [pool.registers(token, first + at, min(count - at, 2 * lanes), lanes) for token in tokens]
-                for half in (0, 1):
+                used = min(count - at, 2 * lanes)
+                if self.takes_pairs:
+                    features = [[token.load(first + at, used).padded(2 * lanes).view(F32)] for token in tokens]
+                else:
+                    features = [pool.registers(token, first + at, used, lanes) for token in tokens]
+                for half, registers in enumerate(zip(*features, strict=True)):
                     for row, totals in enumerate(sums):
-                        query = queries.load(row, first + (at + half * lanes), lanes)
-                        for key, total in zip(features, totals, strict=True):
-                            total.value = fma(query, key[half], total.value)
+                        query = queries.load(row, (first + (at + half * lanes)) >> self.takes_pairs, lanes)
+                        for key, total in zip(registers, totals, strict=True):
+                            total.value = (amx.dot if self.takes_pairs else fma)(query, key, total.value)
 
         # A line at a time: LLVM gathers a pass's prefetches into one burst, which stalls the loads behind it.
         in_chunks(pool.dim, max(2 * lanes, pool.line), add)
