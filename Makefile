@@ -10,7 +10,7 @@ endif
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: test demo lint docs test-long test-oldest test-xla clean
+.PHONY: test demo lint docs test-long test-oldest test-xla test-neon clean
 
 test: lint docs $(VENV)/triton-oldest
 	$(PYTEST) --durations=15
@@ -35,6 +35,10 @@ test-oldest: $(VENV)/.ready
 	$(BIN)/uv venv --quiet --allow-existing .venv-oldest
 	$(INSTALL) --python .venv-oldest/bin/python --editable . --group oldest
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n auto --dist worksteal
+
+# Needs Debian's qemu-user and binutils-aarch64-linux-gnu.
+test-neon: $(VENV)/.ready
+	$(PYTEST) tests/cpu/neon.py
 
 # torch_xla links against libpython, which the loader does not find unless Python is the system's.
 test-xla: .venv-xla/.ready

@@ -1,6 +1,7 @@
 """Runs a case through JAX, under `jit` and `grad`, with every array an argument."""
 
 import contextlib
+import functools
 import os
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,6 +17,8 @@ import attnloom
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch and other workers share the GPU
 JAX_HAS_GPU = torch.cuda.is_available() and jax.default_backend() == "gpu"
+# The TPU interpreter's programs are long and run once.
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 def to_jax(tensor, device):
@@ -41,7 +44,7 @@ class JaxTarget:
         return contextlib.nullcontext()
 
     def run(self, options, arrays, cotangents):
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=QUICK_TO_COMPILE if self.backend == "tpu" else None)
         def differentiate(floats, others, cotangents):
             def function(floats):
                 a = SimpleNamespace(**floats, **others)

@@ -1,4 +1,4 @@
-"""The aarch64 kernels under qemu-user. Not collected by default: run `pytest tests/cpu/neon.py`.
+"""The aarch64 kernels under qemu-user. Not collected by default: run `make test-neon`.
 
 It needs Debian's qemu-user and binutils-aarch64-linux-gnu. Each launch becomes a program with no C library, which
 maps an image of its arrays and runs the kernel on that.

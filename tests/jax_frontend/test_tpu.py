@@ -1,0 +1,98 @@
+"""The Pallas kernels, interpreted and lowered. The conformance suite covers their results."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+import attnloom
+from attnloom import masks, scores
+from attnloom.backends import choice
+from attnloom.backends.tpu.kernels import Tiles
+from tests.conformance.cases import CASES
+from tests.conformance.jax_targets import QUICK_TO_COMPILE, to_jax
+from tests.jax_frontend.support import assert_close, attend, normal, with_gradients
+
+LENGTH = 512
+IDS = jnp.repeat(jnp.arange(3), np.array([100, 156, 256]))
+
+
+def test_agrees_with_splash_attention():
+    pattern = splash.MultiHeadMask([splash.LocalMask((LENGTH, LENGTH), (199, 0), 0)] * 2)
+    peer = splash.make_splash_mha_single_device(pattern, attn_logits_soft_cap=5.0, interpret=True)
+
+    def theirs(q, k, v):
+        return peer(q / 128**0.5, k, v, splash.SegmentIds(IDS, IDS))
+
+    def ours(q, k, v):
+        mask = masks.documents(IDS) & masks.sliding_window(200)
+        return attend(q[None], k[None], v[None], mask=mask, score=scores.softcap(5.0), backend="tpu")[0]
+
+    qkv = [normal(heads, LENGTH, 128, seed=seed) for seed, heads in enumerate((2, 1, 1))]
+    with pltpu.force_tpu_interpret_mode():
+        got = jax.jit(with_gradients(ours), compiler_options=QUICK_TO_COMPILE)(*qkv)
+    assert_close(got, jax.jit(with_gradients(theirs))(*qkv))
+
+
+def test_segment_ids_skip_tiles_at_run_time():
+    steps, when_due = [], Tiles._when_due
+
+    def counted(tiles, visit, step):
+        def count_and_step(is_partial):
+            jax.debug.callback(lambda: steps.append(is_partial))
+            step(is_partial)
+
+        when_due(tiles, visit, count_and_step)
+
+    q = normal(1, 1, LENGTH, 8)
+    call = jax.jit(lambda ids: attend(q, q, q, mask=masks.documents(ids), backend="tpu"))
+    with pltpu.force_tpu_interpret_mode(), mock.patch.object(Tiles, "_when_due", counted):
+        # Tiles of 128: the first two are mixed and see each other, and the last two are one document.
+        for ids, partial, full in (IDS, 3, 5), (0 * IDS, 0, 16), (jnp.arange(LENGTH) // 128, 0, 4):
+            steps.clear()
+            call(ids).block_until_ready()
+            jax.effects_barrier()
+            assert (steps.count(True), steps.count(False)) == (partial, full)
+    assert call._cache_size() == 1
+
+
+def lowered_for_tpu(function, *args):
+    return jax.export.export(jax.jit(function), platforms=["tpu"])(*args).mlir_module()
+
+
+_SKIPPED = ("segments-", "length-", "empty-")  # the same kernels as other cases, or none
+
+
+@pytest.mark.parametrize(
+    "case",
+    [x for x in CASES if x.is_required and x.dtype.itemsize < 8 and not x.name.startswith(_SKIPPED)] + [CASES[-6]],
+    ids=lambda case: case.name,
+)
+def test_lowers_for_tpu(case):
+    def function(floats, others):
+        options = case.options(mock.Mock(**floats, **others), jnp)
+        return attnloom.attention(*map(floats.get, "qkv"), **options, layout=case.layout, backend="tpu")
+
+    arrays = {name: to_jax(x, None) for name, x in case.arrays()[0].items()}
+    floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    others = {name: x for name, x in arrays.items() if name not in floats}
+    try:
+        text = lowered_for_tpu(lambda x, y: with_gradients(functools.partial(function, others=y))(x), floats, others)
+    except attnloom.UnsupportedError as refusal:
+        assert case.name in ("tree", "blocks", "dense-mask") and "depends on both" in str(refusal)
+    else:
+        assert text.count("@tpu_custom_call") == 3
+
+
+def test_what_mosaic_cannot_lower_runs_on_portable(monkeypatch):
+    monkeypatch.setattr(choice, "_warned", set())
+    q, table = normal(1, 2, 200, 8), normal(2, 9)
+    with pytest.warns(RuntimeWarning, match='slower "portable".*depends on both the query and the key'):
+        text = lowered_for_tpu(lambda q, table: attend(q, q, q, score=scores.relative_bias(table)), q, table)
+    assert "tpu_custom_call" not in text
+    assert "tpu_custom_call" in lowered_for_tpu(lambda q: attend(q, q, q, mask=masks.causal()), q)
