@@ -50,6 +50,8 @@ def flex(case, variant, **kernel_options):
     torch._dynamo.config.recompile_limit = 100
     blocks = create_block_mask(variant.mask, None, None, case.length, case.length)
     torch.cuda.empty_cache()
+    if variant.learned and not kernel_options:  # its default needs more shared memory than there is
+        kernel_options = {"bwd_num_stages": 2}
     compiled = torch.compile(flex_attention, dynamic=False)
     options = {"score_mod": variant.score, "block_mask": blocks, "kernel_options": kernel_options}
     return _heads_first(functools.partial(compiled, **options))

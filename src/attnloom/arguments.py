@@ -80,8 +80,7 @@ def _layout(frontend: Frontend, name: Any) -> Layout:
 
 def _scaled(scale: Any) -> tuple[Traced, float]:
     """The score before the user's functions, and the kernel's own scale, which is always a positive number."""
-    scale = number_argument("scale", scale, Type.FLOAT)
-    if not is_array(scale):
+    if type(scale) is float or not is_array(scale := number_argument("scale", scale, Type.FLOAT)):
         if not math.isfinite(scale):
             raise ValueError(f"scale must be finite, but is {scale}.")
         if 1e-20 < float(scale) < 1e20:

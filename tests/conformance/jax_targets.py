@@ -18,7 +18,9 @@ import attnloom
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch and other workers share the GPU
 JAX_HAS_GPU = torch.cuda.is_available() and jax.default_backend() == "gpu"
 # The TPU interpreter's programs are long and run once.
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 def to_jax(tensor, device):

@@ -18,12 +18,13 @@ from attnloom.backends.gpu.hopper.programs import Given
 
 CHIP, LENGTH, HEADS = KNOWN["sm_90"], 512, 2
 TABLE = np.ones((HEADS, 9), np.float32)
+DOCUMENTS = masks.documents(np.arange(LENGTH)) & (lambda b, h, q_idx, kv_idx: h != 5)
 
 # The dims, the dtype and the options.
 VARIANTS = {
     "causal-128": ((128, 128), ml_dtypes.bfloat16, {"mask": masks.causal()}),
-    "documents-64": ((64, 64), np.float16, {"mask": masks.documents(np.arange(LENGTH)), "deterministic": True}),
-    "learned-128": ((128, 128), ml_dtypes.bfloat16, {"score": scores.relative_bias(TABLE), "sinks": TABLE[:, 0]}),
+    "documents-64": ((64, 64), np.float16, {"mask": DOCUMENTS, "sinks": TABLE[:, 0]}),
+    "learned-128": ((128, 128), ml_dtypes.bfloat16, {"score": scores.relative_bias(TABLE), "deterministic": True}),
     "softcap-256": ((256, 256), ml_dtypes.bfloat16, {"score": scores.softcap(30.0), "dropout": 0.1, "seed": 0}),
 }
 
@@ -32,7 +33,8 @@ def reports(name):
     dims, dtype, options = VARIANTS[name]
     q, v = (np.zeros((1, HEADS, LENGTH, dim), dtype) for dim in dims)
     problem = attnloom.explain(q, q, v, **options, backend="portable")._problem
-    kernels, slots = HopperKernels(problem, CHIP), (0,) * name.startswith("learned")
+    kernels = HopperKernels(problem, CHIP)
+    slots = tuple(slot for slot, spec in enumerate(problem.captures) if spec.dtype == "float32")
     backward, _ = kernels.backward_launch(Given(problem.out, slots, True, bool(slots), is_scheduled=False))
     for signature in (*kernels.forward_launch(False).signatures, *backward.signatures):
         if signature.function.__module__.startswith("attnloom.backends.gpu.hopper"):

@@ -15,8 +15,8 @@ OLDEST = Path(sys.prefix, "triton-oldest")  # `make test` puts it there
 
 # The most bytes that the forward and the backward kernel may spill, a little above what they do.
 SPILLS = {
-    "oldest": {"causal-128": (0, 128), "documents-64": (0, 32), "learned-128": (32, 1024), "softcap-256": (64, 576)},
-    "newest": {"causal-128": (0, 160), "documents-64": (0, 160), "learned-128": (128, 1024), "softcap-256": (832, 704)},
+    "oldest": {"causal-128": (0, 128), "documents-64": (0, 32), "learned-128": (32, 1536), "softcap-256": (64, 576)},
+    "newest": {"causal-128": (0, 160), "documents-64": (0, 160), "learned-128": (128, 1344), "softcap-256": (832, 704)},
 }
 
 

@@ -115,7 +115,9 @@ def backward(resident, streamed, sums, ranks, rounding, queue, masking, targets,
         [C.tiles.registers, FEW, FEW, FEW, FEW],
     )
     if C.measures:
-        reserve((channels.ds.full, channels.staging.full, channels.staging.empty))
+        reserve(channels.ds.full)
+        reserve(channels.staging.full)
+        reserve(channels.staging.empty)
 
 
 @gluon.jit

@@ -35,7 +35,6 @@ _LEAST_POOL_SHARE = 8
 _AT_LAUNCH = _REGISTER_FILE // 3 // 8 * 8  # two warpgroups compute, and the single warps make a third
 _TAIL = 2  # items for each multiprocessor that go heaviest first; see `work.Queue`
 _TOGETHER = 16  # heads in a deterministic backward pass, so that a share seldom has to wait for its turn
-TUNING: Any = {"interleaves": False, "together": 1}
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ class Pass:
         heads = self.problem.kv_heads if self.by_keys else self.problem.heads
         count = self.problem.batch * heads
         tail = min(count, math.ceil(_TAIL * self.chip.multiprocessors / self.row_tiles))
-        together = TUNING["together"] if self.by_keys else 1
+        together = 1
         if self.by_keys and self.problem.deterministic:
             together = _TOGETHER
             tail = min(count, tail + (count - tail) % together if tail >= together else together + count % together)
@@ -239,7 +238,7 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
         _descriptor(do, given.do, tiles.queries),
         _floats(statistics, (count * constants.statistics * tiles.queries,), (tiles.queries,)),
         # In a fixed order, a short item that took one head at a time would wait for a long one to reach each head.
-        interleaved=problem.group if (problem.deterministic or TUNING["interleaves"]) and common.copies[1] == 1 else 1,
+        interleaved=problem.group if problem.deterministic and common.copies[1] == 1 else 1,
     )
     piece = tiles.queries * width // tiles.pieces // LINE.value
     lines = _floats(partial_sums, (tiles.pieces * count * piece, LINE.value), (piece, LINE.value))

@@ -38,14 +38,14 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def reserve(groups):
+def reserve(group):
     """Call this last, on any barriers that a kernel never uses.
 
     Triton would give their memory to others, and the hardware, which caches a barrier, later writes it back there.
     """
-    for i in gl.static_range(len(groups)):
-        for j in gl.static_range(groups[i].shape[0]):
-            mbarrier.invalidate(groups[i].index(j))
+    COUNT: gl.constexpr = group.shape[0]
+    for i in gl.static_range(COUNT):
+        mbarrier.invalidate(group.index(i))
 
 
 @gluon.jit
