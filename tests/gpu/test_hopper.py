@@ -34,6 +34,7 @@ OPTIONS = {
     "rising": lambda a: {"score": lambda s, b, h, q, k: s - k * 0.1},
     "softcap-dropout": lambda a: {"mask": masks.sliding_window(500), "score": scores.softcap(5), "dropout": 0.2},
     "learned": lambda a: {"mask": masks.causal(), "score": scores.relative_bias(a.table), "sinks": a.sinks},
+    "gated": lambda a: {"mask": masks.causal(), "score": lambda s, b, h, i, j: s + a.gate[b, h, j] * a.gate[b, h, i]},
 }
 
 
@@ -43,6 +44,9 @@ def check(name, dims, dtype=torch.bfloat16, deterministic=False, kv_batch=3):
     arrays = {"q": 3 * q, "k": k, "v": v}
     if name == "learned":
         arrays |= {"table": normal(HEADS, 81, dtype=torch.float32), "sinks": 9 * normal(HEADS, dtype=torch.float32)}
+
+    if name == "gated":
+        arrays["gate"] = normal(3, HEADS, KV_LEN, dtype=torch.float32)
 
     def run(backend, dtype):
         def attend(a):
@@ -72,7 +76,9 @@ def test_matches_float64(name, dim):
     check(name, (dim, dim), torch.float16 if dim == 64 and name in ("causal", "rising") else torch.bfloat16)
 
 
-@pytest.mark.parametrize(("name", "dim"), [("dense", 64), ("documents", 128), ("per-head", 128), ("learned", 64)])
+@pytest.mark.parametrize(
+    ("name", "dim"), [("dense", 64), ("documents", 128), ("per-head", 128), ("learned", 64), ("gated", 256)]
+)
 def test_deterministic_gives_the_same_bits(name, dim):
     check(name, (dim, dim), deterministic=True)
 
