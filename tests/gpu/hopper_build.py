@@ -14,7 +14,8 @@ from attnloom import masks, scores
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import compile_all
 from attnloom.backends.gpu.hopper.kernels import HopperKernels
-from attnloom.backends.gpu.hopper.programs import Given
+from attnloom.backends.gpu.hopper.programs import Given, Pass, backward_launch
+from attnloom.backends.gpu.hopper.tiles import backward_tiles
 
 CHIP, LENGTH, HEADS = KNOWN["sm_90"], 512, 2
 TABLE = np.ones((HEADS, 9), np.float32)
@@ -35,7 +36,8 @@ def reports(name):
     problem = attnloom.explain(q, q, v, **options, backend="portable")._problem
     kernels = HopperKernels(problem, CHIP)
     slots = tuple(slot for slot, spec in enumerate(problem.captures) if spec.dtype == "float32")
-    backward, _ = kernels.backward_launch(Given(problem.out, slots, True, bool(slots), is_scheduled=False))
+    given = Given(problem.out, slots, True, bool(slots), is_scheduled=False)
+    backward = backward_launch(Pass(problem, CHIP, backward_tiles(problem), slots), given)
     for signature in (*kernels.forward_launch(False).signatures, *backward.signatures):
         if signature.function.__module__.startswith("attnloom.backends.gpu.hopper"):
             with contextlib.redirect_stdout(io.StringIO()) as log:

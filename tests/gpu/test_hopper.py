@@ -77,7 +77,8 @@ def test_matches_float64(name, dim):
 
 
 @pytest.mark.parametrize(
-    ("name", "dim"), [("dense", 64), ("documents", 128), ("per-head", 128), ("learned", 64), ("gated", 256)]
+    ("name", "dim"),
+    [("dense", 64), ("documents", 128), ("per-head", 128), ("learned", 64), ("gated", 128), ("gated", 256)],
 )
 def test_deterministic_gives_the_same_bits(name, dim):
     check(name, (dim, dim), deterministic=True)

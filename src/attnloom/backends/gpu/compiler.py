@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -19,6 +19,9 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from attnloom.backends.gpu.arguments import Leaf, divisibility, like, type_name
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.protocol import KernelError
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class TilingError(KernelError):
@@ -91,6 +94,15 @@ def compile_all(signatures: Sequence[Signature], chip: Chip) -> list[Any]:
                 f"and {chip.name} has {chip.shared_memory}"
             )
     return kernels
+
+
+def first_fitting(choices: Sequence[T], build: Callable[[T], R]) -> R:
+    for choice in choices[:-1]:
+        try:
+            return build(choice)
+        except TilingError:
+            continue
+    return build(choices[-1])
 
 
 def _ensure(signature: Signature, chip: Chip) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Literal, Primitive
 
 from attnloom.arrays import dtype_name
 from attnloom.expr import operations
@@ -240,8 +240,10 @@ def _special(name: str, parameters: dict[str, Any], dtype: Any) -> Callable[...,
 
 
 def _has_deferred(equation: Any) -> bool:
-    inner = jaxprs_in_params(equation.params) if equation.primitive.name in _CALLS else ()
-    return any(x.primitive is DEFERRED or _has_deferred(x) for program in inner for x in program.eqns)
+    if equation.primitive.name not in _CALLS:
+        return False
+    program = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    return any(x.primitive is DEFERRED or _has_deferred(x) for x in program.eqns)
 
 
 def _computed(equation: Any, args: list[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import functools
 
 from attnloom.arrays import AnyArray
 from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.hopper import tiles
 from attnloom.backends.gpu.hopper.programs import Given, Pass, backward_launch, forward_launch
 from attnloom.backends.gpu.program import GpuLaunch
@@ -55,9 +56,15 @@ class HopperKernels:
 
     def backward_launch(self, given: Given) -> tuple[GpuLaunch, Scheduler]:
         if given not in self._backward_launches:
-            common = Pass(self._problem, self._chip, tiles.backward_tiles(self._problem), given.slots)
-            self._backward_launches[given] = backward_launch(common, given), common.scheduler
+            compile_with = functools.partial(self._compile_backward, given)
+            self._backward_launches[given] = first_fitting(tiles.backward_ladder(self._problem), compile_with)
         return self._backward_launches[given]
+
+    def _compile_backward(self, given: Given, shape: tiles.BackwardTiles) -> tuple[GpuLaunch, Scheduler]:
+        common = Pass(self._problem, self._chip, shape, given.slots)
+        launch = backward_launch(common, given)
+        launch.compile()
+        return launch, common.scheduler
 
     def _addressable(self, runtime: Runtime, array: AnyArray) -> AnyArray:
         return array if tiles.is_addressable(runtime.describe(array)) else runtime.copy(runtime.contiguous(array))

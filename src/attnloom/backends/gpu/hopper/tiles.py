@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnloom.problem import Problem, Spec
 from attnloom.schedule.plan import plan
@@ -67,6 +67,12 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
     if width == v_width:
         return BackwardTiles(queries=64, stages=2, pieces=8, parts=1, k_slots=1)
     return BackwardTiles(queries=64, stages=2, pieces=max(2, width // 64), parts=1)
+
+
+def backward_ladder(problem: Problem) -> tuple[BackwardTiles, BackwardTiles]:
+    """The best tiles nearly fill shared memory. The others leave room to reduce the gradients of captures."""
+    best = backward_tiles(problem)
+    return best, replace(best, k_slots=1) if best.k_slots > 1 else replace(best, stages=1)
 
 
 def is_addressable(spec: Spec) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.gradients import CaptureGradients
 from attnloom.backends.gpu.program import GpuLaunch, Program, compile_together
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
@@ -14,7 +15,7 @@ from attnloom.backends.gpu.triton.backward import RowTerms, backward_keys, backw
 from attnloom.backends.gpu.triton.blocks import input_view, keeps_rounding, output_view, result_views
 from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
-from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, first_fitting, ladder
+from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
 from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
 from attnloom.paging import check_values

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from attnloom.backends.gpu.arguments import itemsize
 from attnloom.backends.gpu.chips import Chip
-from attnloom.backends.gpu.compiler import TilingError
 from attnloom.backends.gpu.triton.blocks import has_aligned_rows, widths
 from attnloom.backends.gpu.variant import variant_code
 from attnloom.problem import Problem, Spec
 
-T = TypeVar("T")
-R = TypeVar("R")
 _SMALLEST = 16
 _WGMMA_ROWS = 64  # shorter tiles use the older matrix instruction
 
@@ -141,12 +138,3 @@ def _shrinking(tiling: Tiling) -> Iterator[Tiling]:
             tiling = tiling._replace(streamed=_SMALLEST)
         else:
             return
-
-
-def first_fitting(choices: Sequence[T], build: Callable[[T], R]) -> R:
-    for choice in choices[:-1]:
-        try:
-            return build(choice)
-        except TilingError:
-            continue
-    return build(choices[-1])
