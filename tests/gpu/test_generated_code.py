@@ -75,6 +75,14 @@ def test_floats_keep_their_accuracy_and_their_nans():
         np.testing.assert_allclose(found, [np.tanh(a), np.minimum(a, b), np.maximum(a, b), a / b], 5e-7, 1e-37)
 
 
+def test_sines_are_accurate_at_large_angles():
+    values = [-math.inf, -1e7, -4.7, -math.pi, -1.5, -1e-3, 0, 1e-20, 0.3, math.pi / 2, 2, 3, 22, 355, 2**20, math.nan]
+    found = evaluate(values, "float32", lambda a, b: [apply(op, a + b) for op in (Op.SIN, Op.COS)])
+    with np.errstate(all="ignore"):
+        angles = np.float64(np.add.outer(np.float32(values), np.float32(values)))
+        np.testing.assert_allclose(found, [np.sin(angles), np.cos(angles)], 5e-7, 1e-8)
+
+
 @pytest.mark.parametrize(
     ("chip", "dtype", "is_approximate"),
     [("sm_90", torch.bfloat16, True), ("sm_90", torch.float32, False), ("gfx942", torch.bfloat16, False)],

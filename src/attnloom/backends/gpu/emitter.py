@@ -19,7 +19,7 @@ from attnloom.problem import Problem, Spec
 _HEADER = """\
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import add_gradient, approximate_tanh, floor_divide, jit, modulo, tanh
+from attnloom.backends.gpu.operations import add_gradient, approximate_tanh, floor_divide, jit, modulo, sine, tanh
 """
 
 _FORMS = {
@@ -49,8 +49,8 @@ _FORMS = {
     Op.SQRT: "tl.sqrt_rn({})",
     Op.TANH: "tanh({})",
     Op.ERF: "tl.erf({})",
-    Op.SIN: "tl.sin({})",
-    Op.COS: "tl.cos({})",
+    Op.SIN: "sine({}, 0.0)",
+    Op.COS: "sine({}, 0.25)",
     Op.FLOOR: "tl.floor({})",
 }
 _FLOAT_FORMS = {

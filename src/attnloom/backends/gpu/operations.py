@@ -1,5 +1,7 @@
 """The operations of generated code that Triton has no single name for. They serve Gluon kernels too."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -9,6 +11,7 @@ from attnloom.expr import nodes
 jit = triton.JITFunction
 
 LOG2E = tl.constexpr(nodes.LOG2E)
+_RADIANS_PER_TURN, _TURNS_PER_RADIAN = tl.constexpr(math.tau), tl.constexpr(1 / math.tau)
 _TOTAL_BITS = tl.constexpr(61)  # of a fixed-point sum, leaving room in an int64 for rounding
 
 
@@ -51,6 +54,18 @@ def tanh(x):
 def approximate_tanh(x):
     """One instruction on NVIDIA GPUs, with a relative error of 2**-11."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@jit
+def sine(x, TURNS: tl.constexpr):
+    """sin(x + 2 pi TURNS), reduced in float64. Triton's own has a loop, which takes minutes to compile for a tile."""
+    turns = x.to(tl.float64) * _TURNS_PER_RADIAN + TURNS
+    turns -= tl.floor(turns + 0.5)
+    rest = tl.where(turns > 0.25, 0.5 - turns, tl.where(turns < -0.25, -0.5 - turns, turns))
+    angle = (rest * _RADIANS_PER_TURN).to(tl.float32)
+    z = angle * angle
+    series = (((z * (1 / 6227020800) - 1 / 39916800) * z + 1 / 362880) * z - 1 / 5040) * z + 1 / 120
+    return (series * z - 1 / 6) * z * angle + angle
 
 
 @jit

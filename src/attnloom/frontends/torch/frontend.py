@@ -63,7 +63,8 @@ class TorchFrontend(Tensors):
 
 
 def _in_a_row(inputs: Inputs) -> tuple[Tensor, ...]:
-    return inputs[: 3 if inputs.sinks is None else 4] + inputs.captures
+    q, k, v, sinks, captures, _ = inputs
+    return (q, k, v, *captures) if sinks is None else (q, k, v, sinks, *captures)
 
 
 def _with_autocast(call: Call, inputs: Inputs) -> Inputs:

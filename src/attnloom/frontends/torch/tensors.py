@@ -125,7 +125,7 @@ class Tensors(Frontend):
 
     def run(self, launch: Launch, inputs: Sequence[Tensor]) -> list[Tensor]:
         like = inputs[0]
-        outputs = allocate(_allocations(launch), like)
+        outputs = allocate(_allocations(launch), like)  # type: ignore[arg-type]
         launch([*map(Tensor.data_ptr, (*inputs, *outputs))], _context(like))
         return outputs
 
