@@ -57,16 +57,25 @@ def _measure(case, dtype, arguments):
         took, peak_rate = best.pop("attnloom"), peak_operations / best.pop("peak")
         rate = case.operations(which == "with_backward") / took
         peers = [f"{best[name] * 1e3:.1f}" if name in best else "" for name in arguments.peers]
-        ratio = f"{min(best.values()) / took:.2f}" if best else ""
+        groups = [t for name, t in best.items() if name != "onnx"], best.values()
+        ratios = (f"{min(group) / took:.2f}" if group else "" for group in groups)
         rates = f"{rate / 1e9:.0f}", f"{peak_rate / 1e9:.0f}", f"{rate / peak_rate:.0%}"
-        yield which, (case.name, dtype, *peers, f"{took * 1e3:.1f}", ratio, *rates)
+        yield which, (case.name, dtype, *peers, f"{took * 1e3:.1f}", *ratios, *rates)
 
 
 def speed(arguments):
     cases = [case for case in all_cases() if any(part in case.name for part in arguments.rows)]
     results = [row for case in cases for dtype in arguments.dtypes for row in _measure(case, dtype, arguments)]
     for which in arguments.passes:
-        figures = [*arguments.peers, "attnloom", "best peer / attnloom", "GFLOP/s", "peak", "share"]
+        figures = [
+            *arguments.peers,
+            "attnloom",
+            "best of torch / attnloom",
+            "best peer / attnloom",
+            "GFLOP/s",
+            "peak",
+            "share",
+        ]
         print_head(f"Milliseconds, {PASSES[which]}:", ["case", "dtype"], figures)
         for row in (row for other, row in results if other == which):
             print_row(*row)
