@@ -1,13 +1,14 @@
 """Context parallelism: balance and traffic computed from the real schedules, and measured runs on this machine.
 
     python benchmarks/sharding.py computed
-    python benchmarks/sharding.py measured --processes 1,2,4
+    python benchmarks/sharding.py measured --processes 1,2,4,8
 
 Work is counted in visited tiles of 128 x 128. A plain ring sends every shard of K and V to every other rank.
 The measured runs are gloo processes over loopback with one thread each, beside a ring that is written out here.
 """
 
 import argparse
+import os
 import resource
 import tempfile
 import time
@@ -131,6 +132,7 @@ def _rank(rank, ranks, store, name, length):
 def measured(arguments):
     figures = ["forward, s", "ring / attnloom", "forward + backward, s", "peak MiB of a rank"]
     print_head(f"{arguments.length:,} tokens, {HEADS} heads, dim {DIM}, bfloat16:", ["mask", "processes"], figures)
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**18)  # so that the peak counts arrays, not what malloc has kept
     for name in variants(1):
         for ranks in map(int, arguments.processes.split(",")):
             with tempfile.TemporaryDirectory() as folder:
@@ -140,7 +142,7 @@ def measured(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=["computed", "measured"])
-    parser.add_argument("--processes", default="1,2,4")
+    parser.add_argument("--processes", default="1,2,4,8")
     parser.add_argument("--length", type=int, default=32768)
     arguments = parser.parse_args()
     (computed if arguments.table == "computed" else measured)(arguments)

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 AnyArray: TypeAlias = Any  # a NumPy array, a torch tensor or a JAX array
@@ -24,7 +23,9 @@ class Library:
     xp: Any = np  # for functions that all the libraries spell alike
 
     def dtype(self, name: str) -> Any:
-        return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        if name.startswith(("bfloat", "float8")):
+            importlib.import_module("ml_dtypes")  # it teaches NumPy these names, and can take half a second
+        return np.dtype(name)
 
     def cast(self, array: AnyArray, dtype: str) -> AnyArray:
         return array.astype(self.dtype(dtype), copy=False)

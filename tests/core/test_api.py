@@ -18,7 +18,9 @@ def normal(length=40, dtype=torch.float32, heads=2):
 
 
 def test_importing_loads_no_framework():
-    code = "import sys, attnloom; print(sorted({'torch', 'jax', 'triton', 'llvmlite'} & sys.modules.keys()))"
+    code = (
+        "import sys, attnloom; print(sorted({'torch', 'jax', 'triton', 'llvmlite', 'ml_dtypes'} & sys.modules.keys()))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from attnloom.arrays import AnyArray, dtype_name, is_array
+from attnloom.arrays import NUMPY, AnyArray, dtype_name, is_array
 from attnloom.errors import TraceError
 from attnloom.expr import foreign, operations
 from attnloom.expr.diagnostics import trace_error, truth_error
@@ -191,7 +191,7 @@ class Symbolic:
     def dtype(self) -> Any:
         name = {Type.BOOL: "bool", Type.INT: "int64", Type.FLOAT: "float32"}[np.ravel(self.recorder.lift(self))[0].type]
         is_torch = type(self.device).__module__ == "torch"
-        return getattr(sys.modules["torch"], name) if is_torch else np.dtype(name)
+        return getattr(sys.modules["torch"], name) if is_torch else NUMPY.dtype(name)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
