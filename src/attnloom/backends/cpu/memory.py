@@ -115,8 +115,8 @@ class Pointer(NamedTuple):
     def add(self, index: Index, x: Value) -> None:
         self.store(index, self.load(index, x.lanes) + x)
 
-    def fill(self, start: Index, stop: Index, x: float, lanes: int = 0) -> None:
-        """With `lanes`, the count is a multiple of it."""
+    def fill(self, start: Index, stop: Index, x: Number, lanes: int = 0) -> None:
+        """With `lanes`, the count is rounded up to a multiple of it."""
         with loop(start, stop, max(lanes, 1)) as index:
             self.store(index, constant(x, self.kind, lanes))
 

@@ -21,11 +21,13 @@ from attnloom.problem import QUANTISED_DTYPES, Problem, Scale
 
 SINKS, FIRST_CAPTURE = 3, 4
 MAX_SPLITS = 64  # of a request with one query; this also limits the partial results of a longer one
-STEP = 32  # keys that few rows take at once: their visibility is one 32-bit word
+# The parts of a tile that few rows read side by side. On Zen 5, a bare loop over shuffled pages was a quarter faster
+# with four than with one, and slower again with eight.
+STREAMS = 4
+RANKS = TILE // STREAMS  # keys in a stream: their visibility is one 32-bit word
 TASK_ROWS = 128  # the most rows, over all its KV heads, that a task of few rows holds
 _SPLITS_PER_THREAD, _PANELS_PER_THREAD = 8, 4  # so that the threads finish together
-_STREAMS = 8  # heads to read in turn where each lies by itself: on Ice Lake, one gave 9 GB/s and eight 12
-_RUN_BYTES = 2**13  # on Zen 5, fetching this far ahead gave 18 GB/s, and a whole step ahead 12
+_BYTES_AHEAD = 2**11  # in each stream. On Zen 5, both half and twice this were slower.
 _WORK_PER_THREAD = 2**18  # multiply-adds, which here wait for memory
 
 # How many heads the rows of a task run through before the next query. The kernel gives its value.
@@ -103,7 +105,7 @@ class DecodingSignature(NamedTuple):
 
 def few_rows(signature: Signature) -> int:
     """Up to this many rows, lanes run along the features. Beyond it, a block with a row in each lane is faster."""
-    return {Unit.FMA: 24, Unit.DOT: 16, Unit.AMX: 8}[signature.unit]
+    return 8 if signature.unit is Unit.AMX else 24
 
 
 def scales_of(problem: Problem) -> tuple[Scale, Scale]:
@@ -151,19 +153,16 @@ class DecodingJob(NamedTuple):
         return aligned(self.problem.v_dim, 32)
 
     @property
-    def _is_token_major(self) -> bool:
-        return abs(self.problem.k.strides[1]) < abs(self.problem.k.strides[2])
-
-    @property
     def heads_together(self) -> int:
-        """The KV heads that one task should read: all those of a token, or else one for each stream."""
-        return self.problem.kv_heads if self._is_token_major else min(self.problem.kv_heads, _STREAMS)
+        """The KV heads that one task should read: all those of a token, if they lie together."""
+        k = self.problem.k
+        return self.problem.kv_heads if abs(k.strides[1]) < abs(k.strides[2]) else 1
 
     @property
-    def keys_in_run(self) -> int:
-        """How many keys go through all of a task's heads while as many more are fetched, into the first-level cache."""
+    def keys_ahead(self) -> int:
+        """How long before it is read a key is fetched."""
         size = self.heads_together * self.problem.dim * KINDS.get(self.problem.k.dtype, I8).size
-        return next((keys for keys in (STEP, STEP // 2, STEP // 4) if keys * size <= _RUN_BYTES), STEP // 8)
+        return max(1, min(round(_BYTES_AHEAD / size), RANKS))
 
     @property
     def outputs(self) -> Shapes:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from attnloom.backends.cpu.decoding.job import FIRST_CAPTURE, STEP, DecodingJob, DecodingSignature, Stored, scales_of
+from attnloom.backends.cpu.decoding.job import FIRST_CAPTURE, DecodingJob, DecodingSignature, Stored, scales_of
 from attnloom.backends.cpu.decoding.requests import Request, captured
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import LINE, Pointer, Scratch
+from attnloom.backends.cpu.module import current
 from attnloom.backends.cpu.products import Row, Source
 from attnloom.backends.cpu.signature import TILE
 from attnloom.backends.cpu.vector import (
@@ -32,10 +33,10 @@ _COPY_AHEAD = 8
 
 
 class Located:
-    """An array of `[page, kv_head, slot, ...]`, with the offset of each key of the tile and of the step after it."""
+    """An array of `[page, kv_head, slot, ...]`, with the offset of each key of the tile and of the next."""
 
     def __init__(self, tensor: Tensor, scratch: Scratch) -> None:
-        self.tensor, self.offsets = tensor, scratch.array("key offsets", I64, TILE + STEP + _RUN)
+        self.tensor, self.offsets = tensor, scratch.array("key offsets", I64, 2 * TILE + _RUN)
 
     def of_head(self, kv_head: Value) -> Pointer:
         return self.tensor.pointer.offset(kv_head * self.tensor.strides[1])
@@ -85,13 +86,12 @@ class Pool(Located):
 
     def prefetch(self, token: Pointer, first: Index, count: int) -> None:
         for feature in range(0, count, self.line):
-            token.prefetch(first + feature)
+            token.prefetch(first + feature, current().target.stream_level)
 
-    def scale(self, kv_head: Value, key: Value, lanes: int = 0) -> Value:
-        """Of that many keys of the tile."""
+    def scale(self, kv_head: Value, key: Value) -> Value:
         if self.scales is None:
             return self._factor
-        return self.scales.of_head(kv_head).gather(self.scales.offsets.load(key, lanes)).to(F32) * self._factor
+        return self.scales.of_head(kv_head).load(self.scales.offsets.load(key)).to(F32) * self._factor
 
     def source(self, kv_head: Value) -> Source:
         """The tile's tokens, for a tile step."""
@@ -141,7 +141,5 @@ class Pages:
                     array.offsets.store(key.value + step, iota(_RUN).to(I64) * slot_stride + offset)
             key.value, column.value, slot.value = key.value + count, column.value + 1, 0
         for array in self._arrays:
-            for edge, since, until in (start, 0, start), (stop - 1, stop, TILE + STEP):
-                offset = array.offsets.load(edge)
-                with loop(since, until) as other:
-                    array.offsets.store(other, offset)
+            array.offsets.fill(0, start, array.offsets.load(start))
+            array.offsets.fill(stop, 2 * TILE, array.offsets.load(stop - 1), _RUN)
