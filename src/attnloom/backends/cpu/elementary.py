@@ -10,7 +10,20 @@ import math
 from collections.abc import Sequence
 
 from attnloom.backends.cpu.module import current
-from attnloom.backends.cpu.vector import F32, F64, I32, Value, call, fma, intrinsic, joined, maximum, minimum, where
+from attnloom.backends.cpu.vector import (
+    F32,
+    F64,
+    I32,
+    Value,
+    call,
+    fma,
+    intrinsic,
+    joined,
+    maximum,
+    minimum,
+    parted,
+    where,
+)
 from attnloom.expr.nodes import LOG2E
 
 # Coefficients start at the constant term. Those that are not Taylor's minimise the largest relative error.
@@ -43,9 +56,14 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _exp2_avx512(x: Value, degree: int) -> Value:
     """Both instructions treat infinities as exp2 needs, so there is nothing to clamp."""
     round_down, every_lane, usual_rounding = "i32 9", "i16 -1", "i32 4"
-    fraction = call("llvm.x86.avx512.mask.reduce.ps.512", x, x, round_down, x, every_lane, usual_rounding)
-    power = _polynomial(fraction, _EXP2[degree])
-    return call("llvm.x86.avx512.mask.scalef.ps.512", x, power, x, x, every_lane, usual_rounding)
+
+    def each(name: str, firsts: Sequence[Value], seconds: Sequence[object]) -> list[Value]:
+        name = f"llvm.x86.avx512.mask.{name}.ps.512"
+        return [call(name, a, a, b, a, every_lane, usual_rounding) for a, b in zip(firsts, seconds, strict=True)]
+
+    registers = parted(x, 16)
+    power = _polynomial(joined(each("reduce", registers, [round_down] * len(registers))), _EXP2[degree])
+    return joined(each("scalef", parted(power, 16), registers))
 
 
 def _has_scalef(x: Value) -> bool:
@@ -55,7 +73,7 @@ def _has_scalef(x: Value) -> bool:
 def exp2_weight(x: Value, degree: int = 5) -> Value:
     """2**x for x below 127. It is exactly 1 at 0, and exactly 0 below -150, -inf included."""
     if _has_scalef(x):
-        return joined([_exp2_avx512(x[lane : lane + 16], degree) for lane in range(0, x.lanes, 16)])
+        return _exp2_avx512(x, degree)
     x = maximum(-127.0, x)
     magic = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127 in the low bits
     shifted = x + magic

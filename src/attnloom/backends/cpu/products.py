@@ -152,14 +152,21 @@ class Products:
                 self._block(out.at(at, column), factors, right.at(0, column), (count, vectors, depth), adds)
                 row.value = at + count
 
-            with while_(lambda: row.value + height <= rows):
-                meanwhile(height)
-                advance(height)
+            def advance_until(stop: Index, count: int) -> None:
+                with while_(lambda: row.value + count <= stop):
+                    meanwhile(count)
+                    advance(count)
+
+            # A block of few rows waits on the latency of its sums, so the rest is shared out or goes in one block.
             if isinstance(rows, int):
-                if rows % height:
-                    advance(rows % height)
-            elif (step := math.gcd(height, self.granule)) < height:
-                # The rest goes in one block where it can: a block of few rows waits on the latency of its sums.
+                rest = rows % height
+                is_shared = rows > height and 0 < 2 * rest < height and (height + rest) % (2 * twins) == 0
+                advance_until(rows - rest - height * is_shared, height)
+                if rest:
+                    advance_until(rows, (height + rest) // 2 if is_shared else rest)
+                return
+            advance_until(rows, height)
+            if (step := math.gcd(height, self.granule)) < height:
                 for count in (2 * step, step):
                     with when(row.value + count <= rows):
                         advance(count)

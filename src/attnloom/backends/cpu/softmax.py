@@ -15,7 +15,20 @@ from attnloom.backends.cpu.memory import Matrix, Pointer, Stack
 from attnloom.backends.cpu.products import Source
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
 from attnloom.backends.cpu.sweep import Patch, Sweep, TileBuffer
-from attnloom.backends.cpu.vector import F32, Value, Variable, any_lane, constant, fma, loop, maximum, when, where
+from attnloom.backends.cpu.vector import (
+    F32,
+    Value,
+    Variable,
+    any_lane,
+    constant,
+    fma,
+    joined,
+    loop,
+    maximum,
+    parted,
+    when,
+    where,
+)
 from attnloom.expr.nodes import LOG2E, SCORE
 
 # `row_max` is raised only when a weight would pass 2 ** this. After the first tile, the sums are then rarely rescaled.
@@ -106,7 +119,6 @@ class Softmax:
             scratch.matrix(label, F32, sweep.max_blocks, BLOCK) for label in ("row_max", "row_sum")
         )
         self._logits = scratch.matrix("logits", F32, TILE, BLOCK)
-        self._weights = self._logits if products.pair == 1 else scratch.matrix("weights", F32, TILE // 2, BLOCK)
         with loop(0, sweep.block_count) as block:  # a sink is a key with no value that has been seen already
             first = sinks(block).splat(BLOCK) * self._scales.inverse
             self._row_max.store(block, 0, first)
@@ -134,7 +146,7 @@ class Softmax:
         sweep.hide(self._logits, patch)
         self._raise_maximum(patch)
         self._exponentiate(patch)
-        values, weights = self.values.by_token(patch.start), self._weights.at(patch.start >> (products.pair - 1))
+        values, weights = self.values.by_token(patch.start), self._logits.at(patch.start >> (products.pair - 1))
         products.multiply(
             self.sums.of(patch.block),
             values,
@@ -169,19 +181,21 @@ class Softmax:
                 sums.store(feature, 0, sums.load(feature, 0, BLOCK) * decay)
 
     def _exponentiate(self, patch: Patch) -> None:
+        """In place: the weights become rows of words, which never overtake the logits still to be read."""
         signature, products = self._sweep.signature, self._sweep.products
         row_max = self._row_max.load(patch.block, 0, BLOCK)
         shift = where(row_max.equals(-math.inf), 0.0, row_max)  # a row that has seen nothing must not get inf - inf
         at_key = self._sweep.hooks.at_block(patch.block, [signature.variant.keep], patch.start, patch.stop)
         total = Variable(constant(0, F32, BLOCK))
-        with loop(patch.start, patch.stop, products.pair) as first:
-            kept = []
-            for key in (first + line for line in range(products.pair)):
-                power = (self._logits.load(key, 0, BLOCK) - shift) * self._scales.binary
-                weight = exp2_weight(power, signature.exp2_degree)
-                total.value += weight
-                kept.append(where(at_key(key)(signature.variant.keep), weight, 0.0))
-            self._weights.store(first >> (products.pair - 1), 0, products.words(kept))
+        keys = max(products.pair, products.lanes // 4)  # eight registers at once hide each other's latency
+        with loop(patch.start, patch.stop, keys) as first:
+            powers = (self._logits.load(first, 0, keys * BLOCK) - joined([shift] * keys)) * self._scales.binary
+            weights = parted(exp2_weight(powers, signature.exp2_degree), BLOCK)
+            total.value += sum(weights[1:], weights[0])
+            kept = [where(at_key(first + line)(signature.variant.keep), x, 0.0) for line, x in enumerate(weights)]
+            for line in range(0, keys, products.pair):
+                words = products.words(kept[line : line + products.pair])
+                self._logits.store((first + line) >> (products.pair - 1), 0, words)
         self._row_sum.at(patch.block).pointer.add(0, total.value)
 
     def totals(self, block: Value) -> RowTotals:

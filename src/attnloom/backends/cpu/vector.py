@@ -268,6 +268,10 @@ def joined(parts: Sequence[Value]) -> Value:
     return parts[0]
 
 
+def parted(x: Value, lanes: int) -> list[Value]:
+    return [x[first : first + lanes] for first in range(0, x.lanes, lanes)]
+
+
 def interleaved(a: Value, b: Value) -> Value:
     """a0 b0 a1 b1 ..."""
     return shuffle(a, b, [lane + side for lane in range(a.lanes) for side in (0, a.lanes)])
