@@ -81,3 +81,26 @@ def test_it_works_without_torchs_guards(warm):
     recent.forget()
     with mock.patch.object(recent, "likeness", return_value=None):
         assert torch.equal(attend(*warm), attend(*warm))
+
+
+def test_the_backward_pass_skips_the_checks_unless_it_gets_other_tensors_back():
+    qkv = operands(20)[:3]
+    expected = torch.autograd.grad(dense(*qkv, mask=masks.causal()).sum(), qkv)
+    plain = attend(*qkv)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().mT.contiguous().mT, lambda x: x):
+        offloaded = attend(*qkv)
+    for out, is_checked in (plain, False), (offloaded, True):
+        with checks() as prepare:
+            assert_close(torch.autograd.grad(out.sum(), qkv), expected)
+        assert prepare.called is is_checked
+
+
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_gradients_use_the_forward_values_beside_a_frozen_mask(in_inference_mode):
+    qkv, ids, bias = operands(20)[:3], torch.arange(20) // 7, torch.linspace(-1, 1, 40)[::2]
+    with torch.inference_mode(in_inference_mode):
+        options = {"mask": masks.documents(ids).frozen(), "score": lambda s, b, h, q_idx, kv_idx: s + bias[kv_idx]}
+    expected = torch.autograd.grad(dense(*qkv, **options).sum(), qkv)
+    out = attnloom.attention(*qkv, **options)
+    ids.zero_(), bias.zero_()
+    assert_close(torch.autograd.grad(out.sum(), qkv), expected)

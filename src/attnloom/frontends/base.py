@@ -121,8 +121,8 @@ class Frontend(Runtime):
         problem, choice = prepared
         if problem.paging is not None:
             raise UnsupportedError(NO_GRADIENT)
-        wanted = [inputs.q, inputs.k, inputs.v, *(inputs.captures[slot] for slot in slots)]
         if choice is None:
+            wanted = [inputs.q, inputs.k, inputs.v, *(inputs.captures[slot] for slot in slots)]
             found = [self.xp.zeros_like(x) for x in wanted]
             return Gradients(found[0], found[1], found[2], tuple(found[3:]))
         d_lse = None if cotangents.lse is None else self.contiguous(cotangents.lse)

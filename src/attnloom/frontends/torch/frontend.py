@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from attnloom.backends.protocol import Cotangents, Inputs, Result
 from attnloom.checks import Call
 from attnloom.errors import UnsupportedError
-from attnloom.expr.nodes import Array, Op, Type, make
+from attnloom.expr.nodes import Array, Node, Op, Type, make, walk
 from attnloom.expr.variant import Traced
 from attnloom.frontends.base import Forward, Frontend, Prepared
 from attnloom.frontends.torch import operators, recent, sharding
@@ -52,14 +53,26 @@ class TorchFrontend(Tensors):
         if not needs_gradient(arrays):
             return self.forward(prepared, inputs).result[:2]
         q, k, v, sinks, captures, memo = inputs
-        if copies := tuple([x.clone() if is_small(x, q) else x for x in captures]):
-            prepared = self.prepare(call, inputs._replace(captures=copies))  # their strides may differ
+        frozen = () if memo is None else _slots_read(call.variant.mask)
+        copies = [x.clone() if _needs_copy(x, q, slot in frozen) else x for slot, x in enumerate(captures)]
+        if any(copy.stride() != x.stride() for copy, x in zip(copies, captures, strict=True)):
+            prepared = self.prepare(call, inputs._replace(captures=tuple(copies)))
         return _Attend.apply(self, call, prepared, memo, q, k, v, sinks, *copies)  # type: ignore[no-any-return,no-untyped-call]
 
     def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Tensor, Tensor]:
         if not sharding.is_sharded(inputs):
             return super().attend_parallel(call, inputs, parallel)
         return sharding.attend(self, call, self.gather(Inputs(*autocast(*inputs[:3]), *inputs[3:])), parallel)
+
+
+@functools.cache
+def _slots_read(root: Node) -> frozenset[int]:
+    return frozenset(node.attr.slot for node in walk(root) if node.op is Op.READ)
+
+
+def _needs_copy(capture: Tensor, q: Tensor, is_frozen: bool) -> bool:
+    """Nobody can write to a frozen mask's arrays, but autograd cannot keep those that were made in inference mode."""
+    return capture.is_inference() if is_frozen else is_small(capture, q)
 
 
 def _in_a_row(inputs: Inputs) -> tuple[Tensor, ...]:
@@ -100,5 +113,6 @@ class _Attend(torch.autograd.Function):
         else:
             inputs = Inputs(q, k, v, sinks, tuple(captures), ctx.memo)
             forward = Forward(Result(out, lse, ctx.kept), ctx.kernels)
-            found = ctx.frontend.gradients(ctx.call, inputs, forward, cotangents, wanted)
+            prepared = recent.find(ctx.call, _in_a_row(inputs), sinks is not None)
+            found = ctx.frontend.gradients(ctx.call, inputs, forward, cotangents, wanted, prepared)
         return None, None, None, None, *operators.in_places(found, wanted)

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnloom.arrays import NUMPY, AnyArray, dtype_name
 from attnloom.backends.protocol import Context, Cotangents, Inputs, Launch, Result
 from attnloom.checks import Call
-from attnloom.frontends.base import Forward, Frontend, Settings
+from attnloom.frontends.base import Forward, Frontend, Prepared, Settings
 from attnloom.frontends.torch.allocation import Allocation, allocate
 from attnloom.frontends.torch.internals import (
     dispatch_modes,
@@ -130,13 +130,19 @@ class Tensors(Frontend):
         return outputs
 
     def gradients(
-        self, call: Call, inputs: Inputs, forward: Forward, cotangents: Cotangents, wanted: Sequence[bool]
+        self,
+        call: Call,
+        inputs: Inputs,
+        forward: Forward,
+        cotangents: Cotangents,
+        wanted: Sequence[bool],
+        prepared: Prepared | None = None,
     ) -> list[Tensor]:
-        """To q, k, v, and those of the sinks and the captures that are `wanted`."""
+        """To q, k, v, and those of the sinks and the captures that are `wanted`. `prepared` must fit the inputs."""
         # Checkpointing, offloading and compilers hand back tensors of their own, whose strides may differ.
-        ready, (out, lse, kept) = self.gather(inputs), forward.result
+        ready, (out, lse, kept) = inputs if prepared else self.gather(inputs), forward.result
         forward = forward._replace(result=Result(out.contiguous(), lse.contiguous(), kept))
-        prepared = self.prepare(call, ready)
+        prepared = prepared or self.prepare(call, ready)
         slots = tuple([slot for slot, is_wanted in enumerate(wanted[1:]) if is_wanted])
         d_q, d_k, d_v, d_captures = self.backward(prepared, ready, forward, cotangents, slots)
         others = [x.to(inputs.captures[slot].device) for x, slot in zip(d_captures, slots, strict=True)]
