@@ -380,7 +380,7 @@ def _fold(op: Op, args: tuple[Node, ...]) -> Node | None:
 
 
 def cast(node: Node, type: Type) -> Node:
-    """The bare conversion. `functions.convert` also makes a float safe to turn into an integer."""
+    """The bare conversion. `operations.convert` also makes a float safe to turn into an integer."""
     if node.type is type:
         return node
     if type is Type.BOOL:
