@@ -248,6 +248,11 @@ def _documents(q_ids: Any, kv_ids: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any)
 
 def padding(kv_lengths: AnyArray, q_lengths: AnyArray | None = None) -> Mask:
     """Hides the keys, and optionally the queries, whose index is not below their batch entry's length."""
+    if getattr(kv_lengths, "ndim", 0) == 2:
+        raise ValueError(
+            f"kv_lengths must have shape [batch], but has {tuple(kv_lengths.shape)}. "
+            "For booleans that mark each entry's real keys, use masks.dense(is_real[:, None, None])."
+        )
     of_queries = None if q_lengths is None else _per_entry("q_lengths", q_lengths)
     return _stock(_padding, _per_entry("kv_lengths", kv_lengths), of_queries)
 

@@ -43,6 +43,7 @@ SPELLINGS = {
     "roots": lambda s, b, h, i, j: torch.sqrt(abs(s)) + torch.rsqrt(s * s + 1) + s.square() + s.reciprocal(),
     "sigmoids": lambda s, b, h, i, j: torch.tanh(s) + torch.sigmoid(s) + F.logsigmoid(s) + torch.erf(s / 9),
     "activations": lambda s, b, h, i, j: F.silu(s) + F.relu(s) + F.gelu(s) + F.gelu(s, approximate="tanh"),
+    "leaky": lambda s, b, h, i, j: F.leaky_relu(s) + F.leaky_relu(s - 3, 0.2),
     "softplus": lambda s, b, h, i, j: F.softplus(s, threshold=40) + F.softplus(s, beta=0.5, threshold=3),
     "waves": lambda s, b, h, i, j: torch.sin(s) + torch.cos(s) + torch.tan(s / 31),
     "rounding": lambda s, b, h, i, j: s.floor() + s.ceil() + s.trunc() + (i / 2).round() + s.sign() + 1.5 * i // 4,
@@ -91,6 +92,16 @@ def test_chained_partial_and_short_axes():
     torch.testing.assert_close(traced_score(function), wanted)
 
 
+def test_built_ins_and_embeddings():
+    embedding = torch.nn.Embedding.from_pretrained(TABLE[0, 0])
+    _, h, i, j = INDICES
+    wanted = embedding.weight[j, h] + i % 4 + (j / 2).round()
+    found = traced_score(lambda s, b, h, i, j: embedding(j)[h] + divmod(i, 4)[1] + round(j / 2))
+    torch.testing.assert_close(found, wanted)
+    with pytest.raises(TraceError, match="an embedding that has `padding_idx`"):
+        traced_score(lambda s, b, h, i, j: torch.nn.Embedding(11, 3, padding_idx=0)(j)[h])
+
+
 def test_integers_are_pythons_and_never_trap():
     for a, b in [(-7, 2), (7, -2), (-(2**63), -1), (2**62, 3), (5, 0)]:
         quotient, remainder = divmod(a, b) if b else (0, 0)
@@ -117,6 +128,24 @@ def test_numbers_and_arrays_are_not_part_of_the_structure():
 
 def nearby(b, h, q_idx, kv_idx):
     return kv_idx <= q_idx and q_idx - kv_idx < 256
+
+
+def forgets_parentheses(b, h, i, j):
+    return j <= i & i - j < 8 | (h == 0)
+
+
+def chains_over_bits(b, h, i, j):
+    return 0 < (j & 3) < i
+
+
+@pytest.mark.parametrize(
+    ("function", "fix"),
+    [(forgets_parentheses, "(j <= i) & (i - j < 8) | (h == 0)"), (chains_over_bits, "(0 < j & 3) & (j & 3 < i)")],
+)
+def test_the_fix_for_a_chain_of_comparisons_is_what_was_meant(function, fix):
+    with pytest.raises(TraceError) as caught:
+        run(mask=function)
+    assert str(caught.value).endswith(f"return {fix}")
 
 
 def test_and_points_at_the_line_and_shows_the_fix():

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, cast
 
 from attnloom.errors import TraceError
 
@@ -90,12 +90,15 @@ def _without_branches(line: str) -> str | None:
     except SyntaxError:
         return None
     before = ast.unparse(tree)
-    after = ast.unparse(_Unbranch().visit(tree))
+    after = ast.unparse(_Unbranch(line).visit(tree))
     return after if after != before else None
 
 
 class _Unbranch(ast.NodeTransformer):
     """Respells Python's control flow as operations on values."""
+
+    def __init__(self, line: str) -> None:
+        self._line = line.encode()  # columns count bytes
 
     @staticmethod
     def _joined(op: ast.operator, values: list[ast.expr]) -> ast.expr:
@@ -114,7 +117,24 @@ class _Unbranch(ast.NodeTransformer):
         self.generic_visit(node)
         return ast.UnaryOp(ast.Invert(), node.operand) if isinstance(node.op, ast.Not) else node
 
+    def _is_bare_logic(self, node: ast.expr) -> TypeGuard[ast.BinOp]:
+        """Whether this is `a & b` or `a | b` with no parentheses of its own."""
+        before, after = self._line[: node.col_offset].rstrip(), self._line[node.end_col_offset :].lstrip()
+        is_logic = isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)
+        return is_logic and not (before.endswith(b"(") and after.startswith(b")"))
+
+    def _loosened(self, node: ast.expr) -> str:
+        """With `and` and `or`, which bind less tightly than a comparison."""
+        if not self._is_bare_logic(node):
+            return f"({ast.unparse(self.visit(node))})"
+        word = "and" if isinstance(node.op, ast.BitAnd) else "or"
+        return f"{self._loosened(node.left)} {word} {self._loosened(node.right)}"
+
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        if any(map(self._is_bare_logic, node.comparators[:-1])):  # `a < b & c < d` means `(a < b) & (c < d)`
+            left, *others = (ast.Name(self._loosened(x)) for x in (node.left, *node.comparators))
+            meant = ast.unparse(ast.Compare(left, node.ops, [*others]))
+            return cast(ast.expr, _Unbranch(meant).visit(ast.parse(meant, mode="eval").body))
         self.generic_visit(node)
         pairs = zip(itertools.pairwise([node.left, *node.comparators]), node.ops, strict=True)
         return self._joined(ast.BitAnd(), [ast.Compare(left, [op], [right]) for (left, right), op in pairs])

@@ -221,6 +221,11 @@ def relu(input: Node, inplace: Node | None = None) -> Node:
     return maximum(x, 0) if x.type is Type.INT else where(x <= 0, 0, x)
 
 
+def leaky_relu(input: Node, negative_slope: Node | None = None, inplace: Node | None = None) -> Node:
+    x = _float(input)
+    return where(x > 0, x, x * (0.01 if negative_slope is None else _float(negative_slope)))
+
+
 def _scaled(x: Node, alpha: Node | None) -> Node:
     return x if alpha is None else times(x, alpha)
 
@@ -281,6 +286,7 @@ _SPELLINGS: dict[str, Callable[..., Node]] = {
     "logsigmoid log_sigmoid": lambda x: -softplus(-_float(x)),
     "silu": lambda input, inplace=None: _float(input) * sigmoid(input),
     "relu": relu,
+    "leaky_relu": leaky_relu,
     "gelu": gelu,
     "erf special_erf": erf,
     "softplus": softplus,

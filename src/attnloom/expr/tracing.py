@@ -53,8 +53,12 @@ def trace(function: Function, role: Role, device: Any = None) -> Traced:
         return function._trace(role, device)
     if not callable(function):
         name, stock = ("mask", "masks.dense") if role is Role.MASK else ("score", "scores.bias")
-        hint = f" For an array, pass {stock}(array)." if is_array(function) else ""
-        raise TypeError(f"{name} must be a function {role.signature}, but is a {type(function).__name__}.{hint}")
+        fix = f"Write one, or take one from attnloom.{name}s."
+        if is_array(function):
+            fix = f"For an array, pass {stock}(array)."
+        elif role is Role.MASK and isinstance(function, list | tuple):
+            fix = "Combine several with `&` or `|`."
+        raise TypeError(f"{name} must be a function {role.signature}, but is a {type(function).__name__}. {fix}")
     return record(function, role, device)
 
 
@@ -88,7 +92,8 @@ def _check_arity(function: Function, role: Role) -> None:
     try:
         signature.bind(*role.value)
     except TypeError:
-        raise TypeError(f"{_describe(function, role)} takes {signature}, but must take {role.signature}.") from None
+        problem = f"{_describe(function, role)} takes ({', '.join(signature.parameters)}), but must take"
+        raise TypeError(f"{problem} {role.signature}. If it makes such a function, call it first.") from None
 
 
 def checked_result(function: Function, role: Role, recorder: Recorder, result: Any) -> Node:

@@ -157,6 +157,12 @@ class Symbolic:
     def __matmul__(self, other: Any) -> Any:
         return call("dot", self, other)
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __round__(self, *digits: int) -> Any:
+        return call("round", self, *digits)
+
     def __neg__(self) -> Any:
         return call("neg", self)
 
@@ -423,6 +429,12 @@ def _getitem(recorder: Recorder, array: Any, key: Any) -> Any:
     return whole[key]
 
 
+def _embedding(recorder: Recorder, input: Any, weight: Any, norm_type: float = 2.0, **options: Any) -> Any:
+    if unusual := [name for name, value in options.items() if value is not None and value is not False]:
+        raise trace_error(f"reads an embedding that has `{unusual[0]}`", "Index its `weight` instead.")
+    return _getitem(recorder, weight, input)
+
+
 _OTHERS: dict[str, Callable[..., Any]] = {
     **{name: _reduction(name) for name in REDUCTIONS},
     **dict.fromkeys(("to", "astype", "type", "type_as"), _to),
@@ -431,6 +443,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "min": _extreme("min"),
     "max": _extreme("max"),
     "getitem": _getitem,
+    "embedding": _embedding,
     "unsqueeze": lambda recorder, x, dim: recorder.wrap(np.expand_dims(np.asarray(recorder.lift(x), object), dim)),
     "rsub": lambda recorder, x, other: call("sub", other, x),
     "stack": lambda recorder, values: recorder.wrap(np.array([recorder.lift(x) for x in values], object)),
