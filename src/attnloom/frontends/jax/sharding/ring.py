@@ -119,7 +119,9 @@ class Ring(NamedTuple):
             for side, joined in enumerate(self._send(found, -shift.distance, shift.receivers)):
                 pieces = jnp.split(joined, np.cumsum([len(run) for run in shift.runs[:-1]], dtype=int), axis)
                 for run, piece in zip(shift.runs, pieces, strict=True):
-                    own[side] = own[side].at[(*[slice(None)] * axis, slice(run.start, run.stop))].add(piece)
+                    # Not `.at[].add`: for a whole shard it has an empty index, on which JAX 0.11's partitioner crashes.
+                    total = lax.slice_in_dim(own[side], run.start, run.stop, axis=axis) + piece
+                    own[side] = lax.dynamic_update_slice_in_dim(own[side], total, run.start, axis)
         totals = totals._replace(k=own[0], v=own[1])
         return jax.tree.map(lambda total, x: total.astype(x.dtype), totals, primals)  # type: ignore[no-any-return]
 
