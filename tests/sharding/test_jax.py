@@ -105,6 +105,7 @@ SHARDINGS = {
     "uneven, three axes": (EVERYTHING.but(batch=3, heads=3, kv_heads=1, length=37), (2, 2, 2), "bhs", {"kv": "b-s"}),
     "uneven, heads across groups": (CAUSAL.but(heads=6, kv_heads=2), (2, 2, 2), "hhb", {"kv": "h-b"}),
     "uneven, ring": (BIASED.but(length=13), (8,), "s", {}),
+    "uneven, by heads": (PACKED.but(length=37), (2, 4), "bs", BY_HEADS | {"order": "known"}),
     "explicit, three axes": (EVERYTHING, (2, 2, 2), "bhs", CAPTURES),
     "explicit, bias": (BIASED, (2, 4), "hs", CAPTURES | {"wrap": jax.checkpoint}),
     "explicit, KV replicated": (EVERYTHING.but(heads=12, kv_heads=3, kv_batch=1), (2, 2, 2), "bhs", {"kv": "---"}),

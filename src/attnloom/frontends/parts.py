@@ -144,11 +144,14 @@ def _placed(
 
 def within(call: Call, limits: Extent) -> Call:
     """The call with the indices at and beyond each limit hidden, for padded arrays. A limit of 0 is none."""
-    mask, scalars = call.variant.mask, call.scalars
+    variant, scalars = call.variant, call.scalars
     for leaf, limit in zip(_LEAVES, limits, strict=True):
         if limit:
-            mask, scalars = mask & (leaf < scalar_node(len(scalars), Type.INT)), (*scalars, limit)
-    return Call(call.variant._replace(mask=mask), scalars, call.options)
+            stop, scalars = scalar_node(len(scalars), Type.INT), (*scalars, limit)
+            # The captures are not padded, and a bare index that ran off one would raise.
+            variant = Variant(*(substitute(root, {leaf: minimum(leaf, stop - 1)}) for root in variant))
+            variant = variant._replace(mask=variant.mask & (leaf < stop))
+    return Call(variant, scalars, call.options)
 
 
 def followers(call: Call, shapes: Sequence[tuple[int, ...]], extent: Extent, how: Parallel) -> list[Follower]:
