@@ -115,6 +115,7 @@ SHARDINGS = {
     "by heads on 2": (EVERYTHING, (2,), "s", BY_HEADS),
     "by heads, uneven": (UNEVEN.but(layout="bshd"), (4,), "s", BY_HEADS),
     "by heads, few KV heads": (GROUPED, (2, 2), "hs", BY_HEADS | CAPTURES),
+    "by heads, ranks with none": (EVERYTHING.but(heads=1, kv_heads=1), (2, 2), "sh", BY_HEADS | {"kv": "s-"}),
     "by heads, balanced": (EVERYTHING, (4,), "s", BY_HEADS | BALANCED),
     "balanced on 2": (EVERYTHING, (2,), "s", BALANCED),
     "balanced, uneven": (UNEVEN, (4,), "s", BALANCED | CAPTURES),

@@ -33,7 +33,8 @@ def attend_by_heads(local: Local, group: ProcessGroup) -> tuple[Tensor, Tensor]:
     (_, head_axis, token_axis), (q, k, v, sinks, *_) = local.axes, local.inputs
     rank, ranks = group.rank(), range(group.size())
     heads = [shard(range(q.shape[head_axis]), len(ranks), other) for other in ranks]
-    kv_heads = [kv_heads_for(some, q.shape[head_axis] // max(k.shape[head_axis], 1)) for some in heads]
+    sharing = q.shape[head_axis] // k.shape[head_axis] if q.shape[head_axis] else 1  # a rank may have no heads
+    kv_heads = [kv_heads_for(some, sharing) for some in heads]
     queries, keys = (Split(length, len(ranks)) for length in local.extent[2:])
 
     def all_tokens(array: Tensor, wanted: Sequence[Sequence[int]], split: Split) -> Tensor:
