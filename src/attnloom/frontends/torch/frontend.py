@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -105,14 +105,28 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.call.options.paging is not None:  # before autograd can complain that the cache has changed since
             raise UnsupportedError(NO_GRADIENT)
-        out, lse, q, k, v, sinks, *captures = saved = ctx.saved_tensors
-        cotangents = Cotangents(torch.zeros_like(out) if d_out is None else d_out, d_lse)
-        wanted, given = ctx.needs_input_grad[7:], [x for x in cotangents if x is not None]
-        if torch.is_grad_enabled() or not is_direct([*given, out, q, k, v]) or any(map(is_symbolic_zero, given)):
-            found = operators.differentiate(Stored.of(ctx.call), wanted, cotangents, saved)
-        else:
-            inputs = Inputs(q, k, v, sinks, tuple(captures), ctx.memo)
-            forward = Forward(Result(out, lse, ctx.kept), ctx.kernels)
-            prepared = recent.find(ctx.call, _in_a_row(inputs), sinks is not None)
-            found = ctx.frontend.gradients(ctx.call, inputs, forward, cotangents, wanted, prepared)
+        out, lse, q, k, v, sinks, *captures = ctx.saved_tensors
+        inputs, wanted = Inputs(q, k, v, sinks, tuple(captures), ctx.memo), ctx.needs_input_grad[7:]
+        forward = Forward(Result(out, lse, ctx.kept), ctx.kernels)
+        found = pull_back(ctx.frontend, ctx.call, inputs, forward, d_out, d_lse, wanted)
         return None, None, None, None, *operators.in_places(found, wanted)
+
+
+def pull_back(
+    runtime: Tensors,
+    call: Call,
+    inputs: Inputs,
+    forward: Forward,
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    wanted: Sequence[bool],
+) -> Sequence[Tensor]:
+    """`Tensors.gradients` for whatever autograd may bring: through the operator, if anything is watching."""
+    out, lse, _ = forward.result
+    cotangents = Cotangents(torch.zeros_like(out) if d_out is None else d_out, d_lse)
+    given = [x for x in cotangents if x is not None]
+    if torch.is_grad_enabled() or not is_direct([*given, out, *inputs[:3]]) or any(map(is_symbolic_zero, given)):
+        saved = out, lse, *inputs[:4], *inputs.captures
+        return operators.differentiate(Stored.of(call), wanted, cotangents, saved)  # type: ignore[no-any-return]
+    prepared = recent.find(call, _in_a_row(inputs), inputs.sinks is not None)
+    return runtime.gradients(call, inputs, forward, cotangents, wanted, prepared)

@@ -10,7 +10,7 @@ from torch import Tensor
 from attnloom.checks import Call
 from attnloom.frontends.base import Prepared
 from attnloom.frontends.torch.internals import is_autocasting, likeness
-from attnloom.frontends.torch.tensors import is_direct
+from attnloom.frontends.torch.tensors import is_direct, may_use_tf32
 
 _MOST_CALLS, _MOST_SHAPES = 256, 3
 _calls: dict[Hashable, tuple[tuple[Callable[..., bool], Prepared], ...]] = {}
@@ -38,8 +38,7 @@ def find(call: Call, arrays: Sequence[Tensor], has_sinks: bool) -> Prepared | No
 
 def keep(call: Call, arrays: Sequence[Tensor], has_sinks: bool, prepared: Prepared) -> None:
     """For tensors that went to the kernels just as they were given."""
-    may_use_tf32 = arrays[0].is_cuda and arrays[0].dtype is torch.float32  # reading that setting is slow
-    if not may_use_tf32 and _is_aligned(arrays) and (is_like := likeness(arrays)):
+    if not may_use_tf32(arrays[0]) and _is_aligned(arrays) and (is_like := likeness(arrays)):
         if len(_calls) >= _MOST_CALLS:
             forget()
         key = _key(call, arrays, has_sinks)

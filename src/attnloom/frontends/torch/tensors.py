@@ -115,9 +115,7 @@ class Tensors(Frontend):
         return Device(_GPU_KIND if array.is_cuda else array.device.type, array.device.index or 0)
 
     def settings(self, like: Tensor) -> Settings:
-        allow_tf32 = (
-            like.dtype is torch.float32 and like.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
+        allow_tf32 = may_use_tf32(like) and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return Settings(torch.are_deterministic_algorithms_enabled(), allow_tf32)
 
     def context(self, like: Tensor) -> Context | None:
@@ -163,6 +161,11 @@ def has_values(arrays: Sequence[Tensor]) -> bool:
 def is_direct(arrays: Sequence[Tensor]) -> bool:
     """Whether kernels may simply be handed these tensors' addresses."""
     return has_values(arrays) and not is_forward_mode()
+
+
+def may_use_tf32(like: Tensor) -> bool:
+    """Whether a call depends on torch's setting for that, which is slow to read."""
+    return like.dtype is torch.float32 and like.is_cuda
 
 
 def needs_gradient(arrays: Sequence[Tensor | None]) -> bool:
