@@ -84,9 +84,27 @@ def test_deterministic_gives_the_same_bits(name, dim):
     check(name, (dim, dim), deterministic=True)
 
 
-@pytest.mark.parametrize("dims", [(8, 8), (96, 96), (64, 128), (128, 64), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize(
+    "dims",
+    [(8, 8), (96, 96), (104, 72), (64, 128), (128, 64), (192, 128), (136, 192), (80, 256), (200, 96), (256, 256)],
+    ids=str,
+)
 def test_other_dims(dims):
     check("documents", dims)
+
+
+@pytest.mark.parametrize("dims", [(96, 96), (192, 128)], ids=str)
+def test_padded_dims_in_a_fixed_order(dims):
+    check("gated", dims, deterministic=True)
+
+
+def test_a_kept_schedule_serves_any_number_of_calls():
+    """The forward pass counts its items in the schedule, and must leave the count at 0."""
+    mask = masks.documents(_ids(Q_LEN)[0])
+    frozen = mask.frozen()
+    for heads in HEADS, 1, 5, HEADS:
+        q = normal(3, heads, Q_LEN, 64, seed=heads, dtype=torch.bfloat16)
+        assert torch.equal(*(attnloom.attention(q, q, q, mask=x, backend="hopper") for x in (frozen, mask)))
 
 
 def test_keys_that_the_batch_shares():

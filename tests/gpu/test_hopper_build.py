@@ -15,13 +15,16 @@ OLDEST = Path(sys.prefix, "triton-oldest")  # `make test` puts it there
 
 # The most bytes that the forward and the backward kernel may spill, a little above what they do.
 SPILLS = {
-    "oldest": {"causal-128": (0, 128), "documents-64": (0, 32), "learned-128": (32, 1536), "softcap-256": (64, 576)},
-    "newest": {"causal-128": (0, 160), "documents-64": (0, 160), "learned-128": (128, 1344), "softcap-256": (832, 704)},
+    "causal-128": {"oldest": (0, 128), "newest": (0, 160)},
+    "causal-192": {"oldest": (0, 96), "newest": (0, 128)},
+    "documents-64": {"oldest": (0, 32), "newest": (0, 160)},
+    "learned-128": {"oldest": (32, 1536), "newest": (128, 1344)},
+    "softcap-256": {"oldest": (64, 576), "newest": (832, 704)},
 }
 
 
-@pytest.mark.parametrize("name", SPILLS["oldest"])
-@pytest.mark.parametrize("release", SPILLS)
+@pytest.mark.parametrize("name", SPILLS)
+@pytest.mark.parametrize("release", ["oldest", "newest"])
 def test_no_product_is_serialised_and_little_spills(release, name):
     is_installed = triton.__version__.startswith("3.6") == (release == "oldest")
     if not is_installed and release == "newest":
@@ -31,7 +34,7 @@ def test_no_product_is_serialised_and_little_spills(release, name):
     printed = subprocess.check_output([sys.executable, "-m", "tests.gpu.hopper_build", name], env=environment)
     found = json.loads(printed)
     assert found["version"].startswith("3.6") == (release == "oldest"), "run `make test`, which installs both"
-    for kernel, limit in zip(("forward", "backward"), SPILLS[release][name], strict=True):
+    for kernel, limit in zip(("forward", "backward"), SPILLS[name][release], strict=True):
         report = found[name][kernel]
         assert "serializ" not in report and "setmaxnreg" not in report, report
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= limit, report

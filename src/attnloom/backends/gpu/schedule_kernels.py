@@ -16,7 +16,7 @@ ALL_TILES = tl.constexpr(1)
 PARTIAL_RUNS = tl.constexpr(2)
 FULL_RUNS = tl.constexpr(3)
 ORDER = tl.constexpr(4)  # in row i of an ordered schedule, the tile with the i-th most work
-COUNTER = tl.constexpr(5)  # 0, for a persistent kernel to draw its work from
+COUNTER = tl.constexpr(5)  # 0, for a persistent kernel to draw its work from, and to leave as it was
 RUNS = tl.constexpr(8)
 
 ORDER_WINDOW = tl.constexpr(1024)  # tiles are sorted among this many neighbours, which keeps the work linear

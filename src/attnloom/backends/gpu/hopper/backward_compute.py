@@ -13,6 +13,8 @@ from attnloom.backends.gpu.hopper.registers import (
     accumulator,
     add_product,
     column_indices,
+    columns_of,
+    inner_products,
     opaque,
     pack,
     product,
@@ -69,7 +71,7 @@ def _begin_step(channels, masking, b, first_key, step, part, C: gl.constexpr):
 def _start_dq(channels, item, step, OWN: gl.constexpr):
     """This warpgroup's half of the columns of dS.K, over all 128 keys."""
     k, ds = _resident(channels.k, item, step + 1), channels.ds.buffers.index(slot(channels.ds, step))
-    return product(ds.permute((1, 0)), _columns(k, OWN, 2))
+    return product(ds.permute((1, 0)), columns_of(k, OWN, 2))
 
 
 @gluon.jit
@@ -114,7 +116,7 @@ def _differentiate(
     DTYPE: gl.constexpr = channels.ds.buffers.dtype
     first_key, first_query, shared, kind, words, lse = tile
     place = first_key, first_query, shared
-    dots = warpgroup_mma_wait(1, deps=[dots])
+    dots = warpgroup_mma_wait(1 if C.v_depth == channels.do.shape[4] else 2, deps=[dots])
     # The branch also keeps ptxas from hoisting the wait for dP over the exponentials, which should overlap with it.
     if kind == FULL:
         weights, sloped = _weigh(channels, masking, place, words, lse, dots, step, C, False)
@@ -168,8 +170,8 @@ def _measure_item(
     for step in range(first_step, stop_step):
         q, do = _streamed(channels, step)
         tile = _begin_step(channels, masking, b, (kv_tile * C.parts + OWN_PART) * PART, step, OWN_PART, C)
-        dots = product(_resident(channels.k, item, step).slice(OWN_PART * PART, PART), q.permute((1, 0)))
-        dp = product(_resident(channels.v, item, step).slice(OWN_PART * PART, PART), do.permute((1, 0)))
+        dots = inner_products(_resident(channels.k, item, step).slice(OWN_PART * PART, PART), q, C.depth)
+        dp = inner_products(_resident(channels.v, item, step).slice(OWN_PART * PART, PART), do, C.v_depth)
         _differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, C, OWN_PART == OWN)
         release(channels.q, step)
     release(channels.v, item)
@@ -194,11 +196,11 @@ def _compute_item(
         q, do = _streamed(channels, step)
         tile = _begin_step(channels, masking, b, first_key, step, OWN, C)
         if C.tiles.holds_keys:
-            dots, dp = product(held_k, q.permute((1, 0))), product(held_v, do.permute((1, 0)))
+            dots, dp = inner_products(held_k, q, C.depth), inner_products(held_v, do, C.v_depth)
         else:
-            dots = product(_resident(channels.k, item, step).slice(OWN * PART, PART), q.permute((1, 0)))
+            dots = inner_products(_resident(channels.k, item, step).slice(OWN * PART, PART), q, C.depth)
             wait_full(channels.v, item, step == first_step)
-            dp = product(_resident(channels.v, item, step).slice(OWN * PART, PART), do.permute((1, 0)))
+            dp = inner_products(_resident(channels.v, item, step).slice(OWN * PART, PART), do, C.v_depth)
         weights, ds = _differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, C, True)
         pending_dv = add_product(dv, weights, do)
         # dQ needs both warpgroups' dS. It comes a step late, so that neither waits for the other. In an item's first
@@ -244,43 +246,48 @@ def _compute_wide_item(
     DTYPE: gl.constexpr = channels.ds.buffers.dtype
     PIECES: gl.constexpr = C.tiles.pieces
     first_key = kv_tile * PART
-    dk, dv = zeros(channels.k.buffers.shape[4] // 2), zeros(channels.v.buffers.shape[4] // 2)
+    # The second warpgroup has the first half of dK. Where padding is left out, it has the fewer pieces of dQ.
+    SHARES: gl.constexpr = 4 if OWN == 0 and C.depth < C.width else 2
+    SHARE: gl.constexpr = (1 - OWN) * SHARES // 2
+    dk, dv = zeros(C.width // SHARES), zeros(channels.v.buffers.shape[4] // 2)
     wait_full(channels.k, item)
     wait_full(channels.v, item)
     for step in range(first_step, stop_step):
         q, do = _streamed(channels, step)
         tile = _begin_step(channels, masking, b, first_key, step, 0, C)
         k = _resident(channels.k, item, step)
-        dots, dp = product(k, q.permute((1, 0))), product(_resident(channels.v, item, step), do.permute((1, 0)))
+        dots, dp = inner_products(k, q, C.depth), inner_products(_resident(channels.v, item, step), do, C.v_depth)
         weights, ds = _differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, C, OWN == 0)
-        pending_dv = add_product(dv, weights, _columns(do, OWN, 2))
+        pending_dv = add_product(dv, weights, columns_of(do, OWN, 2))
         own_ds = channels.ds.buffers.index(OWN + (step >> 30))
         own_ds.store(unpack(ds, DTYPE, accumulator(PART)))
         publish(channels.ds, 2 * step + OWN)
         wait_full(channels.ds, 2 * step + OWN)
-        pending_dq = product(own_ds.permute((1, 0)), _columns(k, OWN, PIECES))
-        pending_dk = add_product(dk, ds, _columns(q, OWN, 2))
+        pending_dq = product(own_ds.permute((1, 0)), columns_of(k, OWN, PIECES))
+        pending_dk = add_product(dk, ds, columns_of(q, SHARE, SHARES))
         _hand_over(channels.staging, PIECES * step + OWN, warpgroup_mma_wait(1, deps=[pending_dq]), OWN)
         dk, dv = warpgroup_mma_wait(0, deps=[pending_dk, pending_dv])
         release(channels.q, step)
         for piece in gl.static_range(OWN + 2, PIECES, 2):
-            pending_dq = product(own_ds.permute((1, 0)), _columns(k, piece, PIECES))
-            _hand_over(channels.staging, PIECES * step + piece, warpgroup_mma_wait(0, deps=[pending_dq]), OWN)
+            if piece < C.used_pieces:
+                pending_dq = product(own_ds.permute((1, 0)), columns_of(k, piece, PIECES))
+                _hand_over(channels.staging, PIECES * step + piece, warpgroup_mma_wait(0, deps=[pending_dq]), OWN)
+            else:
+                wait_for_staging(channels.staging, PIECES * step + piece, True)
+                signal(channels.staging, PIECES * step + piece)
     meet()  # the other warpgroup may still be reading K and V
     _leave(channels.v, item, dv * keep_scale if V.has_dropout else dv, OWN)
-    _leave(channels.k, item, dk * slope_factor(masking.operands, C), OWN)
+    _leave(channels.k, item, dk * slope_factor(masking.operands, C), SHARE)
 
 
 @gluon.jit
-def _columns(tile, WHICH: gl.constexpr, COUNT: gl.constexpr):
-    return tile.slice(WHICH * (tile.shape[1] // COUNT), tile.shape[1] // COUNT, dim=1)
-
-
-@gluon.jit
-def _leave(ring, item, gradient, OWN: gl.constexpr):
-    """Put this warpgroup's half of a gradient in the place of its K or V, for the planning warp to store."""
+def _leave(ring, item, gradient, WHICH: gl.constexpr):
+    """Put this warpgroup's share of a gradient in the place of its K or V, for the planning warp to store."""
     whole = matrix(ring.buffers, slot(ring, item))
-    half = _columns(whole, OWN, 2) if whole.shape[0] == PART else whole.slice(OWN * PART, PART)
-    half.store(gradient.to(ring.buffers.dtype))
+    if whole.shape[0] == PART:
+        share = columns_of(whole, WHICH, whole.shape[1] // gradient.shape[1])
+    else:
+        share = whole.slice(WHICH * PART, PART)
+    share.store(gradient.to(ring.buffers.dtype))
     fence_async_shared()
     release(ring, item)

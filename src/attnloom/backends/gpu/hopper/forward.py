@@ -18,10 +18,10 @@ from attnloom.backends.gpu.hopper.registers import (
     accumulator,
     add_product,
     column_indices,
+    inner_products,
     keep_packed,
     pack,
     per_row,
-    product,
     row_indices,
     zeros,
 )
@@ -56,7 +56,7 @@ from attnloom.backends.gpu.hopper.work import (
     ITEM_SLOTS,
     STOP,
     ask_for_next,
-    draw,
+    draw_one_each,
     kind_of,
     locate,
     next_run,
@@ -130,7 +130,7 @@ def _plan(channels, q, queue, C: gl.constexpr):
             buffer = channels.q.buffers.index(at * PARTS + part)
             tma_load(q, [b, h, (tile * PARTS + part) * PART, 0], channels.q.full.index(at), buffer)
         wait_until_asked(channels.gate, item)
-        item, number = item + 1, gl.num_programs(0) + draw(queue.counter)
+        item, number = item + 1, gl.num_programs(0) + draw_one_each(queue)
     post_item(channels.items, item, 0, 0, 0, STOP)
 
 
@@ -222,7 +222,7 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
     words = pooled_words(masking, b, h, kind, first_query, first_key, OWN, C)
     if C.tiles.takes_turns:
         wait_turn(OWN)
-    dots = product(q, matrix(channels.k.buffers, slot(channels.k, step)).permute((1, 0)))
+    dots = inner_products(q, matrix(channels.k.buffers, slot(channels.k, step)), C.depth)
     wait_full(channels.v, step - 1, has_v)
     pending = add_product(acc, weights, matrix(channels.v.buffers, slot(channels.v, step - 1)))
     if C.tiles.takes_turns:

@@ -16,7 +16,7 @@ from attnloom.backends.gpu.hopper.backward import Resident, Streamed, backward
 from attnloom.backends.gpu.hopper.flatness import flat_tiles
 from attnloom.backends.gpu.hopper.forward import Results, forward
 from attnloom.backends.gpu.hopper.query_gradient import LINE, Ranks, Rounding, Sums
-from attnloom.backends.gpu.hopper.tiles import PART, BackwardTiles, ForwardTiles, padded
+from attnloom.backends.gpu.hopper.tiles import PART, BackwardTiles, ForwardTiles, depth, padded
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
 from attnloom.backends.gpu.hopper.words import as_word
 from attnloom.backends.gpu.program import GpuLaunch, Program
@@ -49,6 +49,8 @@ class Constants:
     parts: int
     columns: int
     width: int  # of q and k in shared memory
+    depth: int
+    v_depth: int
     ordering: int
     spare_registers: int
     has_sinks: bool = False
@@ -62,6 +64,12 @@ class Constants:
     @property
     def adders(self) -> int:
         return 2 if self.is_deterministic else 1
+
+    @property
+    def used_pieces(self) -> int:
+        """Of a share of dQ. The others are all padding."""
+        assert isinstance(self.tiles, BackwardTiles)
+        return -(-self.tiles.pieces * self.depth // self.width)
 
     @property
     def cache_key(self) -> str:
@@ -87,8 +95,8 @@ class Pass:
         flatness = None if flat is None else variant_code(replace(problem, variant=Lowered(flat, SCORE, TRUE)), chip)
         recipe = plan(problem.variant.mask, len(problem.captures))
         self.copies = recipe.copies(problem.batch, problem.heads)
-        # Where the work depends on the indices alone, it mostly rises or falls along them, and needs no sort.
-        ordering = work.SORTED if recipe.q_summaries or recipe.kv_summaries else work.HEAVIER_END
+        # Under plain intervals of the indices, the work mostly rises or falls along them, and needs no sort.
+        ordering = work.SORTED if word is None or recipe.q_summaries or recipe.kv_summaries else work.HEAVIER_END
         if by_keys and problem.deterministic:
             ordering = work.ASCENDING
         self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, ordering is work.SORTED)
@@ -102,6 +110,8 @@ class Pass:
             rows // PART,
             columns,
             padded(problem.dim),
+            depth(problem.dim),
+            depth(problem.v_dim),
             ordering.value,
             3 * _AT_LAUNCH - 2 * tiles.registers,
         )
@@ -173,8 +183,7 @@ def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
         keep_scale=_keep_scale(problem),
     )
     schedule, masking = common.begin(program, is_scheduled)
-    counter = program.scratch(1, "int32", zeroed=True) if is_scheduled else schedule.rows + COUNTER.value
-    queue = common.queue(counter, schedule)
+    queue = common.queue(schedule.rows + COUNTER.value, schedule)
     constants = replace(common.constants, has_sinks=problem.has_sinks)
     program.call(
         forward, common.grid(queue), q, k, v, results, queue, masking, problem.group, constants, **common.options

@@ -104,11 +104,12 @@ def add_shares(items, letters, staging, sums, ranks, C: gl.constexpr, ADDER: gl.
                 n = PIECES * step + piece
                 wait_full(staging, n)
                 line = (PIECES * tile + piece) * sums.lines.block_shape[0]
-                if rank == 0:
-                    tma_store(sums.lines, [line, 0], staging.buffers.index(piece % 2))
-                else:
-                    tma_add(sums.lines, [line, 0], staging.buffers.index(piece % 2))
-                tma.store_wait(0)
+                if piece < C.used_pieces:
+                    if rank == 0:
+                        tma_store(sums.lines, [line, 0], staging.buffers.index(piece % 2))
+                    else:
+                        tma_add(sums.lines, [line, 0], staging.buffers.index(piece % 2))
+                    tma.store_wait(0)
                 release(staging, n)
             if C.is_deterministic:
                 _announce(sums.added + tile)

@@ -49,6 +49,12 @@ def padded(dim: int) -> int:
     return max(64, 1 << (dim - 1).bit_length())
 
 
+def depth(dim: int) -> int:
+    """The columns that products take of that width: its last quarter is left out if it is all padding."""
+    width = padded(dim)
+    return width * 3 // 4 if 64 < dim <= width * 3 // 4 else width
+
+
 def forward_tiles(problem: Problem) -> ForwardTiles:
     width = padded(max(problem.dim, problem.v_dim))
     if width == 64:
