@@ -30,11 +30,14 @@ from attnloom.backends.cpu.vector import (
     shuffle,
     transposed,
     when,
+    where,
     while_,
 )
 
 Row: TypeAlias = Callable[[Index, int], Value]  # (first feature, lanes) -> a token's features, of any float kind
 Source: TypeAlias = Callable[[Value], Row]  # from a token's number within the tile or block
+
+_UNROLLED = 48  # multiply-adds in a turn of the inner loop. Not unrolling costs 6% on Zen 3, and 4% on a Xeon
 
 
 def strided(first: Pointer, stride: Value) -> Source:
@@ -165,11 +168,14 @@ class Products:
                 if rest:
                     advance_until(rows, (height + rest) // 2 if is_shared else rest)
                 return
+            if height % self.granule:
+                advance_until(rows - where((rows % height).equals(2), 2 * self.granule, 0), height)
+                advance_until(rows, self.granule)
+                return
             advance_until(rows, height)
-            if (step := math.gcd(height, self.granule)) < height:
-                for count in (2 * step, step):
-                    with when(row.value + count <= rows):
-                        advance(count)
+            for count in range(height - self.granule, 0, -self.granule):
+                with when(row.value + count <= rows):
+                    advance(count)
 
         total = ceil_div(columns, self.lanes)
         widths = (4, 3, 5, 2) if self.target.registers >= 32 else (2, 3)
@@ -202,7 +208,8 @@ class Products:
                     out.at(*place).pointer.prefetch(0, level=1)
         sums = [Variable(start) for start in (_exchanged(starts) if twins == 2 else starts)]
         multiply_add = fma if self.unit is Unit.FMA else amx.dot
-        with loop(0, depth) as step:
+
+        def add(step: Value) -> None:
             factors, line = left.at(0, step), right.at(step).pointer
             if twins == 2:
                 columns = [line.load_doubled(vector * lanes, lanes, odd) for vector in range(vectors) for odd in (0, 1)]
@@ -212,6 +219,12 @@ class Products:
                 factor = factors.load(row).splat(lanes // twins).view(F32)
                 for column, total in zip(columns, sums[row * len(columns) :], strict=False):
                     total.value = multiply_add(factor, column, total.value)
+
+        unrolling = _UNROLLED // len(sums) if len(sums) >= 12 else 1  # smaller blocks are too rare to be worth the code
+        steps = math.gcd(depth if isinstance(depth, int) else self.granule // self.pair, unrolling)
+        with loop(0, depth, steps) as first:
+            for step in range(steps):
+                add(first + step)
         results = [total.value for total in sums]
         for place, result in zip(places, _exchanged(results) if twins == 2 else results, strict=True):
             out.store(*place, result + out.load(*place, lanes) if adds and not adds_first else result)

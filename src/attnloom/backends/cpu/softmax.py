@@ -187,7 +187,8 @@ class Softmax:
         shift = where(row_max.equals(-math.inf), 0.0, row_max)  # a row that has seen nothing must not get inf - inf
         at_key = self._sweep.hooks.at_block(patch.block, [signature.variant.keep], patch.start, patch.stop)
         total = Variable(constant(0, F32, BLOCK))
-        keys = max(products.pair, products.lanes // 4)  # eight registers at once hide each other's latency
+        # A quarter of the registers at once hide each other's latency, and do not spill.
+        keys = max(products.pair, products.target.registers // 4 * products.lanes // BLOCK)
         with loop(patch.start, patch.stop, keys) as first:
             powers = (self._logits.load(first, 0, keys * BLOCK) - joined([shift] * keys)) * self._scales.binary
             weights = parted(exp2_weight(powers, signature.exp2_degree), BLOCK)
