@@ -29,7 +29,6 @@ from attnloom.problem import Problem, Spec
 from attnloom.schedule.plan import plan
 
 _REGISTER_FILE = 512  # for one thread of each warpgroup
-_OUT_WIDTH = 128  # wider outputs leave shared memory in two pieces
 _POOL_SHARE = 4  # places for a row of the schedule and a head that shares it: a quarter of q's bytes at dim 128
 _LEAST_POOL_SHARE = 8
 _AT_LAUNCH = _REGISTER_FILE // 3 // 8 * 8  # two warpgroups compute, and the single warps make a third
@@ -169,13 +168,14 @@ def _output(program: Program, problem: Problem, spec: Spec) -> Pointer:
 def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
     """From q, k, v, the sinks if any and the inputs of `begin`, to out, lse and its errors if the score is not tame."""
     problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
+    assert isinstance(tiles, ForwardTiles)
     q, k, v = (
         _descriptor(program.input(problem.dtype), spec, rows)
         for spec, rows in ((problem.q, PART), (problem.k, tiles.keys), (problem.v, tiles.keys))
     )
     out, lse = _output(program, problem, problem.out), _output(program, problem, problem.lse)
     results = Results(
-        out=_descriptor(out, problem.out, PART, min(padded(problem.v_dim), _OUT_WIDTH)),
+        out=_descriptor(out, problem.out, PART, min(padded(problem.v_dim), tiles.out_width)),
         lse=lse,
         lse_errors=lse if common.variant.is_tame else _output(program, problem, problem.lse),
         lse_strides=problem.lse.strides,

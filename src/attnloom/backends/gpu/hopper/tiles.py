@@ -21,6 +21,7 @@ class ForwardTiles:
     q_slots: int = 2
     takes_turns: bool = True
     registers: int = 232  # for each thread that computes; the loading warps have the rest
+    out_width: int = 128  # at most. A wider output leaves shared memory in two pieces
     overlaps: bool = False  # the exponentials run during P.V, which takes 64 more registers
 
     @property
@@ -61,6 +62,8 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
         return ForwardTiles(keys=128, stages=4, takes_turns=False, overlaps=True)
     if width == 128:
         return ForwardTiles(keys=128, stages=2)
+    if padded(problem.v_dim) < width:
+        return ForwardTiles(keys=64, stages=3, q_slots=1, out_width=64)
     return ForwardTiles(keys=64, stages=2, q_slots=1)
 
 
