@@ -136,6 +136,10 @@ class Frozen(Traceable):
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", to_text(self.traced.root))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with an empty memo, whose entries know the original's addresses."""
+        return Frozen, (self.traced, self.name)
+
     def __call__(self, *args: Any) -> Any:
         if recorder := recorder_of(args):
             return recorder.replay(self.traced, dict(zip(Role.MASK.value, args, strict=True)))

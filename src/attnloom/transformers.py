@@ -61,6 +61,9 @@ class _Rule:
             return self
         return _Rule(masks.Mask(masks.Frozen(frozen.traced._replace(arrays=arrays), frozen.name)), self.shape)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Rule, (self.mask, self.shape)
+
     def contiguous(self) -> _Rule:
         return self
 

@@ -1,5 +1,6 @@
 """A model's later layers replay the launches of its first, so any difference between them must be noticed."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -92,6 +93,11 @@ def test_a_first_layer_whose_keys_are_its_values(device):
     q, k, v = model.operands()
     model.check([q, k, k])
     model.check([q, k, v])
+
+
+def test_the_mask_can_be_copied_after_use(warm):
+    warm.rule = copy.deepcopy(warm.rule)
+    warm.check(warm.operands())
 
 
 def test_second_derivatives(warm):

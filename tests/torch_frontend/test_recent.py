@@ -1,6 +1,8 @@
 """A call that is like a recent one skips its checks, so any difference must be noticed."""
 
 import contextlib
+import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -12,8 +14,10 @@ from torch.testing import assert_close
 
 import attnloom
 from attnloom import masks
-from attnloom.frontends.torch import FRONTEND, recent
-from tests.torch_frontend.support import dense, operands
+from attnloom.frontends.base import Frontend
+from attnloom.frontends.torch import recent
+from attnloom.frontends.torch.replay import Tape
+from tests.torch_frontend.support import dense, gradients, operands
 
 
 def attend(q, k, v):
@@ -29,7 +33,7 @@ def warm():
 
 @contextlib.contextmanager
 def checks():
-    with mock.patch.object(FRONTEND, "prepare", wraps=FRONTEND.prepare) as prepare:
+    with mock.patch.object(Frontend, "prepare", autospec=True, side_effect=Frontend.prepare) as prepare:
         yield prepare
 
 
@@ -93,6 +97,33 @@ def test_the_backward_pass_skips_the_checks_unless_it_gets_other_tensors_back():
         with checks() as prepare:
             assert_close(torch.autograd.grad(out.sum(), qkv), expected)
         assert prepare.called is is_checked
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_backward_pass_is_replayed_on_new_values_alone(is_frozen):
+    frozen = masks.documents(torch.arange(20) // 7).frozen()
+
+    def step(length, learns=True, change=lambda x: x):
+        qkv, bias = operands(20)[:3], torch.randn(20, requires_grad=learns)
+        mask = frozen if is_frozen else masks.documents(torch.arange(20) // length)
+        options = {"mask": mask, "score": lambda s, b, h, q_idx, kv_idx: s + bias[kv_idx]}
+        out, leaves = attnloom.attention(*qkv, **options), [*qkv, bias][: 3 + learns]
+        cotangent = change(torch.randn_like(out))
+        with mock.patch.object(Tape, "run", autospec=True, side_effect=Tape.run) as run:
+            found = torch.autograd.grad(out, leaves, cotangent)
+        assert_close(found, torch.autograd.grad(dense(*qkv, **options), leaves, cotangent))
+        return not run.called
+
+    recent.forget()
+    assert [step(3), step(5), step(7, learns=False), step(9)] == [False, True, False, True]
+    assert not step(4, change=lambda x: x.transpose(1, 2).contiguous().transpose(1, 2))
+
+
+def test_a_frozen_mask_can_be_copied_after_use():
+    qkv, mask = operands(20)[:3], masks.documents(torch.arange(20) // 7).frozen()
+    expected = gradients(attnloom.attention(*qkv, mask=mask), qkv)
+    for twin in copy.deepcopy(mask), pickle.loads(pickle.dumps(mask)):
+        assert_close(gradients(attnloom.attention(*qkv, mask=twin), qkv), expected)
 
 
 @pytest.mark.parametrize("in_inference_mode", [False, True])

@@ -18,6 +18,7 @@ from attnloom.expr.variant import Traced
 from attnloom.frontends.base import Forward, Frontend, Prepared
 from attnloom.frontends.torch import operators, recent, sharding
 from attnloom.frontends.torch.internals import is_autocasting, is_symbolic_zero
+from attnloom.frontends.torch.replay import Tape
 from attnloom.frontends.torch.stored import Stored
 from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, is_small, needs_gradient
 from attnloom.paging import NO_GRADIENT
@@ -96,7 +97,7 @@ class _Attend(torch.autograd.Function):
         q, k, v, sinks, *captures = arrays
         inputs = Inputs(q, k, v, sinks, tuple(captures), memo)
         (out, lse, kept), ctx.kernels = frontend.forward(prepared, inputs)
-        ctx.frontend, ctx.call, ctx.memo, ctx.kept = frontend, call, memo, kept
+        ctx.call, ctx.memo, ctx.kept = call, memo, kept
         ctx.save_for_backward(out, lse, *arrays)
         ctx.set_materialize_grads(False)
         return out, lse
@@ -106,10 +107,22 @@ class _Attend(torch.autograd.Function):
         if ctx.call.options.paging is not None:  # before autograd can complain that the cache has changed since
             raise UnsupportedError(NO_GRADIENT)
         out, lse, q, k, v, sinks, *captures = ctx.saved_tensors
-        inputs, wanted = Inputs(q, k, v, sinks, tuple(captures), ctx.memo), ctx.needs_input_grad[7:]
-        forward = Forward(Result(out, lse, ctx.kept), ctx.kernels)
-        found = pull_back(ctx.frontend, ctx.call, inputs, forward, d_out, d_lse, wanted)
+        wanted = ctx.needs_input_grad[7:]
+        given: tuple[Any, ...] = out, lse, q, k, v, *captures, *ctx.kept, d_out
+        is_usual, key = sinks is None and is_plain_backward(d_out, d_lse), (ctx.kernels, wanted)
+        replays = recent.replays(ctx.memo)
+        found: Sequence[Tensor] | None = replay(*given) if is_usual and (replay := replays.get(key)) else None
+        if found is None:
+            tape, inputs = Tape(), Inputs(q, k, v, sinks, tuple(captures), ctx.memo)
+            forward = Forward(Result(out, lse, ctx.kept), ctx.kernels)
+            found = pull_back(tape, ctx.call, inputs, forward, d_out, d_lse, wanted)
+            if is_usual:
+                replays[key] = tape.replay(given, found, ctx.memo)
         return None, None, None, None, *operators.in_places(found, wanted)
+
+
+def is_plain_backward(d_out: Tensor | None, d_lse: Tensor | None) -> bool:
+    return d_out is not None and d_lse is None and not torch.is_grad_enabled() and is_direct(())
 
 
 def pull_back(

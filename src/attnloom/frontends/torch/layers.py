@@ -14,7 +14,7 @@ from torch import Tensor
 from attnloom.backends.protocol import Inputs, Kernels, Result
 from attnloom.checks import Call
 from attnloom.frontends.base import Forward
-from attnloom.frontends.torch.frontend import pull_back
+from attnloom.frontends.torch.frontend import is_plain_backward, pull_back
 from attnloom.frontends.torch.internals import is_autocasting
 from attnloom.frontends.torch.replay import Replay, Tape
 from attnloom.frontends.torch.tensors import autocast, is_direct
@@ -47,12 +47,12 @@ class LayerCall:
         tape = Tape()
         inputs = tape.gather(self._inputs(qkv))
         (out, lse, kept), self.kernels = tape.forward(tape.prepare(self._call, inputs), inputs)
-        self._forward = tape.replay(qkv, self._fixed(), (out, lse, *kept))
+        self._forward = tape.replay(qkv, (out, lse, *kept), self._memo, *self._captures)
         return out, lse, *kept
 
     def backward(self, ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Sequence[Tensor]:
         q, k, v, out, lse = ctx.saved_tensors
-        is_usual = d_out is not None and d_lse is None and not torch.is_grad_enabled() and is_direct(())
+        is_usual = is_plain_backward(d_out, d_lse)
         given: tuple[Any, ...] = q, k, v, out, lse, d_out, *ctx.kept
         if is_usual and self._backward and (gradients := self._backward(*given)):
             return gradients
@@ -60,15 +60,12 @@ class LayerCall:
         forward, wanted = Forward(Result(out, lse, ctx.kept), ctx.kernels), [False] * (1 + len(inputs.captures))
         gradients = _swapped(pull_back(tape, self._call, inputs, forward, d_out, d_lse, wanted))
         if is_usual:
-            self._backward = tape.replay(given, self._fixed(), gradients)
+            self._backward = tape.replay(given, gradients, self._memo, *self._captures)
         return gradients
 
     def _inputs(self, qkv: Sequence[Tensor]) -> Inputs:
         q, k, v = _swapped(qkv)
         return Inputs(q, k, v, None, self._captures, self._memo)
-
-    def _fixed(self) -> list[Tensor]:
-        return [x for x in (*self._captures, *self._memo.values()) if isinstance(x, Tensor)]
 
 
 def _swapped(arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ from torch import Tensor
 from attnloom.checks import Call
 from attnloom.frontends.base import Prepared
 from attnloom.frontends.torch.internals import is_autocasting, likeness
+from attnloom.frontends.torch.replay import Replay
 from attnloom.frontends.torch.tensors import is_direct, may_use_tf32
 
 _MOST_CALLS, _MOST_SHAPES = 256, 3
 _calls: dict[Hashable, tuple[tuple[Callable[..., bool], Prepared], ...]] = {}
+_replays: dict[Hashable, Replay | None] = {}
 
 
 def _key(call: Call, arrays: Sequence[Tensor], has_sinks: bool) -> Hashable:
@@ -45,5 +48,14 @@ def keep(call: Call, arrays: Sequence[Tensor], has_sinks: bool, prepared: Prepar
         _calls[key] = ((is_like, prepared), *_calls.get(key, ())[: _MOST_SHAPES - 1])
 
 
+def replays(memo: dict[Any, Any] | None) -> dict[Hashable, Replay | None]:
+    """Where to keep a backward pass. One that reads a frozen mask's schedule must not outlive that mask."""
+    kept = _replays if memo is None else memo.setdefault(Replay, {})
+    if len(kept) >= _MOST_CALLS:
+        kept.clear()
+    return kept
+
+
 def forget() -> None:
     _calls.clear()
+    _replays.clear()

@@ -48,8 +48,10 @@ class Tape(Tensors):
         self._last = launch, inputs, outputs
         return outputs
 
-    def replay(self, given: Sequence[Tensor], fixed: Sequence[Tensor], results: Sequence[Tensor]) -> Replay | None:
-        """None unless that launch read nothing but these tensors, and wrote all of the results.
+    def replay(
+        self, given: Sequence[Tensor], results: Sequence[Tensor], memo: dict[Any, Any] | None, *fixed: Tensor
+    ) -> Replay | None:
+        """None unless that launch read nothing but these tensors and the memo's, and wrote all of the results.
 
         The `given` ones differ from run to run. A result may be a view of a whole output.
         """
@@ -57,6 +59,7 @@ class Tape(Tensors):
         if self._last is None or state[0] is None or may_use_tf32(given[0]):
             return None
         launch, inputs, outputs = self._last
+        fixed += tuple(x for x in list((memo or {}).values()) if isinstance(x, Tensor))
         known, written = [x.data_ptr() for x in (*given, *fixed)], [(x.data_ptr(), x.nbytes) for x in outputs]
         try:
             sources = [known.index(x.data_ptr()) for x in inputs]
