@@ -53,13 +53,13 @@ def device_ms(call):
 
 
 def host_ms(call):
-    """On a problem so small that the GPU keeps up, this is the host's time."""
+    """On a problem so small that the GPU keeps up, this is the host's time: the best median of 200 calls in a row."""
     times = []
-    for _ in range(200):
+    for _ in range(2000):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    return 1e3 * min(statistics.median(times[first : first + 200]) for first in range(0, len(times), 200))
 
 
 def calls_of(function, learned, arrays):

@@ -21,7 +21,7 @@ from timing import print_head, print_row
 import attnloom
 from attnloom import masks, scores
 
-BURST, ROUNDS = 20, 3
+BURST_MS, ROUNDS = 20, 3  # a burst's length, beside which the wait for its first call is small
 TOLERANCE = 1e-2  # on the relative difference, since the backward pass adds in no fixed order
 PASSES = "forward", "forward + backward"
 
@@ -80,14 +80,14 @@ def contenders(case, backend):
     return calls
 
 
-def burst_ms(call):
+def burst_ms(call, count):
     time.sleep(0.03)  # an H100 lowers its clock under sustained load
     start = time.perf_counter()
-    for _ in range(BURST):
+    for _ in range(count):
         result = call()
     jax.block_until_ready(result)
     torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - start) / BURST
+    return 1e3 * (time.perf_counter() - start) / count
 
 
 def main():
@@ -105,8 +105,9 @@ def main():
             fcntl.flock(lock, fcntl.LOCK_EX)
             for number, name in enumerate(PASSES):
                 best = dict.fromkeys(calls, math.inf)
+                count = max(20, round(BURST_MS / burst_ms(calls["torch"][number], 5)))
                 for contender in [*calls] * ROUNDS:
-                    best[contender] = min(best[contender], burst_ms(calls[contender][number]))
+                    best[contender] = min(best[contender], burst_ms(calls[contender][number], count))
                 ours = f"{best['jax']:.3f} ({best['jax'] / best['torch']:.3f}x)"
                 peer = f"{best['cudnn']:.3f} ({best['cudnn'] / best['jax']:.2f}x)" if "cudnn" in best else "-"
                 print_row(row, name, f"{best['torch']:.3f}", ours, peer)
