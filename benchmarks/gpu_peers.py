@@ -1,5 +1,6 @@
 """attnloom and its peers. Each takes a case and its variant, and gives a function of q, k and v."""
 
+import fcntl
 import functools
 
 import numpy as np
@@ -48,8 +49,10 @@ def flash4(case, variant):
 def flex(case, variant, **kernel_options):
     """Compiled FlexAttention. Its block mask is built here, outside the timing."""
     torch._dynamo.config.recompile_limit = 100
-    blocks = create_block_mask(variant.mask, None, None, case.length, case.length)
-    torch.cuda.empty_cache()
+    with open(__file__) as lock:  # it takes memory for every pair, so processes take turns
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        blocks = create_block_mask(variant.mask, None, None, case.length, case.length)
+        torch.cuda.empty_cache()
     if variant.learned and not kernel_options:  # its default needs more shared memory than there is
         kernel_options = {"bwd_num_stages": 2}
     compiled = torch.compile(flex_attention, dynamic=False)
