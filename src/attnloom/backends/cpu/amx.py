@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from attnloom.backends.cpu.lookahead import Meanwhile
 from attnloom.backends.cpu.memory import Matrix
@@ -59,13 +60,14 @@ def multiply(
 ) -> None:
     """Rows and columns are rounded up to SIDE, and the depth, in words, to a whole tile."""
     rows, columns, depth = shape
-    square = _square if _has_tiles() else _square_without_tiles
+    square = partial(_square, rereads_left=columns > SIDE) if _has_tiles() else _square_without_tiles
     with loop(0, rows, SIDE) as row, loop(0, columns, SIDE) as column:
         meanwhile(SIDE)
         square(out.at(row, column), left.at(row), right.at(0, column), depth, adds)
 
 
-def _square(out: Matrix, left: Matrix, right: Matrix, depth: Index, adds: bool) -> None:
+def _square(out: Matrix, left: Matrix, right: Matrix, depth: Index, adds: bool, *, rereads_left: bool) -> None:
+    load_left = "tileloadd64" if rereads_left else "tileloaddt164"  # the second leaves `right` in the first-level cache
     corners = [out.at(row * _ROWS, column * _ROWS) for row, column in _CORNERS]
     for tile, corner in enumerate(corners):
         if adds:
@@ -75,7 +77,7 @@ def _square(out: Matrix, left: Matrix, right: Matrix, depth: Index, adds: bool) 
     with loop(0, depth, _ROWS) as step:
         for tile, (row, column) in enumerate(_CORNERS):
             if column == 0:
-                _move("tileloadd64", _LEFT + row, left.at(row * _ROWS, step))
+                _move(load_left, _LEFT + row, left.at(row * _ROWS, step))
             if row == 0:
                 _move("tileloadd64", _RIGHT + column, right.at(step, column * _ROWS))
             call_text("llvm.x86.tdpbf16ps", "void", f"i8 {tile}", f"i8 {_LEFT + row}", f"i8 {_RIGHT + column}")

@@ -71,7 +71,7 @@ class BackwardJob(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, signature: Signature, request: Request) -> BackwardJob:
-        cut, units = Cut.of(problem, _max_blocks(signature)), problem.batch * problem.kv_heads
+        cut, units = Cut.of(problem, signature, _max_blocks(signature)), problem.batch * problem.kv_heads
         if problem.deterministic and request.slots:  # which thread runs a task must not matter
             by_unit = all(is_copied(problem, slot, units) for slot in request.slots)
             return BackwardJob(problem, request, cut, min(cut.seats, units) if by_unit else 1, False, by_unit)

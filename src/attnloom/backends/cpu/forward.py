@@ -29,7 +29,7 @@ class ForwardJob(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, signature: Signature) -> ForwardJob:
-        return ForwardJob(problem, Cut.of(problem, _max_blocks(signature)))
+        return ForwardJob(problem, Cut.of(problem, signature, _max_blocks(signature)))
 
     @property
     def seats(self) -> int:

@@ -18,7 +18,6 @@ from attnloom.expr.nodes import BATCH, HEAD, Q_INDEX, Node
 from attnloom.problem import Problem
 
 _WORK_PER_THREAD = 2**20  # multiply-adds: about 15 microseconds, several times the cost of waking a thread
-_TASKS_PER_THREAD = 4  # panels differ in cost, and the threads should finish together
 
 
 class Cut(NamedTuple):
@@ -27,11 +26,11 @@ class Cut(NamedTuple):
     panels: int  # for each batch entry and head
 
     @staticmethod
-    def of(problem: Problem, max_blocks: int) -> Cut:
+    def of(problem: Problem, signature: Signature, max_blocks: int) -> Cut:
         blocks, heads = ceil_div(problem.q_len, BLOCK), problem.batch * problem.heads
         work = heads * blocks * BLOCK * problem.kv_len * (problem.dim + problem.v_dim)
         seats = max(1, min(problem.device.threads, work // _WORK_PER_THREAD, heads * blocks))
-        wanted = ceil_div(_TASKS_PER_THREAD * seats, heads) if seats > 1 else 1
+        wanted = ceil_div(signature.tasks_per_thread * seats, heads) if seats > 1 else 1
         panel_blocks = ceil_div(blocks, max(wanted, ceil_div(blocks, max_blocks)))
         return Cut(seats, panel_blocks * BLOCK, ceil_div(blocks, panel_blocks))
 

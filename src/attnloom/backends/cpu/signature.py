@@ -14,7 +14,7 @@ from attnloom.problem import Problem
 BLOCK = 32  # queries in a tile step, one to a lane; a key's visibility is then one 32-bit word
 TILE = 128  # keys in a tile step
 # A task is a panel of blocks that share each loaded tile. Their state should stay in the second-level cache.
-_PANEL_BYTES, _MAX_BLOCKS = 384 * 1024, 16
+_PANEL_BYTES, _AMX_PANEL_BYTES, _MAX_BLOCKS = 384 * 1024, 768 * 1024, 16
 
 
 class Signature(NamedTuple):
@@ -44,7 +44,13 @@ class Signature(NamedTuple):
         return {"bfloat16": 3, "float16": 4}.get(self.dtype, 5)
 
     def max_blocks(self, floats_per_query: int) -> int:
-        return max(2, min(_MAX_BLOCKS, _PANEL_BYTES // (4 * BLOCK * floats_per_query)))
+        room = _AMX_PANEL_BYTES if self.unit is Unit.AMX else _PANEL_BYTES
+        return max(2, min(_MAX_BLOCKS, room // (4 * BLOCK * floats_per_query)))
+
+    @property
+    def tasks_per_thread(self) -> int:
+        """Enough for threads to finish together. Each task copies the tiles anew, which is dear beside AMX."""
+        return 2 if self.unit is Unit.AMX else 4
 
     def module(self) -> Module:
         return Module(self.target, self.checks_bounds)
