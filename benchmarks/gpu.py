@@ -22,7 +22,7 @@ from importlib import metadata
 from timing import print_head, print_row
 
 REPEATS = 15
-ROUNDS = 2
+ROUNDS = 4
 TOLERANCE = 1e-2  # on the relative error of each result; rounding to bfloat16 alone gives 2e-3
 PASSES = {"forward": ("Forward", 1.0), "both": ("Forward + backward", 3.5)}  # with their operations, in forwards
 PEERS = "fa4", "cudnn", "flex", "flex-fa4", "deterministic", "triton"
