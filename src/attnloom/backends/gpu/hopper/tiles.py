@@ -63,7 +63,7 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     if width == 128:
         return ForwardTiles(keys=128, stages=2)
     if padded(problem.v_dim) < width:
-        return ForwardTiles(keys=64, stages=3, q_slots=1, out_width=64, overlaps=True)
+        return ForwardTiles(keys=64, stages=3, q_slots=1, out_width=64)
     return ForwardTiles(keys=64, stages=2, q_slots=1)
 
 
