@@ -38,7 +38,7 @@ def chart() -> None:
     axes.set_ylabel("TFLOP/s on visible pairs")
     axes.spines[["top", "right"]].set_visible(False)
     handles = [pyplot.Rectangle((0, 0), 1, 1, color=colour) for colour in colours.values()]
-    title = "Forward + backward on an H200, bfloat16"
+    title = "Forward + backward on an H100, bfloat16"
     axes.legend(handles, colours, ncols=5, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), title=title)
     save(axes, "speed.png")
 
