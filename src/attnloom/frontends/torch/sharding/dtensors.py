@@ -9,12 +9,14 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from attnloom.arrays import AnyArray
 from attnloom.backends.protocol import Inputs
@@ -60,9 +62,30 @@ def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) ->
 
 
 def _like_q(shard: Tensor, shape: tuple[int, ...], q: DTensor) -> Tensor:
-    strides = Spec.contiguous(shape, "").strides
     placements = [Replicate() if x.is_partial() or x.is_shard(3) else x for x in q.placements]  # on a dim of size 1
-    return DTensor.from_local(shard.contiguous(), q.device_mesh, placements, shape=torch.Size(shape), stride=strides)
+    return _from_shard(shard, shape, q.device_mesh, placements)
+
+
+def _from_shard(shard: Tensor, shape: tuple[int, ...], mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+    strides = Spec.contiguous(shape, "").strides
+    return DTensor.from_local(shard.contiguous(), mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
+class _ToShard(torch.autograd.Function):
+    """`to_local` gives an uneven gradient the strides of an even one, and torch 2.11 then gathers it for a leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, array: DTensor) -> Tensor:
+        ctx.whole = (
+            tuple(array.shape),
+            array.device_mesh,
+            [Replicate() if x.is_partial() else x for x in array.placements],
+        )
+        return array.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _from_shard(gradient, *ctx.whole)
 
 
 def _checked(call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Arrangement, Extent]:
@@ -175,7 +198,7 @@ def _shard_of(array: AnyArray, arrangement: Arrangement) -> AnyArray:
     shared = arrangement.active
     if isinstance(array, DTensor):
         shared = tuple(dim for dim in shared if array.placements[dim].is_replicate())
-        array = array.to_local()
+        array = _ToShard.apply(array)  # type: ignore[no-untyped-call]
     return collectives.with_summed_gradient(array, arrangement.groups(shared))
 
 
