@@ -69,6 +69,8 @@ def _mend(scope: Any, builder: Any) -> None:
     scope.set_attr(
         builder, "create_dot", lambda a, b, *rest: dot(convert(a, tl.float32), convert(b, tl.float32), *rest)
     )
+    # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
+    scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     scope.set_attr(triton.JITFunction, "__call__", lambda self, *args, **named: _as_python(self.fn)(*args, **named))
     # Triton patches the language afresh for every nested call, which takes far longer than the arithmetic.
     scope.set_attr(interpreter, "_patch_lang", lambda function: None)
