@@ -76,11 +76,8 @@ class _ToShard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, array: DTensor) -> Tensor:
-        ctx.whole = (
-            tuple(array.shape),
-            array.device_mesh,
-            [Replicate() if x.is_partial() else x for x in array.placements],
-        )
+        placements = [Replicate() if x.is_partial() else x for x in array.placements]
+        ctx.whole = tuple(array.shape), array.device_mesh, placements
         return array.to_local().detach()
 
     @staticmethod
