@@ -99,7 +99,7 @@ def tiny(arguments):
 def threads(arguments):
     """One head, so that all the parallelism is within a sequence. It goes up to the cores that there are."""
     case = causal("causal 8k", (1, 1, 8192, 128))
-    counts = sorted({1, attnloom.threads.usable_cores()})
+    counts = sorted({1, attnloom.frontends.cores.usable_cores()})
     figures = [*(f"ms on {count}" for count in counts), "speed-up", "of the peak", "ratio"]
     print_head("One head of causal 8k, dim 128, by threads:", ["dtype", "pass"], figures)
     for dtype in arguments.dtypes:

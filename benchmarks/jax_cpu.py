@@ -15,7 +15,7 @@ from timing import print_head, print_row, race
 
 import attnloom
 from attnloom import masks
-from attnloom.threads import usable_cores
+from attnloom.frontends.cores import usable_cores
 
 BATCH, LENGTH, HEADS, DIM = 1, 2048, 8, 64
 DOCUMENTS = 8

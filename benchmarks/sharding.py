@@ -22,12 +22,12 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import attnloom
 from attnloom import Parallel, masks
-from attnloom.arguments import parse
-from attnloom.balancing import _work
-from attnloom.checks import Extent
+from attnloom.call.checks import Extent
+from attnloom.call.parsing import parse
 from attnloom.frontends.numpy import FRONTEND
-from attnloom.frontends.parts import Part, Survey, mask_alone
 from attnloom.schedule.splits import TILE, Split
+from attnloom.sharding.balance import _work
+from attnloom.sharding.parts import Part, Survey, mask_alone
 
 SIZES = [(8, 2**17), (64, 2**20), (512, 2**22)]  # ranks and tokens
 HEADS, DIM, WINDOW = 4, 64, 4096

@@ -1,15 +1,15 @@
 """Fused, programmable attention: write a mask or a score change as a plain function, get block-sparse kernels."""
 
 from attnloom import masks, scores
-from attnloom.api import attention, merge
-from attnloom.balancing import balance
+from attnloom.api import attention, merge, paged_attention
+from attnloom.call.parallel import Parallel
 from attnloom.errors import TraceError, UnsupportedError
-from attnloom.explanation import explain
 from attnloom.expr.tracing import index, table
-from attnloom.imports import import_after
-from attnloom.paged.api import paged_attention
-from attnloom.paged.cache import PagedCache
-from attnloom.parallel import Parallel
+from attnloom.frontends.imports import import_after
+from attnloom.inspection import pictures  # noqa: F401  (it teaches masks and scores to draw)
+from attnloom.inspection.explain import explain
+from attnloom.paged import PagedCache
+from attnloom.sharding.balance import balance
 
 __all__ = [
     "PagedCache",

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
-from attnloom.arguments import parse
 from attnloom.arrays import AnyArray, dtype_name, library_of
+from attnloom.call.parallel import Parallel
+from attnloom.call.parsing import parse, with_paging
 from attnloom.expr.nodes import FLOAT_DTYPES
 from attnloom.expr.tracing import Function
 from attnloom.frontends.base import Frontend, frontend_of
-from attnloom.parallel import Parallel
 
 
 def attention(
@@ -74,6 +74,70 @@ def attention(
     else:
         raise TypeError(f"parallel must be an attnloom.Parallel or None, but is a {type(parallel).__name__}.")
     return (out, lse) if return_lse else out
+
+
+def paged_attention(
+    q: AnyArray,
+    k_pages: AnyArray,
+    v_pages: AnyArray,
+    page_table: AnyArray | None,
+    kv_lengths: AnyArray,
+    *,
+    mask: Function | None,
+    q_lengths: AnyArray | None = None,
+    score: Function | Sequence[Function] | None = None,
+    scale: float | None = None,
+    q_offset: int | AnyArray | None = None,
+    kv_offset: int | AnyArray = 0,
+    sinks: AnyArray | None = None,
+    k_scale: float | AnyArray | None = None,
+    v_scale: float | AnyArray | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Attention of a ragged batch of requests over a paged cache, with the masks and scores of `attention`.
+
+    In a mask or score, `b` is the request and indices count within it. There is no gradient.
+
+    Args:
+        q: Queries, `[token, head, dim]`, with the requests end to end.
+        k_pages: Keys, `[page, slot, kv_head, dim]`, of q's dtype, float8 e4m3 or int8. Unused slots may hold NaN.
+        v_pages: Values, like the keys but with a dim of their own. They may be a view of the keys.
+        page_table: `[request, page]`; unused entries may hold anything. With `None`, request `r` owns page `r`.
+        kv_lengths: How many keys each request has, the new tokens included.
+        mask: As in `attention`. `None` leaves everything visible, so several new tokens need `masks.causal()`.
+        q_lengths: How many queries each request has; one by default. Rows of `q` past their sum are empty.
+        score: As in `attention`.
+        scale: What the dot products are multiplied by; `dim ** -0.5` by default.
+        q_offset: The position of each request's first query. By default the queries are its last positions.
+        kv_offset: The position of each request's first key.
+        sinks: One logit per query head that joins the softmax and has no value.
+        k_scale: A key is what is stored times this: a number, or an array that broadcasts to `[page, slot, kv_head]`.
+        v_scale: The same for values.
+        return_lse: Also return each row's log-sum-exp, `[token, head]`.
+        deterministic: Make a request's bits independent of the other requests and of where its pages lie.
+        backend: `"cpu"`, `"triton"` or `"portable"`; by default the fastest that accepts the call.
+
+    Returns:
+        The output, `[token, head, dim]` with the dim of the values, or `(out, lse)`.
+    """
+    if library_of(q, "q").is_staging():
+        given = (q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, score, scale, q_offset, kv_offset, sinks)
+        return library_of(q).stage(paged_attention, *given, k_scale, v_scale, return_lse, deterministic, backend)
+    frontend = frontend_of(q=q, k_pages=k_pages, v_pages=v_pages)
+    if q.ndim != 3:
+        raise ValueError(
+            f"q must have the layout [token, head, dim], with the requests end to end, but has shape {tuple(q.shape)}."
+        )
+    offset = 0 if q_offset is None else q_offset
+    call, inputs = parse(
+        frontend, q[None], k_pages, v_pages, mask, score, scale, offset, kv_offset, sinks, 0.0, None, "bshd",
+        deterministic, backend,
+    )  # fmt: skip
+    call, inputs = with_paging(call, inputs, page_table, kv_lengths, q_lengths, k_scale, v_scale, q_offset is None)
+    out, lse = frontend.attend(call, inputs)
+    return (out[0], lse[0]) if return_lse else out[0]
 
 
 def merge(outs: Sequence[AnyArray], lses: Sequence[AnyArray]) -> tuple[AnyArray, AnyArray]:

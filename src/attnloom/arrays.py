@@ -20,6 +20,7 @@ class Library:
     """
 
     name = "numpy"
+    default_layout: str | None = "bhsd"
     xp: Any = np  # for functions that all the libraries spell alike
 
     def dtype(self, name: str) -> Any:
@@ -68,6 +69,10 @@ class Library:
 
     def to_numpy(self, array: AnyArray) -> np.ndarray:
         return np.asarray(array)
+
+    def seed(self, seed: Any, like: AnyArray) -> Any:
+        """A `Traced` for a seed of the framework's own kind, or for its next random one if `seed` is None."""
+        return None
 
     def is_staging(self) -> bool:
         """Whether a compiler is reading the Python code that runs now, so that a public function must `stage`."""

@@ -14,10 +14,20 @@ from typing import Any
 import numpy as np
 
 from attnloom.arrays import AnyArray, library_of
-from attnloom.draw import MaskPicture, Picture
 from attnloom.expr.nodes import Op, Type
 from attnloom.expr.serial import to_text
-from attnloom.expr.stock import PAIR_SHAPES, Stock, array_argument, call_on_arrays, entry, fit, number_argument, offset
+from attnloom.expr.stock import (
+    PAINTERS,
+    PAIR_SHAPES,
+    Picture,
+    Stock,
+    array_argument,
+    call_on_arrays,
+    entry,
+    fit,
+    number_argument,
+    offset,
+)
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
 from attnloom.expr.values import NUMBER_TYPES, recorder_of
 from attnloom.expr.variant import Traced, join
@@ -59,6 +69,10 @@ class Mask(Traceable):
             raise TypeError(f"{self!r} is a mask, but was passed as `score`. Pass it as `mask`.")
         return trace(self._function, role, device)
 
+    @property
+    def _memo(self) -> dict[Any, Any] | None:
+        return self._function.memo if type(self._function) is Frozen else None
+
     def __and__(self, other: Function) -> Mask:
         return Mask(Combination(Op.AND, (self, Mask(other))))
 
@@ -87,7 +101,7 @@ class Mask(Traceable):
 
         Long sides are drawn in cells of whole tiles of `tile` tokens, each empty, partial or full.
         """
-        return MaskPicture(self, (q_len, kv_len), b, h, q_offset, tile)
+        return PAINTERS[Role.MASK](self, (q_len, kv_len), b, h, q_offset, tile)
 
     def plot(self, q_len: int, kv_len: int, *, ax: Any = None, **options: int) -> Any:
         """`draw` on matplotlib axes, which are returned."""

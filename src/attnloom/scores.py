@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from attnloom.arrays import AnyArray
-from attnloom.draw import Picture, ScorePicture
 from attnloom.expr.nodes import Type
-from attnloom.expr.stock import PAIR_SHAPES, Stock, array_argument, entry, number_argument
+from attnloom.expr.stock import PAINTERS, PAIR_SHAPES, Picture, Stock, array_argument, entry, number_argument
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
 from attnloom.expr.variant import Traced
 
@@ -41,7 +40,7 @@ class Score(Traceable):
         self, q_len: int, kv_len: int, *, b: int = 0, h: int = 0, q_offset: int = 0, score: float = 0.0
     ) -> Picture:
         """A picture of what `score` becomes at each pair. It prints as text and shows as an image in notebooks."""
-        return ScorePicture(self, (q_len, kv_len), b, h, q_offset, score)
+        return PAINTERS[Role.SCORE](self, (q_len, kv_len), b, h, q_offset, score)
 
     def plot(self, q_len: int, kv_len: int, *, ax: Any = None, **options: Any) -> Any:
         """`draw` on matplotlib axes, which are returned."""

@@ -12,8 +12,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnloom import masks, scores
 from attnloom.api import attention
-from attnloom.arguments import parse
 from attnloom.arrays import is_array
+from attnloom.call.parsing import parse
 from attnloom.compat.flex import mask_of
 from attnloom.compat.ragged import Ragged, Sequences
 from attnloom.errors import UnsupportedError

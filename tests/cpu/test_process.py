@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from attnloom.threads import cgroup_quota
+from attnloom.frontends.cores import cgroup_quota
 from tests.cpu.support import succeeds
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="counts threads as Linux shows them")
@@ -31,11 +31,13 @@ _NUMPY = """
             os._exit(0 if work() else 1)
         return os.waitpid(child, 0)[1] == 0
 """
-_FOUR_CORES = "    os.sched_getaffinity = lambda pid: range(4)\n    attnloom.threads.cgroup_quota = lambda: None\n"
+_FOUR_CORES = (
+    "    os.sched_getaffinity = lambda pid: range(4)\n    attnloom.frontends.cores.cgroup_quota = lambda: None\n"
+)
 
 
 def run(script, prelude=_FOUR_CORES, **environment):
-    text = textwrap.dedent(_NUMPY + "    import attnloom.threads\n" + prelude) + textwrap.dedent(script)
+    text = textwrap.dedent(_NUMPY + "    import attnloom.frontends.cores\n" + prelude) + textwrap.dedent(script)
     return succeeds(text, **environment)
 
 
@@ -97,9 +99,9 @@ def test_thread_count_follows_affinity_quota_and_environment():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         assert started() == 0
         os.sched_getaffinity = lambda pid: range(6)
-        attnloom.threads.cgroup_quota = lambda: 2
+        attnloom.frontends.cores.cgroup_quota = lambda: 2
         assert started() == 1
-        attnloom.threads.cgroup_quota = lambda: None
+        attnloom.frontends.cores.cgroup_quota = lambda: None
         os.environ["OMP_NUM_THREADS"] = "3"
         assert started() == 1
         del os.environ["OMP_NUM_THREADS"]

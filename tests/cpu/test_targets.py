@@ -28,7 +28,7 @@ def test_bfloat16_layouts_with_the_instructions_spelled_out(unit):
 
 @pytest.mark.parametrize(
     "other",
-    [PLAIN._replace(prefers_twins=not PLAIN.prefers_twins), list(target.available().values())[-1]],
+    [PLAIN._replace(prefers_row_pairs=not PLAIN.prefers_row_pairs), list(target.available().values())[-1]],
     ids=["the other product", "the oldest processors"],
 )
 def test_other_targets(other):

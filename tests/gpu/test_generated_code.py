@@ -90,7 +90,7 @@ def test_sines_are_accurate_at_large_angles():
 def test_softcap_is_one_multiplication_and_one_tanh(chip, dtype, is_approximate):
     code = variant_code(problem_of(1, 1, dtype=dtype, score=scores.softcap(30.0))[1], KNOWN[chip])
     _, product, tanh, *_ = code.source.split("def score(")[1].splitlines()[1:]
-    assert code.is_tame
+    assert code.is_bounded
     assert product.endswith(" * dots")
     assert tanh.split(" = ")[1].startswith("approximate_tanh(" if is_approximate else "tanh(")
 

@@ -9,7 +9,7 @@ import triton
 
 import attnloom
 from attnloom import masks, scores
-from attnloom.backends import choice
+from attnloom.backends import registry
 from attnloom.backends.gpu import triton as backend
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import TilingError, confuses_assembler
@@ -80,10 +80,10 @@ def test_a_chip_that_triton_refuses_falls_back_with_one_warning():
         Attention(training_problem(), KNOWN["gfx1030"]).compile_forward()
 
     q, k, v = torch.randn(3, 1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
-    only_here = {name: (choice.BACKENDS[name][0], ("cpu",)) for name in ("triton", "portable")}
+    only_here = {name: (registry.BACKENDS[name][0], ("cpu",)) for name in ("triton", "portable")}
     forget_choices()
     with (
-        mock.patch.dict(choice.BACKENDS, only_here, clear=True),
+        mock.patch.dict(registry.BACKENDS, only_here, clear=True),
         mock.patch.object(backend, "unavailable", return_value=None),
         mock.patch.object(backend, "chip_of", return_value=KNOWN["gfx1030"]),
         pytest.warns(RuntimeWarning, match="gfx1030") as warnings,

@@ -12,7 +12,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import attnloom
 from attnloom import masks, scores
-from attnloom.backends import choice
+from attnloom.backends import registry
 from attnloom.backends.tpu.kernels import Tiles
 from tests.conformance.cases import CASES
 from tests.conformance.jax_targets import QUICK_TO_COMPILE, to_jax
@@ -90,7 +90,7 @@ def test_lowers_for_tpu(case):
 
 
 def test_what_mosaic_cannot_lower_runs_on_portable(monkeypatch):
-    monkeypatch.setattr(choice, "_warned", set())
+    monkeypatch.setattr(registry, "_warned", set())
     q, table = normal(1, 2, 200, 8), normal(2, 9)
     with pytest.warns(RuntimeWarning, match='slower "portable".*depends on both the query and the key'):
         text = lowered_for_tpu(lambda q, table: attend(q, q, q, score=scores.relative_bias(table)), q, table)

@@ -3,7 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-from attnloom.arguments import parse
+from attnloom.call.parsing import parse
 from attnloom.frontends.torch import FRONTEND, operators
 from attnloom.frontends.torch.stored import Stored
 from tests import oracle

@@ -4,27 +4,15 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from attnloom.arrays import AnyArray, Library
-from attnloom.problem import Problem, Spec
+from attnloom.call.arguments import Inputs
+from attnloom.call.problem import Problem, Spec
 
 
 class KernelError(RuntimeError):
     """A kernel failed to compile or load, through no fault of the caller. The next back end takes over."""
-
-
-class Inputs(NamedTuple):
-    """The framework's own arrays, as the problem's specs describe them: in the caller's layout, not transposed."""
-
-    q: AnyArray
-    k: AnyArray
-    v: AnyArray
-    sinks: AnyArray | None  # [head], contiguous, in the compute dtype
-    captures: tuple[AnyArray, ...]
-    # Present when the mask's captures and the offsets cannot change: a place to keep a schedule between calls.
-    # Its key must hold whatever else shapes the schedule.
-    memo: dict[Any, Any] | None = None
 
 
 class Result(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from attnloom.call.problem import Layout, Problem
 from attnloom.expr.bounds import extremes
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Node, Op, Scalar, Type, make
-from attnloom.problem import Layout, Problem
 from attnloom.schedule.plan import plan
 
 QUERIES, KEYS = 0, 1

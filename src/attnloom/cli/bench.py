@@ -22,12 +22,12 @@ import numpy as np
 from attnloom import masks, scores
 from attnloom.api import attention
 from attnloom.arrays import library_of
-from attnloom.backends.choice import BACKENDS
+from attnloom.backends.registry import BACKENDS
 from attnloom.cli.frameworks import FRAMEWORKS, Numpy, installed
 from attnloom.cli.peers import PEERS, Variant
-from attnloom.explanation import explain
 from attnloom.expr.nodes import FLOAT_DTYPES
 from attnloom.expr.tracing import Function
+from attnloom.inspection.explain import explain
 
 
 def _positive(text: str) -> int:

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from attnloom.backends.choice import BACKENDS
+from attnloom.backends.registry import BACKENDS
 from attnloom.cli.children import ChildError, answers
 from attnloom.cli.frameworks import FRAMEWORKS, installed
 from attnloom.cli.sample import CASES
-from attnloom.threads import usable_cores
+from attnloom.frontends.cores import usable_cores
 
 CHILD = [sys.executable, "-m", "attnloom.cli.sample"]
 

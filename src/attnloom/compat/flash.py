@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from attnloom import masks, scores
-from attnloom.api import attention
+from attnloom.api import attention, paged_attention
 from attnloom.compat.ragged import Ragged, Sequences
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Type
@@ -16,7 +16,6 @@ from attnloom.expr.stock import array_argument
 from attnloom.expr.tracing import Function
 from attnloom.frontends.torch import FRONTEND
 from attnloom.frontends.torch.tensors import has_values
-from attnloom.paged.api import paged_attention
 
 
 def flash_attn_func(

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from attnloom import masks, scores
 from attnloom.api import attention
-from attnloom.arguments import parse
+from attnloom.call.parsing import parse
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import BATCH, HEAD, const, substitute
 from attnloom.expr.tracing import Function

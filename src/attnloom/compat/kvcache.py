@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnloom.api import paged_attention
 from attnloom.compat.flash import flash_scores, window_mask
 from attnloom.masks import Mask
-from attnloom.paged.api import paged_attention
 
 
 def flash_attn_with_kvcache(

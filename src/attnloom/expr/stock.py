@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import builtins
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,6 +19,15 @@ from attnloom.expr.values import NUMBER_TYPES, Table, Value, recorder_of
 from attnloom.expr.variant import Traced, Variant
 
 PAIR_SHAPES = {0: "[]", 1: "[key]", 2: "[query, key]", 3: "[head, query, key]", 4: "[batch, head, query, key]"}
+
+
+class Picture(Protocol):
+    """It prints as text, and shows as an image in notebooks."""
+
+    def plot(self, ax: Any = None) -> Any: ...
+
+
+PAINTERS: dict[Role, Callable[..., Picture]] = {}  # filled by `inspection.pictures`, which needs the layers between
 
 _MOST_TRACES = 256
 _traces: dict[Hashable, Traced] = {}  # in place of each array, its position among the parameters

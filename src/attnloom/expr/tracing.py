@@ -40,6 +40,11 @@ class Traceable:
 
     __slots__ = ()
 
+    @property
+    def _memo(self) -> dict[Any, Any] | None:
+        """Where to keep schedules, if the function's captures cannot change."""
+        return None
+
     @abc.abstractmethod
     def _trace(self, role: Role, device: Any) -> Traced: ...
 

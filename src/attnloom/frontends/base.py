@@ -6,18 +6,18 @@ import abc
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from attnloom.arrays import AnyArray, dtype_name, library_of
-from attnloom.backends.choice import Choice
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Kernels, Result, Runtime
-from attnloom.checks import Call, make_problem
+from attnloom.backends.protocol import Cotangents, Gradients, Kernels, Result, Runtime
+from attnloom.backends.registry import Choice
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.checks import make_problem
+from attnloom.call.pages import NO_GRADIENT, check_values, make_paged_problem
+from attnloom.call.parallel import Parallel, refuse_names
+from attnloom.call.problem import Device, Layout, Problem, Spec
 from attnloom.errors import UnsupportedError
-from attnloom.expr.variant import Traced
-from attnloom.frontends.parts import Part, check_whole, place
-from attnloom.paging import NO_GRADIENT, check_values, make_paged_problem
-from attnloom.parallel import Parallel, refuse_names
-from attnloom.problem import Device, Layout, Problem, Spec
+from attnloom.sharding.parts import Part, check_whole, place
 
 
 class Settings(NamedTuple):
@@ -56,8 +56,6 @@ def _prepare(
 
 
 class Frontend(Runtime):
-    default_layout: Layout | None = Layout.BHSD
-
     @abc.abstractmethod
     def device(self, array: AnyArray) -> Device: ...
 
@@ -67,10 +65,6 @@ class Frontend(Runtime):
 
     def settings(self, like: AnyArray) -> Settings:
         return Settings()
-
-    def seed(self, seed: Any, like: AnyArray) -> Traced | None:
-        """The expression for a seed of the framework's own kind, or for its next random one if `seed` is None."""
-        return None
 
     def attend(self, call: Call, inputs: Inputs) -> tuple[AnyArray, AnyArray]:
         """The output and lse. A front end with autograd or compilers overrides this."""

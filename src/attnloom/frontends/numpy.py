@@ -9,9 +9,9 @@ import numpy as np
 
 from attnloom.arrays import AnyArray, dtype_name
 from attnloom.backends.protocol import Context, Launch
+from attnloom.call.problem import Device, Spec
 from attnloom.frontends.base import Frontend
-from attnloom.problem import Device, Spec
-from attnloom.threads import usable_cores
+from attnloom.frontends.cores import usable_cores
 
 _CACHE_LINE = 64
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnloom.arrays import AnyArray, library_of
+from attnloom.call.problem import Problem
 from attnloom.expr.bounds import Bounds, extremes
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Node, Op, walk
-from attnloom.problem import Problem
 from attnloom.schedule.plan import Plan, plan
 
 _FANOUT = 8  # tiles along each side of the next coarser tile

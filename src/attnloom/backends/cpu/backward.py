@@ -41,8 +41,8 @@ from attnloom.backends.cpu.vector import (
     where,
     while_,
 )
+from attnloom.call.problem import Problem, Spec
 from attnloom.expr.derivative import read_slopes, score_slope
-from attnloom.problem import Problem, Spec
 
 _OUT, _LSE, _RESIDUAL, _OUT_COTANGENT, _LSE_COTANGENT, _FIRST_CAPTURE = range(3, 9)
 
@@ -65,19 +65,19 @@ class BackwardJob(NamedTuple):
     problem: Problem
     request: Request
     cut: Cut
-    seats: int
+    workers: int
     splits_units: bool
-    copies_by_unit: bool  # whether a capture's gradient has a copy for each unit, rather than for each seat
+    copies_by_unit: bool  # whether a capture's gradient has a copy for each unit, rather than for each worker
 
     @staticmethod
     def of(problem: Problem, signature: Signature, request: Request) -> BackwardJob:
         cut, units = Cut.of(problem, signature, _max_blocks(signature)), problem.batch * problem.kv_heads
         if problem.deterministic and request.slots:  # which thread runs a task must not matter
             by_unit = all(is_copied(problem, slot, units) for slot in request.slots)
-            return BackwardJob(problem, request, cut, min(cut.seats, units) if by_unit else 1, False, by_unit)
-        is_even = units % cut.seats == 0 and problem.batch == 1
+            return BackwardJob(problem, request, cut, min(cut.workers, units) if by_unit else 1, False, by_unit)
+        is_even = units % cut.workers == 0 and problem.batch == 1
         return BackwardJob(
-            problem, request, cut, cut.seats, cut.seats > 1 and not is_even and units < 6 * cut.seats, False
+            problem, request, cut, cut.workers, cut.workers > 1 and not is_even and units < 6 * cut.workers, False
         )
 
     @property
@@ -94,7 +94,7 @@ class BackwardJob(NamedTuple):
 
     @property
     def copies(self) -> int:
-        return self.units if self.copies_by_unit else self.seats
+        return self.units if self.copies_by_unit else self.workers
 
     def gradient(self, spec: Spec) -> Spec:
         return self.problem.result(spec.shape, spec.dtype)
@@ -109,7 +109,7 @@ class BackwardJob(NamedTuple):
 class _KeyTotals:
     """The sums for dk and dv of one unit. A tile's memory is first touched when a panel sees it."""
 
-    def __init__(self, program: Program[BackwardJob], signature: Signature, unit: Value, seat: Value) -> None:
+    def __init__(self, program: Program[BackwardJob], signature: Signature, unit: Value, worker_id: Value) -> None:
         self._program, self._signature, self._unit = program, signature, unit
         self._products = products = Products(signature)
         self._width = width = products.width(signature.dim) + products.width(signature.v_dim)
@@ -120,15 +120,15 @@ class _KeyTotals:
         )
 
         def size(job: BackwardJob) -> int:
-            """A tile of its own for each seat, and then the totals."""
-            return (job.seats + (job.units if job.splits_units else job.seats) * job.tiles) * TILE * width
+            """A tile of its own for each worker, and then the totals."""
+            return (job.workers + (job.units if job.splits_units else job.workers) * job.tiles) * TILE * width
 
         # A key's row holds its dk and then its dv.
         self._rows = Matrix(program.shared("dk and dv", F32, size), width)
-        owner = where(self._is_shared, unit, seat)
+        owner = where(self._is_shared, unit, worker_id)
         self._own_row, self._first_row = (
-            seat * TILE,
-            (program.integer(lambda job: job.seats) + owner * self.tiles) * TILE,
+            worker_id * TILE,
+            (program.integer(lambda job: job.workers) + owner * self.tiles) * TILE,
         )
         self._sums = self._rows.at(self._first_row)
         self._is_begun = self.flags(program).offset(unit * self.tiles)
@@ -184,7 +184,7 @@ class _KeyTotals:
 
 
 class _Turns:
-    """Each seat shows its task and the tile that it has reached, and a task waits for the earlier ones of its unit.
+    """Each worker shows its task and the tile that it has reached, and a task waits for the earlier ones of its unit.
 
     Tasks are claimed in order, so the earliest one running never waits.
     """
@@ -192,15 +192,15 @@ class _Turns:
     _CLAIMING, IDLE = -1, 2**63 - 1
 
     def __init__(self, program: Program[BackwardJob], worker: Worker) -> None:
-        self._worker, self._seats = worker, program.integer(lambda job: job.seats)
+        self._worker, self._workers = worker, program.integer(lambda job: job.workers)
         self._board, self._tasks_per_unit = self.board(program), program.integer(lambda job: job.tasks_per_unit)
 
     @staticmethod
     def board(program: Program[BackwardJob]) -> Matrix:
-        return Matrix(program.shared("turns", I64, lambda job: job.seats * LINE // 8), LINE // 8)
+        return Matrix(program.shared("turns", I64, lambda job: job.workers * LINE // 8), LINE // 8)
 
     def _show(self, word: Value | int) -> None:
-        self._board.at(self._worker.seat).pointer.atomic("xchg", 0, word)
+        self._board.at(self._worker.id).pointer.atomic("xchg", 0, word)
 
     def claim(self) -> Value:
         self._show(self._CLAIMING)  # until it shows its task, it may hold an earlier one than anybody
@@ -213,10 +213,10 @@ class _Turns:
 
     def wait(self, task: Value, tile: Value) -> None:
         first_task = task - task % self._tasks_per_unit
-        with when(task > first_task), loop(0, self._seats) as seat:
+        with when(task > first_task), loop(0, self._workers) as worker_id:
 
             def is_behind() -> Value:
-                word = self._board.at(seat).pointer.atomic_load(0)
+                word = self._board.at(worker_id).pointer.atomic_load(0)
                 is_earlier = (word >> 32 >= first_task) & (word >> 32 < task)
                 return word.equals(self._CLAIMING) | is_earlier & (word & 0xFFFFFFFF <= tile)
 
@@ -230,11 +230,11 @@ def write_backward(signature: Signature, slots: tuple[int, ...]) -> Program[Back
         program: Program[BackwardJob] = Program(module, first_output + 3 + len(slots))
         write_index_phase(program, signature, _FIRST_CAPTURE)
 
-        with program.phase(lambda job: job.seats if slots else 1) as worker, worker.tasks() as part:
+        with program.phase(lambda job: job.workers if slots else 1) as worker, worker.tasks() as part:
             with when(part.equals(0)):
                 _KeyTotals.flags(program).fill(0, program.integer(lambda job: job.units * job.tiles), 0)
-                with loop(0, program.integer(lambda job: job.seats)) as seat:
-                    _Turns.board(program).store(seat, 0, _Turns.IDLE)
+                with loop(0, program.integer(lambda job: job.workers)) as worker_id:
+                    _Turns.board(program).store(worker_id, 0, _Turns.IDLE)
             for gradient in _capture_gradients(program, signature, slots).values():
                 gradient.clear(part, worker.task_count)
 
@@ -245,10 +245,10 @@ def write_backward(signature: Signature, slots: tuple[int, ...]) -> Program[Back
 
         with program.phase(lambda job: job.units * job.tiles * job.splits_units) as worker, worker.tasks() as task:
             tiles = program.integer(lambda job: job.tiles)
-            _KeyTotals(program, signature, task // tiles, worker.seat).write(task % tiles)
+            _KeyTotals(program, signature, task // tiles, worker.id).write(task % tiles)
 
         if slots:
-            with program.phase(lambda job: job.seats) as worker, worker.tasks() as part:
+            with program.phase(lambda job: job.workers) as worker, worker.tasks() as part:
                 for gradient in _capture_gradients(program, signature, slots).values():
                     gradient.gather(part, worker.task_count)
         program.finish(
@@ -287,8 +287,8 @@ def _write_task(
     kv_heads = program.integer(lambda job: job.problem.kv_heads)
     unit, first_panel = task // tasks_per_unit, task % tasks_per_unit * panels_per_task
     batch, kv_head = unit // kv_heads, unit % kv_heads
-    totals, captures = _KeyTotals(program, signature, unit, worker.seat), _capture_gradients(program, signature, slots)
-    copy = where(program.flag(lambda job: job.copies_by_unit), unit, worker.seat)
+    totals, captures = _KeyTotals(program, signature, unit, worker.id), _capture_gradients(program, signature, slots)
+    copy = where(program.flag(lambda job: job.copies_by_unit), unit, worker.id)
     reads = read_slopes(signature.variant.score, slots)
     roots = [score_slope(signature.variant.score), *(node for read in reads for node in (read.slope, *read.load.args))]
 

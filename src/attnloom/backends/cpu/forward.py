@@ -14,7 +14,7 @@ from attnloom.backends.cpu.schedule import write_index_phase
 from attnloom.backends.cpu.signature import BLOCK, Signature
 from attnloom.backends.cpu.softmax import Softmax, write_rows
 from attnloom.backends.cpu.vector import F32, Value, Variable, loop, when
-from attnloom.problem import Problem, Spec
+from attnloom.call.problem import Problem, Spec
 
 _SINKS, _FIRST_CAPTURE = 3, 4
 
@@ -32,8 +32,8 @@ class ForwardJob(NamedTuple):
         return ForwardJob(problem, Cut.of(problem, signature, _max_blocks(signature)))
 
     @property
-    def seats(self) -> int:
-        return self.cut.seats
+    def workers(self) -> int:
+        return self.cut.workers
 
     @property
     def outputs(self) -> Shapes:

@@ -12,8 +12,9 @@ from attnloom.backends.cpu.decoding.program import write_decoding
 from attnloom.backends.cpu.forward import ForwardJob, write_forward
 from attnloom.backends.cpu.launch import Kernel, NativeLaunch, Program
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
-from attnloom.problem import Problem
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
+from attnloom.call.arguments import Inputs
+from attnloom.call.problem import Problem
 
 _kernels: dict[tuple[Hashable, ...], Kernel[Any]] = {}
 

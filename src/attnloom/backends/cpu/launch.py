@@ -38,10 +38,10 @@ from attnloom.backends.cpu.vector import (
     while_,
 )
 from attnloom.backends.protocol import Context
-from attnloom.problem import Problem, Spec
+from attnloom.call.problem import Problem, Spec
 
 ENTRY = "attnloom_launch"
-_SEAT_COUNTER, _TASK_COUNTER = 0, LINE // 8
+_WORKER_COUNTER, _TASK_COUNTER = 0, LINE // 8
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 
@@ -50,7 +50,7 @@ class Job(Protocol):
     def problem(self) -> Problem: ...
 
     @property
-    def seats(self) -> int:
+    def workers(self) -> int:
         """How many threads get scratch memory and work."""
 
 
@@ -73,7 +73,7 @@ class Tensor(NamedTuple):
 class Worker(NamedTuple):
     """One thread in one phase."""
 
-    seat: Value  # below the job's `seats`, and no other thread's
+    id: Value  # below the job's `workers`, and no other thread's
     scratch: Scratch
     counter: Pointer
     task_count: Value
@@ -151,12 +151,12 @@ class Program(Generic[J]):
         with function(f"phase{len(self._phases)}"):
             self._phases.append(task_count)
             counters = self._counters()
-            seat = counters.atomic("add", _SEAT_COUNTER, 1)
-            with when(seat < self.integer(lambda job: job.seats)):
-                everyone = self.shared("scratch", I8, lambda job: job.seats * self._scratch_size)
-                scratch = Scratch(everyone.offset(seat * self.integer(lambda job: self._scratch_size)))
+            worker_id = counters.atomic("add", _WORKER_COUNTER, 1)
+            with when(worker_id < self.integer(lambda job: job.workers)):
+                everyone = self.shared("scratch", I8, lambda job: job.workers * self._scratch_size)
+                scratch = Scratch(everyone.offset(worker_id * self.integer(lambda job: self._scratch_size)))
                 mode = flush_denormals()
-                yield Worker(seat, scratch, counters.offset(_TASK_COUNTER), self.integer(task_count))
+                yield Worker(worker_id, scratch, counters.offset(_TASK_COUNTER), self.integer(task_count))
                 set_float_mode(mode)
                 self._scratch_size = max(self._scratch_size, scratch.size)
 
@@ -169,10 +169,10 @@ class Program(Generic[J]):
             _ask_for_huge_pages(counters.address, self.integer(lambda job: self.workspace(job)[0][0] - LINE))
             # OpenMP ends the threads that a smaller team leaves out, so ask for all and let the spare ones return.
             team = self.integer(lambda job: job.problem.device.threads).to(I32)
-            has_help = runner.differs(0) & self.flag(lambda job: job.seats > 1)
+            has_help = runner.differs(0) & self.flag(lambda job: job.workers > 1)
             for number, task_count in enumerate(self._phases):
                 tasks = self.integer(task_count)
-                counters.store(_SEAT_COUNTER, 0)
+                counters.store(_WORKER_COUNTER, 0)
                 counters.store(_TASK_COUNTER, 0)
                 is_shared = has_help & (tasks > 1)
                 with when(is_shared):
@@ -236,7 +236,7 @@ class NativeLaunch:
         self.kernel, self.entry = kernel, kernel.entry
         self.constants = kernel.program.constants(job)
         self.outputs = (*outputs, kernel.program.workspace(job))
-        self.threads = job.problem.device.threads if job.seats > 1 else 1
+        self.threads = job.problem.device.threads if job.workers > 1 else 1
         self._pack = struct.Struct(f"{kernel.program.array_count + 2}Q").pack
         self._run = kernel.run
 

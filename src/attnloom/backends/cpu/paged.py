@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from attnloom.backends.cpu import kernels, target
-from attnloom.backends.protocol import Inputs, Result, Runtime
+from attnloom.backends.protocol import Result, Runtime
+from attnloom.call.arguments import Inputs
+from attnloom.call.pages import check_values
+from attnloom.call.problem import Problem
 from attnloom.expr.nodes import SMALL
-from attnloom.paging import check_values
-from attnloom.problem import Problem
 
 
 def refusal(problem: Problem) -> str | None:

@@ -14,14 +14,14 @@ from attnloom.backends.cpu.products import Source, strided
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
 from attnloom.backends.cpu.sweep import Sweep, Tile, TileBuffer
 from attnloom.backends.cpu.vector import I32, Value, Variable, maximum, minimum, when, where
+from attnloom.call.problem import Problem
 from attnloom.expr.nodes import BATCH, HEAD, Q_INDEX, Node
-from attnloom.problem import Problem
 
 _WORK_PER_THREAD = 2**20  # multiply-adds: about 15 microseconds, several times the cost of waking a thread
 
 
 class Cut(NamedTuple):
-    seats: int
+    workers: int
     panel_rows: int
     panels: int  # for each batch entry and head
 
@@ -29,10 +29,10 @@ class Cut(NamedTuple):
     def of(problem: Problem, signature: Signature, max_blocks: int) -> Cut:
         blocks, heads = ceil_div(problem.q_len, BLOCK), problem.batch * problem.heads
         work = heads * blocks * BLOCK * problem.kv_len * (problem.dim + problem.v_dim)
-        seats = max(1, min(problem.device.threads, work // _WORK_PER_THREAD, heads * blocks))
-        wanted = ceil_div(signature.tasks_per_thread * seats, heads) if seats > 1 else 1
+        workers = max(1, min(problem.device.threads, work // _WORK_PER_THREAD, heads * blocks))
+        wanted = ceil_div(signature.tasks_per_thread * workers, heads) if workers > 1 else 1
         panel_blocks = ceil_div(blocks, max(wanted, ceil_div(blocks, max_blocks)))
-        return Cut(seats, panel_blocks * BLOCK, ceil_div(blocks, panel_blocks))
+        return Cut(workers, panel_blocks * BLOCK, ceil_div(blocks, panel_blocks))
 
 
 class Panel:

@@ -50,7 +50,7 @@ class Products:
         self.lanes = self.target.lanes
         self.pair = 1 if self.unit is Unit.FMA else 2  # numbers in a word
         self.element = F32 if self.unit is Unit.FMA else BF16
-        self.uses_twins = self.unit is Unit.FMA and self.target.prefers_twins
+        self.pairs_rows = self.unit is Unit.FMA and self.target.prefers_row_pairs
         self.granule = amx.SIDE if self.unit is Unit.AMX else 4  # a run of keys starts and stops at a multiple of this
 
     def width(self, dim: int) -> int:
@@ -86,10 +86,10 @@ class Products:
         with loop(count, padded_count) as token:
             buffer.at(token).pointer.fill(0, self.width(dim) // self.pair, 0, self.lanes)
 
-    def load_twins(self, out: Matrix, source: Source, dim: int, count: Value, padded_count: Value) -> None:
+    def load_row_pairs(self, out: Matrix, source: Source, dim: int, count: Value, padded_count: Value) -> None:
         """`load` and `pair_tokens` in one pass, except that the tokens past `count` repeat the last."""
         with loop(0, padded_count, 2) as token:
-            rows = [source(minimum(token + twin, count - 1)) for twin in (0, 1)]
+            rows = [source(minimum(token + half, count - 1)) for half in (0, 1)]
 
             def copy(at: Index, used: int, lanes: int) -> None:
                 out.store(token >> 1, 2 * at, interleaved(*(row(at, used).padded(lanes).to(F32) for row in rows)))
@@ -134,16 +134,16 @@ class Products:
         """`out (+)= left @ right`, for `shape = (rows, columns, depth)` in numbers, not words.
 
         A size known only at run time is a positive multiple of `granule`. Others may be rounded up as far as `width`.
-        A `left` of 64-bit entries holds twins: two rows in one.
+        A `left` of 64-bit entries holds two rows in one.
         """
         rows, columns, depth = shape
         depth = ceil_div(depth, self.pair) if isinstance(depth, int) else depth >> (self.pair - 1)
         if self.unit is Unit.AMX:
             amx.multiply(out, left, right, (rows, columns, depth), adds, meanwhile)
             return
-        twins = left.pointer.kind.size // 4
+        rows_in_entry = left.pointer.kind.size // 4
         if isinstance(rows, int):
-            rows = aligned(rows, twins)
+            rows = aligned(rows, rows_in_entry)
 
         def band(column: Index, vectors: int) -> None:
             row = Variable(0)
@@ -151,7 +151,7 @@ class Products:
 
             def advance(count: int) -> None:
                 at = row.value
-                factors = left.at(at >> (twins - 1))
+                factors = left.at(at >> (rows_in_entry - 1))
                 self._block(out.at(at, column), factors, right.at(0, column), (count, vectors, depth), adds)
                 row.value = at + count
 
@@ -163,7 +163,7 @@ class Products:
             # A block of few rows waits on the latency of its sums, so the rest is shared out or goes in one block.
             if isinstance(rows, int):
                 rest = rows % height
-                is_shared = rows > height and 0 < 2 * rest < height and (height + rest) % (2 * twins) == 0
+                is_shared = rows > height and 0 < 2 * rest < height and (height + rest) % (2 * rows_in_entry) == 0
                 advance_until(rows - rest - height * is_shared, height)
                 if rest:
                     advance_until(rows, (height + rest) // 2 if is_shared else rest)
@@ -190,33 +190,33 @@ class Products:
     def _block(self, out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, Index], adds: bool) -> None:
         """A block of sums that stays in registers.
 
-        With twins, a register holds two rows of its even columns, or of its odd ones, until the end.
+        With paired rows, a register holds two rows of its even columns, or of its odd ones, until the end.
         """
-        (rows, vectors, depth), lanes, twins = shape, self.lanes, left.pointer.kind.size // 4
+        (rows, vectors, depth), lanes, rows_in_entry = shape, self.lanes, left.pointer.kind.size // 4
         places = [
-            (row + twin, vector * lanes)
-            for row in range(0, rows, twins)
+            (row + half, vector * lanes)
+            for row in range(0, rows, rows_in_entry)
             for vector in range(vectors)
-            for twin in range(twins)
+            for half in range(rows_in_entry)
         ]
         # Adding last keeps the products from waiting for `out`, but costs Intel's ports as much as a product does.
-        adds_first = adds and twins == 2
+        adds_first = adds and rows_in_entry == 2
         starts = [out.load(*place, lanes) if adds_first else constant(0, F32, lanes) for place in places]
         if adds and not adds_first and isinstance(depth, int):
             for place in places:
                 if place[1] * 4 % LINE == 0:
                     out.at(*place).pointer.prefetch(0, level=1)
-        sums = [Variable(start) for start in (_exchanged(starts) if twins == 2 else starts)]
+        sums = [Variable(start) for start in (_exchanged(starts) if rows_in_entry == 2 else starts)]
         multiply_add = fma if self.unit is Unit.FMA else amx.dot
 
         def add(step: Value) -> None:
             factors, line = left.at(0, step), right.at(step).pointer
-            if twins == 2:
+            if rows_in_entry == 2:
                 columns = [line.load_doubled(vector * lanes, lanes, odd) for vector in range(vectors) for odd in (0, 1)]
             else:
                 columns = [line.load(vector * lanes, lanes) for vector in range(vectors)]
-            for row in range(rows // twins):
-                factor = factors.load(row).splat(lanes // twins).view(F32)
+            for row in range(rows // rows_in_entry):
+                factor = factors.load(row).splat(lanes // rows_in_entry).view(F32)
                 for column, total in zip(columns, sums[row * len(columns) :], strict=False):
                     total.value = multiply_add(factor, column, total.value)
 
@@ -226,7 +226,7 @@ class Products:
             for step in range(steps):
                 add(first + step)
         results = [total.value for total in sums]
-        for place, result in zip(places, _exchanged(results) if twins == 2 else results, strict=True):
+        for place, result in zip(places, _exchanged(results) if rows_in_entry == 2 else results, strict=True):
             out.store(*place, result + out.load(*place, lanes) if adds and not adds_first else result)
 
 

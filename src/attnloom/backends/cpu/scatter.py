@@ -15,9 +15,9 @@ from attnloom.backends.cpu.memory import Matrix, aligned
 from attnloom.backends.cpu.signature import BLOCK
 from attnloom.backends.cpu.sweep import Patch, Sweep
 from attnloom.backends.cpu.vector import F32, F64, I64, Value, Variable, any_lane, constant, fold, loop, when
+from attnloom.call.problem import Problem, Spec
 from attnloom.expr.derivative import ReadSlope
 from attnloom.expr.nodes import SCORE, Axes
-from attnloom.problem import Problem, Spec
 
 _MAX_COPIED = 2**21  # entries in all the copies of one array
 
@@ -40,7 +40,7 @@ class CaptureGradient:
         self._size = program.integer(lambda job: math.prod(spec(job).shape))
         self._copy_size, self._copy_count = program.integer(copy_size), program.integer(lambda job: job.copies)
         self._copies = program.shared(f"copies of gradient {slot}", F64, lambda job: copy_size(job) * job.copies)
-        self._is_copied, self._is_alone = self._copy_size > 0, program.flag(lambda job: job.seats == 1)
+        self._is_copied, self._is_alone = self._copy_size > 0, program.flag(lambda job: job.workers == 1)
 
     def clear(self, part: Value, parts: Value) -> None:
         copied = self._copy_size * self._copy_count

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from attnloom.backends.cpu import target as targets
 from attnloom.backends.cpu.module import Module
 from attnloom.backends.cpu.target import Target, Unit
+from attnloom.call.problem import Problem
 from attnloom.expr.lowering import Lowered
-from attnloom.problem import Problem
 
 BLOCK = 32  # queries in a tile step, one to a lane; a key's visibility is then one 32-bit word
 TILE = 128  # keys in a tile step

@@ -75,18 +75,18 @@ class TileBuffer:
         self._products, self._dim, self._is_summed = products, dim, is_summed
         width = products.width(dim)
         self.rows = self._pairs = products.buffer(scratch, label, TILE, width // products.pair)
-        self._is_paired = (is_dotted or not is_summed) if products.uses_twins else is_summed and products.pair == 2
+        self._is_paired = (is_dotted or not is_summed) if products.pairs_rows else is_summed and products.pair == 2
         if self._is_paired:
             self._pairs = products.buffer(scratch, label, TILE // 2, 2 * width // products.pair)
-        self._by_token = (self.rows.view(F64) if products.uses_twins else self._pairs).flipped()
+        self._by_token = (self.rows.view(F64) if products.pairs_rows else self._pairs).flipped()
         if is_summed and products.unit is Unit.AMX:  # tiles cannot be read down their columns
             self._by_token = products.buffer(scratch, label, width, TILE // 2)
 
     def load(self, source: Source, count: Value) -> None:
         products = self._products
         padded = round_up(count, products.granule)
-        if products.uses_twins and not self._is_summed:
-            products.load_twins(self._pairs, source, self._dim, count, padded)
+        if products.pairs_rows and not self._is_summed:
+            products.load_row_pairs(self._pairs, source, self._dim, count, padded)
             return
         products.load(self.rows, source, self._dim, count, padded)
         if self._is_paired:
@@ -96,7 +96,7 @@ class TileBuffer:
 
     def by_feature(self, start: Value) -> Matrix:
         """The left operand `[token, feature]`, from that token on."""
-        return self._pairs.view(F64).at(start >> 1) if self._products.uses_twins else self.rows.at(start)
+        return self._pairs.view(F64).at(start >> 1) if self._products.pairs_rows else self.rows.at(start)
 
     def by_token(self, start: Value) -> Matrix:
         """The left operand `[feature, token]`, from that token on."""

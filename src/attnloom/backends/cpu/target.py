@@ -30,7 +30,7 @@ class Target(NamedTuple):
     unit: Unit = Unit.FMA  # for bfloat16
     # Whether to broadcast two rows of a product at once, for 10 loads to 24 multiply-adds rather than 14.
     # On Ice Lake the inner loop then reaches 98% of the peak rather than 90%.
-    prefers_twins: bool = False
+    prefers_row_pairs: bool = False
     # The cache that decoding fetches its keys into. On Zen 5, the first level is up to a third faster than the second.
     stream_level: int = 2
 
@@ -70,7 +70,7 @@ def x86(name: str) -> Target:
     flags = ",".join(f"+{feature}" for feature in features)
     cpu = "x86-64-v4" if lanes == 16 else "x86-64-v3"
     plain = Target(name, llvm.get_process_triple(), cpu, flags, lanes, registers, unit)
-    return plain._replace(stream_level=1) if _is_amd() else plain._replace(prefers_twins=lanes == 16)
+    return plain._replace(stream_level=1) if _is_amd() else plain._replace(prefers_row_pairs=lanes == 16)
 
 
 def _grants_tiles() -> bool:

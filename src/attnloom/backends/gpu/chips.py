@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from attnloom.backends.gpu import driver
 from attnloom.backends.protocol import KernelError
-from attnloom.problem import Device
+from attnloom.call.problem import Device
 
 _KIB = 1024
 

@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
+from attnloom.call.problem import Problem, Spec
 from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side, walk
-from attnloom.problem import Problem, Spec
 
 _HEADER = """\
 import triton.language as tl

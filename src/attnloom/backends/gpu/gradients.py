@@ -13,8 +13,8 @@ from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.emitter import strides_of
 from attnloom.backends.gpu.operations import fixed_point_shift, jit, power_of_two
 from attnloom.backends.gpu.program import Program
+from attnloom.call.problem import Problem, Spec
 from attnloom.expr.derivative import read_slopes
-from attnloom.problem import Problem, Spec
 
 _BLOCK = 1024
 

@@ -16,9 +16,10 @@ from attnloom.backends.gpu.emitter import Captured
 from attnloom.backends.gpu.plan_code import plan_code
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.variant import capture_inputs
-from attnloom.backends.protocol import Inputs, Runtime
+from attnloom.backends.protocol import Runtime
+from attnloom.call.arguments import Inputs
+from attnloom.call.problem import Problem, Spec
 from attnloom.expr.nodes import Node, Op, walk
-from attnloom.problem import Problem, Spec
 from attnloom.schedule.plan import plan
 
 # The runs of each class that a row holds, which keeps memory linear. Any more become one partial run.

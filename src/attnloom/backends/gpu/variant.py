@@ -22,6 +22,7 @@ from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.emitter import Code, Function, Module
 from attnloom.backends.gpu.program import Program
+from attnloom.call.problem import Problem
 from attnloom.expr.derivative import read_slopes, score_slope
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import (
@@ -45,7 +46,6 @@ from attnloom.expr.nodes import (
     walk,
     where,
 )
-from attnloom.problem import Problem
 
 _ONE = const(1.0)
 _SCALE = make(Op.SCALAR, Type.FLOAT, (), Scalar(-1))
@@ -53,7 +53,7 @@ _LEAST_FACTOR = 1e-30  # a factor of 0 would turn a hidden pair's -inf into NaN
 
 
 class VariantCode(Code):
-    """`is_tame` says that a value is the product itself or a tanh, and so neither -inf nor near the float32 limit.
+    """`is_bounded` says that a value is the product itself or a tanh, and so neither -inf nor near the float32 limit.
 
     Then `exp2(value * c - row_max * c)` is safe. Otherwise the factor is 1, and the maximum must be subtracted first.
     """
@@ -62,10 +62,10 @@ class VariantCode(Code):
         self.has_mask, self.has_dropout = variant.has_mask, variant.has_dropout
         score = _with_positive_cap(variant.score)
         factor, value = _factored(score, _SCALE)
-        self.is_tame = score is SCORE or value.op is Op.TANH
+        self.is_bounded = score is SCORE or value.op is Op.TANH
         if score is SCORE:
             factor = maximum(factor, _LEAST_FACTOR)
-        elif not self.is_tame:
+        elif not self.is_bounded:
             factor, value = _ONE, factor * value
         slope_factor, slope = _factored(score_slope(score), _SCALE)
         if slope_factor.axes is not Axes.NONE:

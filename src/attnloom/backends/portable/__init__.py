@@ -2,7 +2,7 @@
 
 from attnloom.backends.portable.blockwise import Blockwise
 from attnloom.backends.protocol import Kernels
-from attnloom.problem import Problem
+from attnloom.call.problem import Problem
 
 __all__ = ["prepare", "refusal"]
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from attnloom.arrays import AnyArray
 from attnloom.backends.portable.steps import Keys, Queries, Steps, Upstream
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
+from attnloom.call.arguments import Inputs
+from attnloom.call.problem import Layout, Problem
 from attnloom.expr.derivative import read_slopes
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.text import show
-from attnloom.problem import Layout, Problem
 from attnloom.schedule.tiles import grids
 
 if TYPE_CHECKING:

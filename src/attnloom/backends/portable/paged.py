@@ -10,11 +10,12 @@ import numpy as np
 from attnloom.arrays import AnyArray
 from attnloom.backends.portable.blockwise import Blockwise
 from attnloom.backends.portable.steps import Keys, Queries, SoftmaxState, Steps
-from attnloom.backends.protocol import Inputs, Kernels, Result, Runtime
+from attnloom.backends.protocol import Kernels, Result, Runtime
+from attnloom.call.arguments import Inputs
+from attnloom.call.pages import check_values
+from attnloom.call.problem import Problem, Scale
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node
-from attnloom.paging import check_values
-from attnloom.problem import Problem, Scale
 
 _QUERIES_AT_ONCE, _KEYS_AT_ONCE = 32, 256
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnloom.arrays import AnyArray, Library
+from attnloom.call.problem import Problem
 from attnloom.expr.derivative import ReadSlope, score_slope
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node
-from attnloom.problem import Problem
 
 
 class Queries(NamedTuple):

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from attnloom.backends.portable.steps import Keys, Queries, SoftmaxState, Steps, Upstream
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
 from attnloom.backends.traced_schedule import KEYS, QUERIES, TracedSchedule, padded, trimmed, with_ends
+from attnloom.call.arguments import Inputs
+from attnloom.call.problem import Problem
 from attnloom.expr.derivative import read_slopes
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX
-from attnloom.problem import Problem
 
 if TYPE_CHECKING:
     from attnloom.backends.portable.paged import PagedWalk

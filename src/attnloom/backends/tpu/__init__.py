@@ -3,7 +3,7 @@
 from attnloom.backends.protocol import Kernels
 from attnloom.backends.tpu import tiling
 from attnloom.backends.tpu.variant import tile_variant
-from attnloom.problem import Problem
+from attnloom.call.problem import Problem
 
 __all__ = ["prepare", "refusal"]
 

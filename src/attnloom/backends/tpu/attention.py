@@ -10,18 +10,19 @@ from jax import Array
 
 from attnloom.backends.portable.steps import SoftmaxState
 from attnloom.backends.portable.traced import lse_residual, row_deltas
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
 from attnloom.backends.tpu.kernels import Tiles
 from attnloom.backends.tpu.runs import build_rows
 from attnloom.backends.tpu.sweep import Sweep, Tokens
 from attnloom.backends.tpu.tiling import tile_for
 from attnloom.backends.tpu.variant import stand_in, tile_variant
 from attnloom.backends.traced_schedule import KEYS, QUERIES, TracedSchedule, padded, token_leaves, trimmed, with_ends
+from attnloom.call.arguments import Inputs
+from attnloom.call.problem import Problem
 from attnloom.expr.derivative import read_slopes
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import Node, Type, walk
 from attnloom.expr.text import show
-from attnloom.problem import Problem
 
 
 class TpuKernels:

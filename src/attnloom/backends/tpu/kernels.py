@@ -16,10 +16,10 @@ from jax.experimental import pallas as pl
 from attnloom.backends.tpu.sweep import Tokens, Visit
 from attnloom.backends.tpu.variant import TileVariant, stand_in
 from attnloom.backends.traced_schedule import KEYS, QUERIES
+from attnloom.call.problem import Problem
 from attnloom.expr.derivative import derivative, score_slope
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import SCORE, Node, Type
-from attnloom.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)

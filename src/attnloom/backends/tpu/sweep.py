@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from attnloom.backends.tpu.runs import Row
 from attnloom.backends.traced_schedule import KEYS
-from attnloom.problem import Problem
+from attnloom.call.problem import Problem
 
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 

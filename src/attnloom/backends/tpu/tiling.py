@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from attnloom.problem import Problem
+from attnloom.call.problem import Problem
 from attnloom.schedule.plan import plan
 
 # A row of the schedule: how many tiles it visits, then a start and a length for each gap and each run of full tiles.

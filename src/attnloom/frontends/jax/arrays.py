@@ -12,10 +12,10 @@ from jax import Array
 
 from attnloom.arrays import AnyArray, dtype_name
 from attnloom.backends.protocol import Launch
+from attnloom.call.problem import Device, Spec
 from attnloom.frontends.base import Frontend, Settings
+from attnloom.frontends.cores import usable_cores
 from attnloom.frontends.jax import ffi
-from attnloom.problem import Device, Spec
-from attnloom.threads import usable_cores
 
 # The values of `jax_default_matmul_precision` that ask for less than float32.
 _REDUCED_PRECISIONS = ("default", "bfloat16", "high", "tensorfloat32")

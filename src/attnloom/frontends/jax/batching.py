@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from attnloom.checks import Call
+from attnloom.call.arguments import Call
 from attnloom.expr.nodes import BATCH, Node, Op, Type, const, make, rewrite
 from attnloom.expr.values import scalar_node
 from attnloom.expr.variant import Variant

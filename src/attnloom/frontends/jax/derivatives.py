@@ -10,6 +10,7 @@ from jax import Array
 from jax.interpreters import ad
 
 from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.pages import NO_GRADIENT
 from attnloom.errors import UnsupportedError
 from attnloom.expr.derivative import read_slopes
 from attnloom.expr.lowering import lower, wide_slots
@@ -23,7 +24,6 @@ from attnloom.frontends.jax.primitives import (
     bind,
     sinks_gradient,
 )
-from attnloom.paging import NO_GRADIENT
 
 
 def register() -> None:

@@ -12,17 +12,16 @@ import numpy as np
 from jax import Array
 
 from attnloom.arrays import AnyArray, dtype_name
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Call
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.pages import check_values
+from attnloom.call.parallel import DEFAULT, Parallel
+from attnloom.call.problem import Problem
 from attnloom.expr import nodes
 from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rewrite
 from attnloom.expr.variant import Traced, Variant
 from attnloom.frontends.jax import primitives, sharding
 from attnloom.frontends.jax.arrays import Arrays, is_traced
 from attnloom.frontends.jax.primitives import Static, on_portable
-from attnloom.paging import check_values
-from attnloom.parallel import DEFAULT, Parallel
-from attnloom.problem import Problem
 
 
 class JaxFrontend(Arrays):

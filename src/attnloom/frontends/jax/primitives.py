@@ -18,8 +18,8 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from attnloom.arrays import AnyArray
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Cotangents, Gradients, Result
+from attnloom.call.arguments import Call, Inputs
 from attnloom.frontends.base import Forward, Settings
 from attnloom.frontends.jax.arrays import Placed, device_for, enable_x64, numpy_rules
 from attnloom.frontends.jax.interpreter import Interpreter, tpu_interpreter

@@ -4,8 +4,8 @@ from torch import SymFloat, SymInt
 
 from attnloom.expr.nodes import Type
 from attnloom.expr.values import NUMBER_TYPES
+from attnloom.frontends.imports import import_after
 from attnloom.frontends.torch.frontend import TorchFrontend
-from attnloom.imports import import_after
 
 NUMBER_TYPES.update({SymInt: Type.INT, SymFloat: Type.FLOAT})
 FRONTEND = TorchFrontend()

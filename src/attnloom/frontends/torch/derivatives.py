@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from attnloom.arrays import dtype_name
-from attnloom.backends.protocol import Cotangents, Inputs, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.pages import NO_GRADIENT
+from attnloom.call.problem import Spec
 from attnloom.errors import UnsupportedError
 from attnloom.frontends.base import Forward
 from attnloom.frontends.torch.tensors import Tensors
-from attnloom.paging import NO_GRADIENT
-from attnloom.problem import Spec
 
 
 class _Differentiable(Tensors):

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnloom.backends.protocol import Cotangents, Inputs, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.pages import NO_GRADIENT
+from attnloom.call.parallel import DEFAULT, Parallel
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Array, Node, Op, Type, make, walk
 from attnloom.expr.variant import Traced
@@ -21,8 +23,6 @@ from attnloom.frontends.torch.internals import is_autocasting, is_symbolic_zero
 from attnloom.frontends.torch.replay import Tape
 from attnloom.frontends.torch.stored import Stored
 from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, is_small, needs_gradient
-from attnloom.paging import NO_GRADIENT
-from attnloom.parallel import DEFAULT, Parallel
 
 
 class TorchFrontend(Tensors):

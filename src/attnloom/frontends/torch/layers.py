@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnloom.backends.protocol import Inputs, Kernels, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Kernels, Result
+from attnloom.call.arguments import Call, Inputs
 from attnloom.frontends.base import Forward
 from attnloom.frontends.torch.frontend import is_plain_backward, pull_back
 from attnloom.frontends.torch.internals import is_autocasting

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from attnloom.arrays import dtype_name
-from attnloom.backends.protocol import Cotangents, Inputs, Result
-from attnloom.checks import Call, check_arrays
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.checks import check_arrays
+from attnloom.call.problem import Spec
 from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
 from attnloom.frontends.base import Forward
 from attnloom.frontends.torch import derivatives, internals
 from attnloom.frontends.torch.stored import Stored, read
 from attnloom.frontends.torch.tensors import Tensors, autocast, is_small, needs_gradient
-from attnloom.problem import Spec
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor[] captures, SymInt[] integers, str call"
 _RUNTIME = Tensors()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnloom.checks import Call
+from attnloom.call.arguments import Call
 from attnloom.frontends.base import Prepared
 from attnloom.frontends.torch.internals import is_autocasting, likeness
 from attnloom.frontends.torch.replay import Replay

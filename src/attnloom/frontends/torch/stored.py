@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from attnloom.backends.choice import BACKENDS
-from attnloom.checks import Call, Options
+from attnloom.backends.registry import BACKENDS
+from attnloom.call.arguments import Call, Options
+from attnloom.call.problem import Layout, PagedSlots
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import FLOAT_DTYPES, Axes, Type
 from attnloom.expr.serial import FormatError, from_rows, is_slot, to_rows
 from attnloom.expr.variant import Variant
-from attnloom.problem import Layout, PagedSlots
 
 # A new field or operation takes a new version, and a new fixture in tests/torch_frontend/fixtures.
 VERSION = 1

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from attnloom.arrays import NUMPY, AnyArray, dtype_name
-from attnloom.backends.protocol import Context, Cotangents, Inputs, Launch, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Context, Cotangents, Launch, Result
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.problem import Device, Spec
 from attnloom.frontends.base import Forward, Frontend, Prepared, Settings
 from attnloom.frontends.torch.allocation import Allocation, allocate
 from attnloom.frontends.torch.internals import (
@@ -23,7 +24,6 @@ from attnloom.frontends.torch.internals import (
     is_jit_tracing,
     is_transforming,
 )
-from attnloom.problem import Device, Spec
 
 _GPU_KIND = "hip" if torch.version.hip else "cuda"
 _WITH_OPENMP = Context(openmp=torch.backends.openmp.is_available())

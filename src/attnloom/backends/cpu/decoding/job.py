@@ -14,10 +14,10 @@ from attnloom.backends.cpu.memory import aligned, ceil_div
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
 from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import I8, KINDS
+from attnloom.call.problem import QUANTISED_DTYPES, Problem, Scale
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import HEAD, Q_INDEX, SMALL, Array, Op, Scalar, Type, make, maximum, minimum, substitute
 from attnloom.expr.simplify import separate
-from attnloom.problem import QUANTISED_DTYPES, Problem, Scale
 
 SINKS, FIRST_CAPTURE = 3, 4
 MAX_SPLITS = 64  # of a request with one query; this also limits the partial results of a longer one
@@ -120,7 +120,7 @@ class DecodingJob(NamedTuple):
         return self.problem.q.shape[0] * self.problem.q.shape[2]
 
     @property
-    def seats(self) -> int:
+    def workers(self) -> int:
         problem = self.problem
         work = self.tokens * problem.heads * problem.kv_len * (problem.dim + problem.v_dim)
         return max(1, min(problem.device.threads, work // _WORK_PER_THREAD))
@@ -128,7 +128,7 @@ class DecodingJob(NamedTuple):
     @property
     def shares(self) -> int:
         """Keys are split into this many equal shares: those of all requests, or if deterministic those of each."""
-        return 32 if self.problem.deterministic else 1 if self.seats == 1 else _SPLITS_PER_THREAD * self.seats
+        return 32 if self.problem.deterministic else 1 if self.workers == 1 else _SPLITS_PER_THREAD * self.workers
 
     @property
     def least_share(self) -> int:
@@ -138,7 +138,7 @@ class DecodingJob(NamedTuple):
     @property
     def panels(self) -> int:
         """How many tasks the rows of one KV head should make, where there are many."""
-        return 1 if self.seats == 1 else ceil_div(_PANELS_PER_THREAD * self.seats, self.problem.kv_heads)
+        return 1 if self.workers == 1 else ceil_div(_PANELS_PER_THREAD * self.workers, self.problem.kv_heads)
 
     @property
     def partial_tokens(self) -> int:

@@ -26,7 +26,7 @@ from attnloom.backends.cpu.vector import (
     minimum,
     while_,
 )
-from attnloom.problem import Spec
+from attnloom.call.problem import Spec
 
 _RUN = 8  # keys located at once
 _COPY_AHEAD = 8

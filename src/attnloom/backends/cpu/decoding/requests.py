@@ -154,7 +154,7 @@ class Planner:
                 integer(lambda job: job.heads_together), constant(TASK_ROWS, I64) // padded_rows(signature, rows)
             )
             # With too few keys to go round, the threads take different heads.
-            fair = kv_heads * ceil_quotient(all_keys, least_share) // integer(lambda job: job.seats)
+            fair = kv_heads * ceil_quotient(all_keys, least_share) // integer(lambda job: job.workers)
             heads = maximum(where(is_deterministic, heads, minimum(heads, fair)), 1)
             has_few = rows <= few_rows(signature.core)
             span = where(has_few, heads, span)
@@ -167,7 +167,7 @@ def tasks_of(
     program: Program[DecodingJob], work: Work, may_occur: Callable[[DecodingJob], bool] = lambda job: True
 ) -> Iterator[tuple[Scratch, Request, Value]]:
     """A phase that runs once for each task of that kind, with its request and its number within the request."""
-    with program.phase(lambda job: job.seats if may_occur(job) else 0) as worker:
+    with program.phase(lambda job: job.workers if may_occur(job) else 0) as worker:
         records, number = _records(program), Variable(0)
         total = records.load(program.integer(lambda job: job.problem.batch), work)
         with worker._replace(task_count=total).tasks() as task:

@@ -14,7 +14,7 @@ from attnloom.backends.cpu.memory import Pointer
 from attnloom.backends.cpu.products import Products
 from attnloom.backends.cpu.softmax import Scales, row_totals
 from attnloom.backends.cpu.vector import F32, I64, Index, Value, Variable, constant, fma, loop, maximum, when, where
-from attnloom.problem import Spec
+from attnloom.call.problem import Spec
 
 
 class Place(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from attnloom.backends.gpu.chips import chip_of, unavailable
 from attnloom.backends.gpu.hopper.tiles import unsupported
 from attnloom.backends.protocol import Kernels
-from attnloom.problem import Problem
+from attnloom.call.problem import Problem
 
 __all__ = ["prepare", "refusal"]
 

@@ -34,7 +34,7 @@ from attnloom.backends.gpu.hopper.rings import (
 from attnloom.backends.gpu.hopper.visibility import (
     FULL,
     UNPOOLED,
-    checked_for_flatness,
+    checked_if_uniform,
     first_place,
 )
 from attnloom.backends.gpu.hopper.work import (
@@ -74,7 +74,7 @@ class _Channels(NamedTuple):
     q: Ring
     do: Any  # this and the statistics go with the slots of `q`
     statistics: Any
-    steps: Any  # a letter for each step: its first query, its kind and its head
+    steps: Any  # a message for each step: its first query, its kind and its head
     ds: Ring
     staging: Ring
 
@@ -186,7 +186,7 @@ def _stream(channels, streamed, schedule, masking, sums, C: gl.constexpr):
                     kind = gl.where(is_partial, kind_of(is_partial, place, stop_place), full_kind)
                     for head in range(h, h + streamed.interleaved):
                         ask_for_next(channels.gate, steps, stop_step - step)
-                        own_kind = checked_for_flatness(
+                        own_kind = checked_if_uniform(
                             kind, masking, b, head, stop * C.tiles.queries, tile * C.tiles.keys, C
                         )
                         _load_step(channels, streamed, step, b, head, stop, own_kind, sums, C)

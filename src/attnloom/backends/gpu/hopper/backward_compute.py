@@ -76,10 +76,10 @@ def _start_dq(channels, item, step, OWN: gl.constexpr):
 
 @gluon.jit
 def _sides(place, C: gl.constexpr, IS_FULL: gl.constexpr):
-    """What the variant needs of a step's queries and keys. On a flat tile, one of each stands for all."""
+    """What the variant needs of a step's queries and keys. On a uniform tile, one of each stands for all."""
     V: gl.constexpr = C.variant
     kv_idx, q_idx, shared = place
-    if C.flatness is None or not IS_FULL:
+    if C.uniform_test is None or not IS_FULL:
         q_idx, kv_idx = column_indices(q_idx, C.tiles.queries), row_indices(kv_idx, accumulator(C.tiles.queries))
     return V.queries(shared, q_idx), V.keys(shared, kv_idx)
 
@@ -91,7 +91,7 @@ def _weigh(channels, masking, place, words, lse, dots, step, C: gl.constexpr, IS
     first_key, first_query, shared = place
     queries, keys = _sides(place, C, not IS_PARTIAL)
     values, slopes = V.score(shared, queries, keys, dots)
-    if V.is_tame:
+    if V.is_bounded:
         weights = gl.exp2(values * (V.factors(shared)[0] * LOG2E) - lse)
     else:
         weights = gl.exp2((values - lse) * LOG2E - _statistic(channels, step, 2, C))
@@ -100,7 +100,7 @@ def _weigh(channels, masking, place, words, lse, dots, step, C: gl.constexpr, IS
     sloped = weights
     if V.has_slope:
         sloped = weights * slopes
-        if IS_PARTIAL or not V.is_tame:
+        if IS_PARTIAL or not V.is_bounded:
             sloped = gl.where(weights == 0, 0.0, sloped)
         if not (V.has_dropout or V.has_gradients):  # only the product reads P again, so this spares registers
             weights = pack(weights, channels.ds.buffers.dtype)
@@ -129,7 +129,7 @@ def _differentiate(
         dp = gl.where(kept, dp * keep_scale, 0.0)
     if V.has_gradients and SCATTERS:
         dscore = weights * (dp - delta)
-        if C.flatness is not None and kind == FULL:
+        if C.uniform_test is not None and kind == FULL:
             V.scatter(targets, shared, *_sides(place, C, True), dots, dscore, weights != 0, C.measures)
         else:  # with indices of its own, or the score's offsets would stay in registers until here
             sides = _sides((opaque(first_key), opaque(first_query), shared), C, False)

@@ -47,7 +47,7 @@ from attnloom.backends.gpu.hopper.rings import (
 from attnloom.backends.gpu.hopper.visibility import (
     FULL,
     UNPOOLED,
-    checked_for_flatness,
+    checked_if_uniform,
     first_place,
     hide,
     pooled_words,
@@ -70,7 +70,7 @@ from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL
 class Results(NamedTuple):
     out: Any
     lse: Any
-    lse_errors: Any  # what rounding took from lse, laid out like it; written only if the score is not tame
+    lse_errors: Any  # what rounding took from lse, laid out like it; written only if the score is not bounded
     lse_strides: Any
     sinks: Any
     keep_scale: Any
@@ -82,7 +82,7 @@ class _Channels(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-    steps: Any  # a letter for each step: its first key and its kind
+    steps: Any  # a message for each step: its first key and its kind
     out: Any
 
 
@@ -151,7 +151,7 @@ def _stream(channels, k, v, schedule, masking, group, C: gl.constexpr):
             while stop > start:
                 stop -= 1
                 kind = kind_of(is_partial, place, stop_place)
-                kind = checked_for_flatness(kind, masking, b, h, tile * C.tiles.queries, stop * C.tiles.keys, C)
+                kind = checked_if_uniform(kind, masking, b, h, tile * C.tiles.queries, stop * C.tiles.keys, C)
                 ask_for_next(channels.gate, steps, stop_step - step)
                 _load_step(channels, k, v, step, b, kv_head, stop, kind)
                 step, place = step + 1, place + is_partial.to(gl.int32)
@@ -229,7 +229,7 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
         give_turn(1 - OWN)
     dots = warpgroup_mma_wait(1, deps=[dots])
     release(channels.k, step, has_k)
-    if C.flatness is None:
+    if C.uniform_test is None:
         values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
         if kind != FULL:
             values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
@@ -298,5 +298,5 @@ def _store(channels, results, masking, acc, row_max, row_sum, b, h, first_query,
     q_idx = first_query + gl.arange(0, PART, lse.type.layout)
     offsets = b * results.lse_strides[0] + h * results.lse_strides[1] + q_idx * results.lse_strides[2]
     gl.store(results.lse + offsets, lse, q_idx < masking.row_length)
-    if not V.is_tame:
+    if not V.is_bounded:
         gl.store(results.lse_errors + offsets, lse_error, q_idx < masking.row_length)

@@ -11,8 +11,9 @@ from attnloom.backends.gpu.hopper import tiles
 from attnloom.backends.gpu.hopper.programs import Given, Pass, backward_launch, forward_launch
 from attnloom.backends.gpu.program import GpuLaunch
 from attnloom.backends.gpu.schedule import Scheduler
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
-from attnloom.problem import Problem
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
+from attnloom.call.arguments import Inputs
+from attnloom.call.problem import Problem
 
 
 class HopperKernels:
@@ -38,7 +39,7 @@ class HopperKernels:
         if memo is not None:
             arrays += (self._forward_pass.scheduler.build(runtime, inputs),)
         out, lse, *rest = runtime.run(self.forward_launch(memo is not None), arrays)
-        return Result(out, lse, () if self._forward_pass.variant.is_tame else (rest[0],))
+        return Result(out, lse, () if self._forward_pass.variant.is_bounded else (rest[0],))
 
     def backward(
         self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]

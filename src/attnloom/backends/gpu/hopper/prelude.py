@@ -30,8 +30,8 @@ def gather_statistics(
     """Write `COUNT` vectors for each tile of queries, and zero the main kernel's counters.
 
     The first is lse, in the units of `softmax`; it is +inf for an empty row, whose weights are then 0. The second is
-    delta, what the softmax takes from each weight's gradient. A score that is not tame has a third: what rounding took
-    from lse, in units of log2. Under a bias such as -1e9, that is the whole of the row's normaliser.
+    delta, what the softmax takes from each weight's gradient. An unbounded score has a third: what rounding took from
+    lse, in units of log2. Under a bias such as -1e9, that is the whole of the row's normaliser.
     """
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
     tiles, program = tl.cdiv(q_len, QUERIES), tl.program_id(0)

@@ -13,19 +13,19 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.gradients import CaptureGradients
 from attnloom.backends.gpu.hopper import prelude, work
 from attnloom.backends.gpu.hopper.backward import Resident, Streamed, backward
-from attnloom.backends.gpu.hopper.flatness import flat_tiles
 from attnloom.backends.gpu.hopper.forward import Results, forward
 from attnloom.backends.gpu.hopper.query_gradient import LINE, Ranks, Rounding, Sums
 from attnloom.backends.gpu.hopper.tiles import PART, BackwardTiles, ForwardTiles, depth, padded
+from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
 from attnloom.backends.gpu.hopper.words import as_word
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
+from attnloom.call.problem import Problem, Spec
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX, SCORE, TRUE
-from attnloom.problem import Problem, Spec
 from attnloom.schedule.plan import plan
 
 _REGISTER_FILE = 512  # for one thread of each warpgroup
@@ -41,7 +41,7 @@ class Constants:
     """The one compile-time argument of an attention kernel."""
 
     variant: VariantCode
-    flatness: VariantCode | None  # its mask says whether a tile is flat
+    uniform_test: VariantCode | None  # its mask says whether a tile is uniform
     tiles: ForwardTiles | BackwardTiles
     is_pooled: bool  # otherwise the variant's mask gives a word; see `visibility`
     keys_are_rows: bool
@@ -58,7 +58,7 @@ class Constants:
 
     @property
     def statistics(self) -> int:
-        return 2 if self.variant.is_tame else 3
+        return 2 if self.variant.is_bounded else 3
 
     @property
     def adders(self) -> int:
@@ -72,7 +72,7 @@ class Constants:
 
     @property
     def cache_key(self) -> str:
-        return self.variant.cache_key + (self.flatness.cache_key if self.flatness else "") + repr(self)
+        return self.variant.cache_key + (self.uniform_test.cache_key if self.uniform_test else "") + repr(self)
 
 
 class Pass:
@@ -90,8 +90,10 @@ class Pass:
         word = as_word(problem.variant.mask, Q_INDEX if by_keys else KV_INDEX)
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
         self.variant = variant_code(replace(problem, variant=lowered), chip, slots)
-        flat = flat_tiles(problem.variant.score, tiles.queries, tiles.keys)
-        flatness = None if flat is None else variant_code(replace(problem, variant=Lowered(flat, SCORE, TRUE)), chip)
+        uniform = uniform_tiles(problem.variant.score, tiles.queries, tiles.keys)
+        uniform_test = (
+            None if uniform is None else variant_code(replace(problem, variant=Lowered(uniform, SCORE, TRUE)), chip)
+        )
         recipe = plan(problem.variant.mask, len(problem.captures))
         self.copies = recipe.copies(problem.batch, problem.heads)
         # Under plain intervals of the indices, the work mostly rises or falls along them, and needs no sort.
@@ -102,7 +104,7 @@ class Pass:
 
         self.constants = Constants(
             self.variant,
-            flatness,
+            uniform_test,
             tiles,
             word is None,
             by_keys,
@@ -129,8 +131,8 @@ class Pass:
         places = self.row_tiles * share * form.is_pooled
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
         pool = Pool(words, share * form.is_pooled, places * heads * (batch > 1), places * (heads > 1))
-        flatness_operands = form.flatness.operands(self.problem, captures) if form.flatness else 0
-        masking = Masking(self.variant.operands(self.problem, captures), flatness_operands, pool, *self.lengths)
+        uniform_operands = form.uniform_test.operands(self.problem, captures) if form.uniform_test else 0
+        masking = Masking(self.variant.operands(self.problem, captures), uniform_operands, pool, *self.lengths)
         if form.is_pooled:
             count = batch * heads * self.row_tiles * form.parts
             grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))
@@ -166,7 +168,7 @@ def _output(program: Program, problem: Problem, spec: Spec) -> Pointer:
 
 
 def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
-    """From q, k, v, the sinks if any and the inputs of `begin`, to out, lse and its errors if the score is not tame."""
+    """From q, k, v, the sinks if any and the inputs of `begin`, to out, lse and its errors."""
     problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
     assert isinstance(tiles, ForwardTiles)
     q, k, v = (
@@ -177,7 +179,7 @@ def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
     results = Results(
         out=_descriptor(out, problem.out, PART, min(padded(problem.v_dim), tiles.out_width)),
         lse=lse,
-        lse_errors=lse if common.variant.is_tame else _output(program, problem, problem.lse),
+        lse_errors=lse if common.variant.is_bounded else _output(program, problem, problem.lse),
         lse_strides=problem.lse.strides,
         sinks=program.input("float32", aligned=False) if problem.has_sinks else lse,
         keep_scale=_keep_scale(problem),

@@ -80,7 +80,7 @@ def stage(staging, piece, condition, OWN: gl.constexpr):
 
 
 @gluon.jit
-def add_shares(items, letters, staging, sums, ranks, C: gl.constexpr, ADDER: gl.constexpr):
+def add_shares(items, messages, staging, sums, ranks, C: gl.constexpr, ADDER: gl.constexpr):
     """A share that has a fixed turn takes longer than a step to land and be announced, so then two warps alternate."""
     PIECES: gl.constexpr = C.tiles.pieces
     item, first_step = 0, 0
@@ -94,7 +94,7 @@ def add_shares(items, letters, staging, sums, ranks, C: gl.constexpr, ADDER: gl.
             instruction("fence.acq_rel.gpu; fence.proxy.async.global;")
         for step in range(first_step + (first_step + ADDER) % C.adders, first_step + steps, C.adders):
             wait_full(staging, PIECES * step)
-            q_tile, h = read(letters, step, 0) // C.tiles.queries, read(letters, step, 2)
+            q_tile, h = read(messages, step, 0) // C.tiles.queries, read(messages, step, 2)
             tile, rank = (b * sums.heads + h) * sums.q_tiles + q_tile, 1
             if C.is_deterministic:
                 copy = ranks.table + (b * ranks.batch_stride + h * ranks.head_stride)

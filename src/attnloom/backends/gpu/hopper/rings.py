@@ -104,10 +104,10 @@ def start_load(ring, n, descriptor, b, h, first):
     tma_load(descriptor, [b, h, first, 0], full, ring.buffers.index(slot(ring, n)))
 
 
-# A letter is four integers. The next arrival of its writer on a barrier makes it visible.
+# A message is four integers. The next arrival of its writer on a barrier makes it visible.
 @gluon.jit
-def mailbox(LETTERS: gl.constexpr):
-    return gl.allocate_shared_memory(gl.int32, [4 * LETTERS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def mailbox(MESSAGES: gl.constexpr):
+    return gl.allocate_shared_memory(gl.int32, [4 * MESSAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit

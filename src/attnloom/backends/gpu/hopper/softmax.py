@@ -3,7 +3,7 @@
 Weights are relative to `row_max`, which is the greatest score that a row had when it was last raised. It is raised only
 when a weight grows large, so most steps neither look for a maximum nor rescale the accumulator.
 
-With a tame score (see `VariantCode`), `row_max` is in units of log2, and one multiply-add precedes the exponential.
+With a bounded score (see `VariantCode`), `row_max` is in units of log2, and one multiply-add precedes the exponential.
 Any other score may be near float32's limit: there `row_max` is in the score's units, and is subtracted first.
 """
 
@@ -26,7 +26,7 @@ def lowest_max(COLUMNS: gl.constexpr):
 @gluon.jit
 def raised_max(row_max, values, factor, V: gl.constexpr):
     greatest = gl.max(values, 1)
-    if V.is_tame:
+    if V.is_bounded:
         greatest *= factor * LOG2E
     return gl.maximum(row_max, greatest)
 
@@ -34,7 +34,7 @@ def raised_max(row_max, values, factor, V: gl.constexpr):
 @gluon.jit
 def weigh(values, row_max, factor, V: gl.constexpr):
     """The weights, and each thread's sums of them."""
-    if V.is_tame:
+    if V.is_bounded:
         weights = gl.exp2(values * (factor * LOG2E) - row_max[:, None])
     else:
         weights = gl.exp2((values - row_max[:, None]) * LOG2E)
@@ -51,7 +51,7 @@ def is_stale(sums):
 def rebase(acc, row_max, row_sum, values, factor, V: gl.constexpr):
     """Raise the maximum to cover `values`. No product may be in flight, or ptxas would serialise them all."""
     new_max = raised_max(row_max, values, factor, V)
-    decay = gl.exp2((row_max - new_max) * (1.0 if V.is_tame else LOG2E))
+    decay = gl.exp2((row_max - new_max) * (1.0 if V.is_bounded else LOG2E))
     return acc * per_row(decay, acc), new_max, row_sum * per_row(decay, row_sum)
 
 
@@ -60,7 +60,7 @@ def finish(row_max, row_sum, sinks, h, V: gl.constexpr, HAS_SINKS: gl.constexpr)
     """The factor that normalises the accumulator, lse, and what rounding took from lse."""
     total = gl.sum(row_sum, 1)
     top = gl.convert_layout(row_max, gl.SliceLayout(1, QUADS), assert_trivial=True)
-    if V.is_tame:
+    if V.is_bounded:
         top *= 1.0 / LOG2E
     decay = 1.0
     if HAS_SINKS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from attnloom.problem import Problem, Spec
+from attnloom.call.problem import Problem, Spec
 from attnloom.schedule.plan import plan
 
 PART = 64  # the rows of a wgmma, and so those that one warpgroup owns

@@ -23,9 +23,9 @@ from attnloom.backends.gpu.hopper.rings import instruction
 from attnloom.backends.gpu.schedule_kernels import PARTIAL_RUNS, RUNS, schedule_row
 
 # A step's kind is one of these, or the place of its words in the pool.
-FULL = gl.constexpr(-1)  # and flat, if the score can be; see `flatness`
+FULL = gl.constexpr(-1)  # and uniform, if the score can be; see `uniform`
 UNPOOLED = gl.constexpr(-2)
-UNEVEN = gl.constexpr(-3)  # full, but not flat
+UNEVEN = gl.constexpr(-3)  # full, but not uniform
 
 
 class Pool(NamedTuple):
@@ -37,7 +37,7 @@ class Pool(NamedTuple):
 
 class Masking(NamedTuple):
     operands: Any
-    flatness_operands: Any
+    uniform_operands: Any
     pool: Pool
     row_length: Any  # the tokens of the side that stays in place
     column_length: Any
@@ -50,12 +50,12 @@ def first_place(pool, b, h, tile):
 
 
 @gluon.jit
-def checked_for_flatness(kind, masking, b, h, first_query, first_key, C: gl.constexpr):
-    if C.flatness is not None:
-        FLAT: gl.constexpr = C.flatness
-        shared = FLAT.shared(masking.flatness_operands, b, h)
-        is_flat = FLAT.mask(shared, FLAT.queries(shared, first_query), FLAT.keys(shared, first_key))
-        kind = gl.where((kind == FULL) & ~is_flat, UNEVEN, kind)
+def checked_if_uniform(kind, masking, b, h, first_query, first_key, C: gl.constexpr):
+    if C.uniform_test is not None:
+        TEST: gl.constexpr = C.uniform_test
+        shared = TEST.shared(masking.uniform_operands, b, h)
+        is_uniform = TEST.mask(shared, TEST.queries(shared, first_query), TEST.keys(shared, first_key))
+        kind = gl.where((kind == FULL) & ~is_uniform, UNEVEN, kind)
     return kind
 
 

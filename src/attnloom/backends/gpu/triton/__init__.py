@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attnloom.backends.gpu.chips import chip_of, unavailable
 from attnloom.backends.protocol import Kernels
-from attnloom.problem import Problem
+from attnloom.call.problem import Problem
 
 __all__ = ["is_decoding", "prepare", "refusal"]
 

@@ -17,9 +17,10 @@ from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
 from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result, Runtime
-from attnloom.paging import check_values
-from attnloom.problem import Problem, Spec
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
+from attnloom.call.arguments import Inputs
+from attnloom.call.pages import check_values
+from attnloom.call.problem import Problem, Spec
 
 _ROW_ALIGNMENT = 16
 

@@ -51,7 +51,7 @@ def _tile_gradients(
         V.scatter(targets, shared, rows, cols, dots, dscores, is_visible & exists, CONFIG.measures)
     if V.has_slope:
         dscores *= slope
-        if not (IS_FULL and V.is_tame):
+        if not (IS_FULL and V.is_bounded):
             dscores = tl.where(is_visible, dscores, 0.0)
     return kept, dscores
 

@@ -14,7 +14,7 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.operations import jit
 from attnloom.backends.gpu.program import Program
 from attnloom.backends.gpu.variant import variant_code
-from attnloom.problem import Problem, Spec
+from attnloom.call.problem import Problem, Spec
 
 _NARROWEST = 16  # that `tl.dot` takes
 _MOST_TOKENS = 256  # in a tile
@@ -61,7 +61,7 @@ def output_view(program: Program, problem: Problem, spec: Spec) -> View:
 
 def keeps_rounding(problem: Problem, chip: Chip) -> bool:
     """Whether a backward pass may meet scores so large that it needs the lse's rounding error."""
-    return problem.paging is None and not variant_code(problem, chip).is_tame
+    return problem.paging is None and not variant_code(problem, chip).is_bounded
 
 
 def result_views(program: Program, problem: Problem) -> tuple[View, ...]:

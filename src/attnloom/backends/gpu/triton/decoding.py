@@ -17,8 +17,8 @@ from attnloom.backends.gpu.triton.decode import Heads, Partials, attention_decod
 from attnloom.backends.gpu.triton.tiling import Config, Tiling, configure, padded, power_of_two_from
 from attnloom.backends.gpu.triton.work import Lengths, Work, divide_work
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
+from attnloom.call.problem import Problem, Scale, Spec
 from attnloom.expr.nodes import Axes
-from attnloom.problem import Problem, Scale, Spec
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # that the registers allow. A second wave of splits costs 10 us on an H200
 _MERGED_FLOATS = 8192  # at each step of a merge: 64 registers a thread

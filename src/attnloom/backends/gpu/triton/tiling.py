@@ -11,7 +11,7 @@ from attnloom.backends.gpu.arguments import itemsize
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.triton.blocks import has_aligned_rows, widths
 from attnloom.backends.gpu.variant import variant_code
-from attnloom.problem import Problem, Spec
+from attnloom.call.problem import Problem, Spec
 
 _SMALLEST = 16
 _WGMMA_ROWS = 64  # shorter tiles use the older matrix instruction
@@ -63,7 +63,7 @@ _SINGLE, _SINGLE_WIDE = Tiling(32, 32, 4, 2), Tiling(16, 16, 8, 1)
 def configure(problem: Problem, chip: Chip, tile_q: int, tile_kv: int, **switches: bool) -> Config:
     is_single = problem.dtype == "float32"
     precision = "tf32" if is_single and problem.allow_tf32 and chip.is_nvidia() else "ieee"
-    folds_max = variant_code(problem, chip).is_tame and not is_single
+    folds_max = variant_code(problem, chip).is_bounded and not is_single
     return Config(tile_q, tile_kv, problem.dim, problem.v_dim, precision, folds_max, **switches)
 
 

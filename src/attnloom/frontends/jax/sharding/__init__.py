@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import jax
 
-from attnloom.backends.protocol import Inputs, Result
+from attnloom.backends.protocol import Result
+from attnloom.call.arguments import Inputs
+from attnloom.call.parallel import mesh_axes
 from attnloom.frontends.jax import primitives
 from attnloom.frontends.jax.sharding import meshes
 from attnloom.frontends.jax.sharding.automatic import Partitioner
 from attnloom.frontends.jax.sharding.shard import Request
-from attnloom.parallel import mesh_axes
 
 __all__ = ["Request", "forward"]
 

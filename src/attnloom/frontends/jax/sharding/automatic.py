@@ -17,14 +17,14 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Extent
+from attnloom.call.arguments import Inputs
+from attnloom.call.checks import Extent
+from attnloom.call.parallel import ByAxis, MeshAxes
 from attnloom.errors import UnsupportedError
 from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, Static
 from attnloom.frontends.jax.sharding import passes, specs
 from attnloom.frontends.jax.sharding.shard import Shard
-from attnloom.frontends.parts import Survey, within
-from attnloom.parallel import ByAxis, MeshAxes
+from attnloom.sharding.parts import Survey, within
 
 # A lowering is otherwise shared between sets of devices, and is not told which; `custom_partitioning` needs them.
 prim_requires_devices_during_lowering.update((FORWARD, BACKWARD))

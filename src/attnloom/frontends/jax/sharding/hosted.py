@@ -9,14 +9,14 @@ from typing import Any
 import jax
 from jax import Array
 
-from attnloom.backends.protocol import Cotangents, Inputs, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.parallel import Parallel, mesh_axes
 from attnloom.frontends.base import Settings
 from attnloom.frontends.jax import primitives
 from attnloom.frontends.jax.primitives import Static
 from attnloom.frontends.jax.sharding import meshes, passes, specs
 from attnloom.frontends.jax.sharding.shard import Request, Shard
-from attnloom.parallel import Parallel, mesh_axes
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 from jax import lax
 
-from attnloom.backends.protocol import Inputs, Result
-from attnloom.checks import Extent
+from attnloom.backends.protocol import Result
+from attnloom.call.arguments import Inputs
+from attnloom.call.checks import Extent
+from attnloom.call.parallel import ByAxis, MeshAxes, mesh_axes
 from attnloom.frontends.jax.primitives import varying_axes
 from attnloom.frontends.jax.sharding import passes, specs
 from attnloom.frontends.jax.sharding.shard import Request, Shard
-from attnloom.frontends.parts import followers
-from attnloom.parallel import ByAxis, MeshAxes, mesh_axes
+from attnloom.sharding.parts import followers
 
 
 def on_mesh(shard: Shard, inputs: Inputs, mesh: Any) -> Result:

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from attnloom.backends.protocol import Cotangents, Inputs, Result
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Inputs
 from attnloom.frontends.jax.arrays import numpy_rules
 from attnloom.frontends.jax.sharding import specs
 from attnloom.frontends.jax.sharding.ring import Ring
 from attnloom.frontends.jax.sharding.shard import Shard
-from attnloom.frontends.parts import Part
+from attnloom.sharding.parts import Part
 
 
 @numpy_rules()

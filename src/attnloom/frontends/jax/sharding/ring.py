@@ -16,12 +16,13 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result
+from attnloom.backends.protocol import Cotangents, Gradients, Result
+from attnloom.call.arguments import Inputs
 from attnloom.frontends.jax.primitives import equally_varying, sinks_gradient
 from attnloom.frontends.jax.sharding.shard import Shard
-from attnloom.frontends.parts import Part, Survey
-from attnloom.schedule.exchange import Shift, shifts
 from attnloom.schedule.splits import Split
+from attnloom.sharding.exchange import Shift, shifts
+from attnloom.sharding.parts import Part, Survey
 
 Pair = tuple[Array, Array]  # keys and values, or their gradients
 

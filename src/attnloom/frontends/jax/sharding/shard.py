@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from attnloom.backends.protocol import Cotangents, Gradients, Inputs, Result
-from attnloom.checks import Extent
+from attnloom.backends.protocol import Cotangents, Gradients, Result
+from attnloom.call.arguments import Inputs
+from attnloom.call.checks import Extent
+from attnloom.call.parallel import ByAxis, MeshAxes, Parallel
 from attnloom.expr.nodes import TRUE
 from attnloom.frontends.jax import primitives
 from attnloom.frontends.jax.primitives import Static
-from attnloom.frontends.parts import Follower, Part, Survey, check_whole, mask_alone, place
-from attnloom.parallel import ByAxis, MeshAxes, Parallel
 from attnloom.schedule.splits import Split
+from attnloom.sharding.parts import Follower, Part, Survey, check_whole, mask_alone, place
 
 
 class Request(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Extent
+from attnloom.call.arguments import Inputs
+from attnloom.call.checks import Extent
+from attnloom.call.parallel import ByAxis, MeshAxes
 from attnloom.frontends.jax.primitives import Static
 from attnloom.frontends.jax.sharding.shard import Shard
-from attnloom.frontends.parts import Survey, followers, refuse_to_gather
-from attnloom.parallel import ByAxis, MeshAxes
+from attnloom.sharding.parts import Survey, followers, refuse_to_gather
 
 
 def names_in(spec: PartitionSpec, rank: int) -> tuple[MeshAxes, ...]:

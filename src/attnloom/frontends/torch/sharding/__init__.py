@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Call
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.parallel import Parallel
 from attnloom.frontends.torch.tensors import Tensors
-from attnloom.parallel import Parallel
 
 
 def is_dtensor(array: Any) -> bool:

@@ -19,16 +19,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnloom.arrays import AnyArray
-from attnloom.backends.protocol import Cotangents, Inputs, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Call, Inputs
 from attnloom.frontends.base import Forward
-from attnloom.frontends.parts import Survey, mask_alone, read_slots, tokens
 from attnloom.frontends.torch.operators import in_places
 from attnloom.frontends.torch.sharding.collectives import gather_flags
 from attnloom.frontends.torch.sharding.local import Local, cut, resized
 from attnloom.frontends.torch.tensors import is_small, needs_gradient
-from attnloom.schedule.exchange import rounds
 from attnloom.schedule.splits import Split
+from attnloom.sharding.exchange import rounds
+from attnloom.sharding.parts import Survey, mask_alone, read_slots, tokens
 
 Pair = tuple[Tensor, ...]  # keys and values, or their gradients
 

@@ -19,19 +19,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from attnloom.arrays import AnyArray
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Call, Extent
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.checks import Extent
+from attnloom.call.parallel import ByAxis, Parallel, refuse_names
+from attnloom.call.problem import Spec
 from attnloom.errors import UnsupportedError
-from attnloom.frontends.parts import Follower, Part, check_whole, followers, read_slots, refuse_to_gather, tokens
 from attnloom.frontends.torch.sharding import collectives
 from attnloom.frontends.torch.sharding.blocks import attend_by_blocks
 from attnloom.frontends.torch.sharding.heads import attend_by_heads, fetch_heads
 from attnloom.frontends.torch.sharding.local import Local, cut, select, span_of
 from attnloom.frontends.torch.sharding.placements import Arrangement, axis_names, sharded_dims
 from attnloom.frontends.torch.tensors import Tensors
-from attnloom.parallel import ByAxis, Parallel, refuse_names
-from attnloom.problem import Spec
 from attnloom.schedule.splits import kv_heads_for
+from attnloom.sharding.parts import Follower, Part, check_whole, followers, read_slots, refuse_to_gather, tokens
 
 _CAPTURE = "An array that a mask, score, offset or seed reads"
 

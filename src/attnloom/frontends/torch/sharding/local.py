@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Call, Extent
-from attnloom.frontends.parts import Part, place
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.checks import Extent
+from attnloom.call.parallel import ByAxis, Parallel
 from attnloom.frontends.torch.tensors import Tensors
-from attnloom.parallel import ByAxis, Parallel
+from attnloom.sharding.parts import Part, place
 
 
 class Local(NamedTuple):

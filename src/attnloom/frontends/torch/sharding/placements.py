@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from attnloom.parallel import ByAxis
-from attnloom.problem import Layout
+from attnloom.call.parallel import ByAxis
+from attnloom.call.problem import Layout
 from attnloom.schedule.splits import shard
 
 MeshDims = tuple[int, ...]

@@ -11,15 +11,15 @@ import torch_xla.runtime as runtime
 from torch import Tensor
 from torch_xla.core.xla_builder import call_jax
 
-from attnloom.backends.protocol import Cotangents, Inputs, Result
-from attnloom.checks import Call
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.parallel import Parallel, mesh_axes, refuse_names
 from attnloom.errors import UnsupportedError
 from attnloom.frontends.jax.arrays import enable_x64
 from attnloom.frontends.jax.primitives import on_portable
 from attnloom.frontends.jax.sharding import hosted
 from attnloom.frontends.torch.operators import in_places
 from attnloom.frontends.torch.tensors import Tensors
-from attnloom.parallel import Parallel, mesh_axes, refuse_names
 
 
 def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Tensor, Tensor]:

@@ -8,27 +8,24 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from attnloom.arrays import AnyArray, is_array
-from attnloom.backends.choice import BACKENDS
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Call, Options
-from attnloom.expr.nodes import BATCH, Op, Type
+from attnloom.arrays import AnyArray, Library, dtype_name, is_array, library_of
+from attnloom.call.arguments import BACKEND_NAMES, Call, Inputs, Options
+from attnloom.call.problem import Layout, PagedSlots
+from attnloom.expr.nodes import BATCH, SMALL, Array, Node, Op, Type, make, maximum, minimum
 from attnloom.expr.stock import array_argument, entry, number_argument
-from attnloom.expr.tracing import Function, Role, record, trace
+from attnloom.expr.tracing import Function, Role, Traceable, record, trace
 from attnloom.expr.values import Recorder, Value, scalar_node
 from attnloom.expr.variant import ALL_VISIBLE, KEEP_BITS, UNCHANGED, Traced, gather, join, keep_rule
-from attnloom.frontends.base import Frontend
-from attnloom.masks import Frozen, Mask
-from attnloom.problem import Layout
 
 _LAYOUTS = {layout.value: layout for layout in Layout}
+_SCALE_SHAPES = {0: "[]", 1: "[kv_head]", 2: "[slot, kv_head]", 3: "[page, slot, kv_head]"}
 _INT_SCALAR = scalar_node(0, Type.INT)
 _NO_OFFSET = Traced(_INT_SCALAR, (0,))
 _options = functools.lru_cache(maxsize=256)(Options)  # quicker to make, and to compare
 
 
 def parse(
-    frontend: Frontend,
+    library: Library,
     q: AnyArray,
     k: AnyArray,
     v: AnyArray,
@@ -45,8 +42,8 @@ def parse(
     backend: str | None = None,
 ) -> tuple[Call, Inputs]:
     """Trace the functions, and check what does not depend on the arrays' shapes."""
-    if backend is not None and backend not in tuple(BACKENDS):
-        raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, but is {backend!r}.")
+    if backend is not None and backend not in BACKEND_NAMES:
+        raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKEND_NAMES))}, but is {backend!r}.")
     if sinks is not None:
         sinks = array_argument("sinks", sinks, Type.FLOAT, {1: "[head]"})
     device = getattr(q, "device", None)
@@ -56,24 +53,23 @@ def parse(
             traced_score = join(Op.SCORE, traced_score, trace(function, Role.SCORE, device))
     traced_mask = ALL_VISIBLE if mask is None else trace(mask, Role.MASK, device)
     offsets = _NO_OFFSET if q_offset is None else _offset("q_offset", q_offset), _offset("kv_offset", kv_offset)
-    keep = ALL_VISIBLE if type(dropout) is float and not dropout and seed is None else _keep(frontend, dropout, seed, q)
+    keep = ALL_VISIBLE if type(dropout) is float and not dropout and seed is None else _keep(library, dropout, seed, q)
     variant, scalars, captures = gather(traced_mask, traced_score, keep, *offsets)
     options = _options(
-        _layout(frontend, layout), scale, float(dropout), bool(deterministic), backend, q_offset is not None
+        _layout(library, layout), scale, float(dropout), bool(deterministic), backend, q_offset is not None
     )
-    memo = None
-    if type(mask) is Mask and type(mask._function) is Frozen and not (offsets[0].arrays or offsets[1].arrays):
-        memo = mask._function.memo
+    memo = mask._memo if isinstance(mask, Traceable) and not (offsets[0].arrays or offsets[1].arrays) else None
     return Call(variant, scalars, options), Inputs(q, k, v, sinks, captures, memo)
 
 
-def _layout(frontend: Frontend, name: Any) -> Layout:
-    layout = frontend.default_layout if name is None else _LAYOUTS.get(name) if isinstance(name, str) else None
+def _layout(library: Library, name: Any) -> Layout:
+    given = library.default_layout if name is None else name
+    layout = _LAYOUTS.get(given) if isinstance(given, str) else None
     if layout is None:
         raise ValueError(
             'layout must be "bhsd", for [batch, head, token, dim], or "bshd", for [batch, token, head, dim], '
             f"but is {name!r}."
-            + (f" Both are usual in {frontend.name}, so there is no default." if name is None else "")
+            + (f" Both are usual in {library.name}, so there is no default." if name is None else "")
         )
     return layout
 
@@ -100,7 +96,7 @@ def _offset(name: str, offset: Any) -> Traced:
     return Traced(root, tuple(recorder.scalars), tuple(recorder.arrays))
 
 
-def _keep(frontend: Frontend, dropout: Any, seed: Any, like: AnyArray) -> Traced:
+def _keep(library: Library, dropout: Any, seed: Any, like: AnyArray) -> Traced:
     if not isinstance(dropout, Real):
         raise TypeError(f"dropout must be a number, but is {dropout!r}.")
     rate = float(dropout)
@@ -108,19 +104,69 @@ def _keep(frontend: Frontend, dropout: Any, seed: Any, like: AnyArray) -> Traced
         raise ValueError(f"dropout must be at least 0 and below 1, but is {dropout}.")
     if not rate and seed is None:
         return ALL_VISIBLE
-    root, scalars, arrays = frontend.seed(seed, like) or _plain_seed(frontend, seed)
+    root, scalars, arrays = library.seed(seed, like) or _plain_seed(library, seed)
     if not rate:
         return ALL_VISIBLE
     threshold = scalar_node(len(scalars), Type.INT)
     return Traced(keep_rule(root, threshold), (*scalars, round(rate * 2**KEEP_BITS)), arrays)
 
 
-def _plain_seed(frontend: Frontend, seed: Any) -> Traced:
+def _plain_seed(library: Library, seed: Any) -> Traced:
     if seed is None:
-        raise ValueError(f"dropout on {frontend.name} arrays needs a seed. Pass seed=an_int, a new one for each step.")
+        raise ValueError(f"dropout on {library.name} arrays needs a seed. Pass seed=an_int, a new one for each step.")
     seed = number_argument("seed", seed)
     if isinstance(seed, int):
         return Traced(_INT_SCALAR, ((seed + 2**63) % 2**64 - 2**63,))
     recorder = Recorder()
     root = recorder.lift(seed)
     return Traced(root, tuple(recorder.scalars), tuple(recorder.arrays))
+
+
+def with_paging(
+    call: Call, inputs: Inputs, table: Any, kv_lengths: Any, q_lengths: Any, k_scale: Any, v_scale: Any, at_end: bool
+) -> tuple[Call, Inputs]:
+    """The cache's arrays travel after those that the variant captured, so front ends need not know of them."""
+    arrays = list(inputs.captures)
+
+    def indices(name: str, value: Any, rank: int, axes: str) -> int:
+        array = array_argument(name, value, Type.INT, {rank: axes})
+        if dtype_name(array.dtype) not in ("int32", "int64"):
+            array = library_of(array).cast(array, "int32")
+        arrays.append(array)
+        return len(arrays) - 1
+
+    def scale(name: str, value: Any) -> tuple[int | None, float]:
+        if value is None:
+            return None, 1.0
+        if is_array(value) or isinstance(value, list | tuple):
+            arrays.append(array_argument(name, value, Type.FLOAT, _SCALE_SHAPES))
+            return len(arrays) - 1, 1.0
+        if not math.isfinite(factor := float(number_argument(name, value, Type.FLOAT))):
+            raise ValueError(f"{name} must be finite, but is {value}.")
+        return None, factor
+
+    slots = PagedSlots(
+        indices("kv_lengths", kv_lengths, 1, "[request]"),
+        None if q_lengths is None else indices("q_lengths", q_lengths, 1, "[request]"),
+        None if table is None else indices("page_table", table, 2, "[request, page]"),
+        *scale("k_scale", k_scale),
+        *scale("v_scale", v_scale),
+    )
+    variant = call.variant
+    if at_end:
+        of_keys, of_queries = (
+            None if slot is None else Array(slot, dtype_name(arrays[slot].dtype))
+            for slot in (slots.kv_lengths, slots.q_lengths)
+        )
+        variant = variant._replace(q_offset=_last_positions(variant.kv_offset, of_keys, of_queries))
+    call = Call(variant, call.scalars, call.options._replace(paging=slots))
+    return call, inputs._replace(captures=tuple(arrays), memo=None)
+
+
+@functools.cache
+def _last_positions(kv_offset: Node, kv_lengths: Array, q_lengths: Array | None) -> Node:
+    def length(array: Array) -> Node:
+        """The limits change no valid length, and let kernels compute positions in 32 bits."""
+        return minimum(maximum(make(Op.READ, Type.INT, (BATCH,), array), 0), SMALL)
+
+    return kv_offset + (length(kv_lengths) - (1 if q_lengths is None else length(q_lengths)))

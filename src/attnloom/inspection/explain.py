@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnloom.api import attention
-from attnloom.arguments import parse
 from attnloom.arrays import AnyArray
-from attnloom.backends.choice import BACKENDS, refusal
+from attnloom.backends.registry import BACKENDS, refusal
+from attnloom.call.parsing import parse
+from attnloom.call.problem import Problem
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Node
 from attnloom.expr.simplify import conjuncts
 from attnloom.expr.text import show
 from attnloom.frontends.base import frontend_of
-from attnloom.problem import Problem
 from attnloom.schedule.tiles import Grid, Tiles, grids
 
 _SCAN_LIMIT = 2**31  # pairs tested for one explanation: several seconds

@@ -13,7 +13,7 @@ from attnloom.arrays import library_of
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, SMALL, Type
-from attnloom.expr.stock import number_argument
+from attnloom.expr.stock import PAINTERS, number_argument
 from attnloom.expr.tracing import Function, Role, trace
 from attnloom.expr.values import scalar_node
 from attnloom.expr.variant import ALL_VISIBLE, UNCHANGED, Traced, gather
@@ -188,3 +188,6 @@ def _png(pixels: np.ndarray) -> bytes:
     header = struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0)  # 8-bit RGB
     rows = b"".join(b"\0" + row.tobytes() for row in pixels)
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+PAINTERS.update({Role.MASK: MaskPicture, Role.SCORE: ScorePicture})

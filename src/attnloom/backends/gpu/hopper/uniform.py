@@ -29,21 +29,21 @@ _LEVELLING = frozenset({Op.MIN, Op.MAX, Op.FLOORDIV, Op.SHR})
 
 
 @functools.cache
-def flat_tiles(score: Node, tile_q: int, tile_kv: int) -> Node | None:
-    """A proof that a tile is flat, in terms of its first query and key; None if it is not worth asking."""
+def uniform_tiles(score: Node, tile_q: int, tile_kv: int) -> Node | None:
+    """A proof that a tile is uniform, in terms of its first query and key; None if it is not worth asking."""
     if not any(node.op is Op.LOAD and Axes.Q | Axes.KV in node.axes for node in walk(score)):
         return None
     ends: dict[Node, Node] = {}
     for index, size in (Q_INDEX, tile_q), (KV_INDEX, tile_kv):
         ends |= dict(zip(extremes(index), (index, index + (size - 1)), strict=True))
-    flat: dict[Node, Node] = {}
+    uniform: dict[Node, Node] = {}
     for node in walk(score):
         if node in (Q_INDEX, KV_INDEX):
-            flat[node] = FALSE
+            uniform[node] = FALSE
             continue
-        flat[node] = functools.reduce(operator.and_, (flat[arg] for arg in node.args), TRUE)
+        uniform[node] = functools.reduce(operator.and_, (uniform[arg] for arg in node.args), TRUE)
         if node.op in _LEVELLING and node.type is Type.INT and side(node) is not Axes.NONE:
             is_level = substitute(equal(*Bounds(node)[node]), ends)
             if not any(part.op in (Op.LOW, Op.HIGH) for part in walk(is_level)):
-                flat[node] |= is_level
-    return None if flat[score] is FALSE else flat[score]
+                uniform[node] |= is_level
+    return None if uniform[score] is FALSE else uniform[score]

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnloom.arguments import parse
-from attnloom.arrays import library_of
-from attnloom.checks import Extent, check_variant
+from attnloom.arrays import NUMPY, library_of
+from attnloom.call.checks import Extent, check_variant
+from attnloom.call.parsing import parse
 from attnloom.expr.stock import number_argument
 from attnloom.expr.tracing import Function
-from attnloom.frontends.numpy import FRONTEND
-from attnloom.frontends.parts import host_grids, spec_of
-from attnloom.schedule.balance import balanced_order, tiles_per_row
 from attnloom.schedule.splits import TILE, Split
+from attnloom.sharding.dealing import balanced_order, tiles_per_row
+from attnloom.sharding.parts import host_grids, spec_of
 
 
 class TokenOrder(NamedTuple):
@@ -57,7 +56,7 @@ def balance(
 
 def _work(mask: Any, extent: Extent, tile: int) -> np.ndarray:
     """The tiles that each query visits."""
-    call, inputs = parse(FRONTEND, None, None, None, mask)
+    call, inputs = parse(NUMPY, None, None, None, mask)
     if not all(library_of(x).can_inspect([x]) for x in inputs.captures):
         raise TypeError(
             "balance needs the values of the mask's arrays, but they are being traced. "

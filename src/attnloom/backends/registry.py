@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from attnloom.backends.protocol import Backend, KernelError, Kernels
+from attnloom.call.problem import Problem
 from attnloom.errors import UnsupportedError
-from attnloom.problem import Problem
 
 T = TypeVar("T")
 

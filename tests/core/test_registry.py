@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnloom
-from attnloom.backends import choice, cpu, portable
+from attnloom.backends import cpu, portable, registry
 from attnloom.backends.protocol import KernelError
 from tests.support import forget_choices
 
@@ -24,7 +24,7 @@ def failing(monkeypatch):
 
         monkeypatch.setattr(cpu, "prepare", prepare)
 
-    monkeypatch.setattr(choice, "_warned", set())
+    monkeypatch.setattr(registry, "_warned", set())
     forget_choices()
     yield install
     forget_choices()

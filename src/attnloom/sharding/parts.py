@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnloom.arrays import AnyArray, dtype_name
-from attnloom.backends.protocol import Inputs
-from attnloom.checks import Call, Extent, check_arrays, check_variant
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.checks import Extent, check_arrays, check_variant
+from attnloom.call.parallel import ByAxis, Parallel, check_order
+from attnloom.call.problem import Spec
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import (
@@ -43,11 +45,9 @@ from attnloom.expr.nodes import (
 from attnloom.expr.simplify import conjuncts
 from attnloom.expr.values import scalar_node
 from attnloom.expr.variant import Variant
-from attnloom.parallel import ByAxis, Parallel, check_order
-from attnloom.problem import Spec
-from attnloom.schedule.exchange import seen_blocks
 from attnloom.schedule.splits import Split
 from attnloom.schedule.tiles import Grid, grids_over
+from attnloom.sharding.exchange import seen_blocks
 
 _LEAVES = BATCH, HEAD, Q_INDEX, KV_INDEX
 _SHARD_PAIRS_AT_ONCE = 2**15  # under a token order few such pairs are decided whole, and each is 64 tiles a level down

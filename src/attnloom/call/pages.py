@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from attnloom.arrays import AnyArray, Library
-from attnloom.checks import Call, Extent, check_sinks, check_variant
+from attnloom.call.arguments import Call
+from attnloom.call.checks import Extent, check_sinks, check_variant
+from attnloom.call.problem import MAX_DIM, QUANTISED_DTYPES, Device, Layout, PagedSlots, Paging, Problem, Scale, Spec
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import FLOAT_DTYPES, KV_INDEX, KV_POSITION, Q_INDEX, SMALL, Axes, Node, Op, rewrite, side, walk
 from attnloom.expr.variant import Variant
-from attnloom.problem import MAX_DIM, QUANTISED_DTYPES, Device, Layout, PagedSlots, Paging, Problem, Scale, Spec
 
 NO_GRADIENT = (
     "paged_attention has no gradient. To train, gather each request's keys and values and call attnloom.attention "

@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from attnloom.call.arguments import Call
+from attnloom.call.problem import MAX_DIM, Device, Layout, Problem, Spec
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import FLOAT_DTYPES, INT32, Q_POSITION, SMALL, Node, Op, Type, walk
-from attnloom.expr.variant import Variant
-from attnloom.problem import MAX_DIM, Device, Layout, PagedSlots, Problem, Spec
-
-
-class Options(NamedTuple):
-    layout: Layout
-    scale: float | None = None
-    dropout: float = 0.0
-    deterministic: bool = False
-    backend: str | None = None
-    has_q_offset: bool = True
-    paging: PagedSlots | None = None
-
-
-class Call(NamedTuple):
-    """All of a call but its arrays."""
-
-    variant: Variant
-    scalars: tuple[Any, ...]
-    options: Options
 
 
 class Extent(NamedTuple):

@@ -1,0 +1,1 @@
+"""What each shard computes and exchanges, free of any framework."""
