@@ -53,6 +53,12 @@ class Library:
         np.add.at(target, index, values)
         return target
 
+    def fold(self, start: int, stop: int, step: Callable[[Any, AnyArray], AnyArray], total: AnyArray) -> AnyArray:
+        """`total = step(number, total)` for each number in the range."""
+        for number in range(start, stop):
+            total = step(number, total)
+        return total
+
     def detach(self, array: AnyArray) -> AnyArray:
         """The same values, with no gradient."""
         return array

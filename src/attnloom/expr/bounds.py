@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from attnloom.expr.loops import reduction
 from attnloom.expr.nodes import (
     FALSE,
     TRUE,
@@ -74,7 +75,7 @@ class Bounds:
         if len(varying) == 1 and varying[0] in self._monotone and _keeps_order(node) and (found := self._derived(node)):
             self._monotone.add(node)
             return found
-        if node.type is Type.FLOAT:
+        if node.type is Type.FLOAT or node.steps:
             return self._derived(node) or self._anything(node)
         low, high = extremes(cast(node, Type.INT))
         return Interval(low > 0, high > 0) if node.type is Type.BOOL else Interval(low, high)
@@ -87,9 +88,12 @@ class Bounds:
         args = [self[arg] for arg in node.args]
         if node.op is Op.LOAD:
             return self._loaded(node, args)
+        if node.op is Op.REDUCE:
+            is_ordered = node.attr is not Op.ADD or (node.type is Type.INT and not node.wraps)
+            return Interval(*(reduction(node.attr, end, node.args[1]) for end in args[0])) if is_ordered else None
         if node.type is Type.BOOL:
             found = _condition(node, args)
-            if node.op is Op.EQ and node.args[0].type is Type.INT:
+            if node.op is Op.EQ and node.args[0].type is Type.INT and not node.steps:
                 by_side = {side(arg): arg for arg in node.args}
                 if by_side.keys() == {Axes.Q, Axes.KV} and by_side[Axes.KV] not in self._monotone:
                     return Interval(found.low, found.high & self._may_equal(by_side[Axes.Q], by_side[Axes.KV]))

@@ -6,7 +6,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from attnloom.expr.nodes import LOG2E, SCORE, Node, Op, Type, apply, const, walk, where
+from attnloom.expr.loops import reduction, unrolled
+from attnloom.expr.nodes import LOG2E, SCORE, Node, Op, Type, apply, cast, const, equal, walk, where
 
 _ZERO, _ONE = const(0.0), const(1.0)
 
@@ -26,6 +27,7 @@ def score_slope(score: Node) -> Node:
 @functools.cache
 def read_slopes(score: Node, slots: tuple[int, ...]) -> tuple[ReadSlope, ...]:
     """The reads through which gradients reach the arrays in `slots`."""
+    score = unrolled(score)
     loads = [node for node in walk(score) if node.op is Op.LOAD and node.type is Type.FLOAT and node.attr.slot in slots]
     slopes = (ReadSlope(load, derivative(score, load)) for load in loads)
     return tuple(read for read in slopes if read.slope is not _ZERO)
@@ -81,6 +83,11 @@ def _chain(y: Node, slopes: list[Node]) -> Node:
             return da * apply(Op.COS, a)
         case Op.COS:
             return -da * apply(Op.SIN, a)
+        case Op.REDUCE if y.attr is Op.ADD:
+            return reduction(Op.ADD, da, b)
+        case Op.REDUCE:  # ties share the gradient
+            ties = reduction(Op.ADD, cast(equal(a, y), Type.FLOAT), b)
+            return reduction(Op.ADD, where(equal(a, y), da, _ZERO), b) / ties
         case Op.FLOOR:
             return _ZERO
     raise AssertionError(f"{y.op} has no derivative")

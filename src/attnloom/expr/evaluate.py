@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from attnloom.arrays import NUMPY, AnyArray, Library
+from attnloom.expr.loops import in_order, inputs
 from attnloom.expr.nodes import SCRAMBLE_STEPS, Node, Op, Type, walk
 
 _OPERATORS: dict[Op, Callable[..., Any]] = {
@@ -45,12 +46,31 @@ class Evaluator:
 
     def __call__(self, roots: Sequence[Node], known: Mapping[Node, AnyArray]) -> list[AnyArray]:
         """The value of each root. `known` holds the leaves, as arrays that broadcast against each other."""
-        values: dict[Node, AnyArray] = {}
         with np.errstate(all="ignore"):
-            for node in walk(*roots):
-                value = known[node] if node in known else self._compute(node, [values[arg] for arg in node.args])
-                values[node] = self.library.cast(value, self.dtype(node))
+            given = {node: self.library.cast(known[node], self.dtype(node)) for node in walk(*roots) if node in known}
+            return self._values(roots, given)
+
+    def _values(self, roots: Sequence[Node], values: dict[Node, AnyArray]) -> list[AnyArray]:
+        for node in in_order(roots, values):
+            compute = self._reduced if node.op is Op.REDUCE else self._compute
+            values[node] = self.library.cast(compute(node, [values[arg] for arg in inputs(node)]), self.dtype(node))
         return [values[root] for root in roots]
+
+    def _reduced(self, node: Node, outside: list[AnyArray]) -> AnyArray:
+        """One step at a time, so that memory does not grow with the extent."""
+        body, step = node.args
+        extent, known = step.args[0], dict(zip(inputs(node), outside, strict=True))
+        count = extent.attr if extent.op is Op.CONST else self.arrays[extent.attr[0]].shape[extent.attr[1]]
+
+        def term(number: Any) -> AnyArray:
+            counter = self.library.full((), number, "int32", self.like)
+            return self.library.cast(self._values([body], known | {step: counter})[0], self.dtype(node))
+
+        combine = self._function(node.attr)
+        return self.library.fold(1, count, lambda number, total: combine(total, term(number)), term(0))
+
+    def _function(self, op: Op) -> Callable[..., AnyArray]:
+        return _OPERATORS.get(op) or getattr(self.library.xp, _RENAMED.get(op, op.value))
 
     def dtype(self, node: Node) -> str:
         return f"int{node.bits}" if node.type is Type.INT else "bool" if node.type is Type.BOOL else self.float_dtype
@@ -83,4 +103,4 @@ class Evaluator:
                 return x
             case Op.ERF:
                 return library.erf(args[0])
-        return (_OPERATORS.get(node.op) or getattr(xp, _RENAMED.get(node.op, node.op.value)))(*args)
+        return self._function(node.op)(*args)

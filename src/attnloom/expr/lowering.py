@@ -80,6 +80,8 @@ def lower(variant: Variant, wide: frozenset[int]) -> Lowered:
         return positions.get(node, node)
 
     def safe(index: Node, length: Node) -> Node:
+        if index.op is Op.STEP and index.args[0] is length:
+            return index
         wrapped = index if index in checked else where(index < 0, index + length, index)
         return make(Op.CLIP, index.type, (wrapped, length))
 

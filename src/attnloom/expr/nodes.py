@@ -53,6 +53,8 @@ class Op(enum.Enum):
     KV_INDEX = "kv"
     LOAD = "load"  # attr: Array; one argument per axis, each in bounds whatever the leaves hold
     CLIP = "clip"  # (index, size): the index clamped to 0 .. size - 1
+    STEP = "step"  # (extent); attr: a level, which tells nested loops apart. See `loops`
+    REDUCE = "reduce"  # (body, step); attr: the operation that combines the body's values
 
     # Lowering replaces these four, so back ends never meet them.
     Q_POSITION = "q_idx"
@@ -132,6 +134,7 @@ ARRAY_TYPES = {"bool": Type.BOOL} | dict.fromkeys(INT_RANGES, Type.INT) | dict.f
 
 Operand: TypeAlias = "Node | bool | int | float"
 
+_NO_STEPS: frozenset[Node] = frozenset()
 _LEAF_AXES = {
     Op.SCORE: Axes.SCORE,
     Op.BATCH: Axes.BATCH,
@@ -149,13 +152,18 @@ class Node:
     An integer node always lies in `low .. high`. `wraps` says that its operation may overflow 64 bits.
     """
 
-    __slots__ = ("args", "attr", "axes", "depth", "high", "low", "op", "type", "wraps")
+    __slots__ = ("args", "attr", "axes", "depth", "high", "low", "op", "steps", "type", "wraps")
 
     def __init__(self, op: Op, type: Type, args: tuple[Node, ...], attr: Any) -> None:
         self.op, self.type, self.args, self.attr = op, type, args, attr
         self.axes: Axes = attr.axes if op in (Op.LOW, Op.HIGH) else _LEAF_AXES.get(op, Axes.NONE)
+        self.steps: frozenset[Node] = frozenset([self]) if op is Op.STEP else _NO_STEPS  # of the loops around it
         for arg in args:
             self.axes |= arg.axes
+            if arg.steps:
+                self.steps |= arg.steps
+        if op is Op.REDUCE:
+            self.steps -= {args[1]}
         self.depth: int = 1 + max((arg.depth for arg in args), default=0)
         if self.depth > MAX_DEPTH:
             raise TraceError(
@@ -268,6 +276,11 @@ def _int_range(node: Node) -> tuple[int, int]:
     match node.op:
         case Op.FIT:
             return a.low, a.high
+        case Op.STEP:
+            return 0, a.high - 1
+        case Op.REDUCE:
+            count = b.high + 1 if node.attr is Op.ADD else 1
+            return min(a.low, a.low * count), max(a.high, a.high * count)
         case Op.CAST:
             return (0, 1) if a.type is Type.BOOL else INT64
         case Op.CLIP:
@@ -460,5 +473,9 @@ def is_pairwise(node: Node) -> bool:
 
 def invariants(*roots: Node) -> list[Node]:
     """The largest subexpressions that do not vary with the pair: those that a kernel computes outside its tile."""
-    edge = [arg for node in walk(*roots) if is_pairwise(node) for arg in node.args]
-    return list(dict.fromkeys(node for node in (*edge, *roots) if not is_pairwise(node)))
+    inside, edge = set(roots), list(roots)
+    for node in reversed(list(walk(*roots))):
+        if node in inside and (is_pairwise(node) or node.steps):
+            inside.update(node.args)
+            edge += reversed(node.args)
+    return list(dict.fromkeys(node for node in reversed(edge) if not (is_pairwise(node) or node.steps)))

@@ -12,7 +12,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnloom.errors import TraceError
-from attnloom.expr.nodes import ARRAY_TYPES, COMPARISONS, INT64, MAX_NODES, Array, Node, Op, Scalar, Type, make, walk
+from attnloom.expr.loops import COMBINERS
+from attnloom.expr.nodes import (
+    ARRAY_TYPES,
+    COMPARISONS,
+    INT32,
+    INT64,
+    MAX_NODES,
+    Array,
+    Node,
+    Op,
+    Scalar,
+    Type,
+    make,
+    walk,
+)
 from attnloom.expr.operations import convert
 
 _NUMBERS, _BITS = (Type.INT, Type.FLOAT), (Type.BOOL, Type.INT)
@@ -30,7 +44,9 @@ _UNIFORM: dict[Op, tuple[int, tuple[Type, ...]]] = {
 }
 _LEAVES = dict.fromkeys((Op.BATCH, Op.HEAD, Op.Q_INDEX, Op.KV_INDEX, Op.Q_POSITION, Op.KV_POSITION), Type.INT)
 _LEAVES[Op.SCORE] = Type.FLOAT
-_STORED_OPS = {op.value: op for op in (*_UNIFORM, *_LEAVES, Op.CONST, Op.SCALAR, Op.READ, Op.WHERE, Op.CAST)}
+_DETAILED = (Op.CONST, Op.SCALAR, Op.READ, Op.FIT, Op.SIZE, Op.STEP, Op.REDUCE)
+_STORED_OPS = {op.value: op for op in (*_UNIFORM, *_LEAVES, *_DETAILED, Op.WHERE, Op.CAST)}
+_COMBINERS = {op.value: op for op in COMBINERS}
 _ARGUMENT_NAME = re.compile(r"\w{1,64}", re.ASCII)
 
 
@@ -57,10 +73,12 @@ def _details(node: Node) -> list[Any]:
             return [repr(node.attr) if node.type is Type.FLOAT else node.attr]  # JSON has no infinity
         case Op.SCALAR:
             return [node.attr.slot]
-        case Op.READ:
+        case Op.READ | Op.SIZE:
             return list(node.attr)
-        case Op.FIT:
+        case Op.FIT | Op.STEP:
             return [node.attr]
+        case Op.REDUCE:
+            return [node.attr.value]
     return []
 
 
@@ -74,6 +92,12 @@ def from_rows(rows: Any, scalars: Sequence[Type], array_count: int) -> list[Node
             nodes.append(_node(row, nodes, scalars, array_count))
         except (ValueError, TraceError) as error:
             raise FormatError(f"node {place} is invalid: {error}") from None
+    axes = {(node.attr.slot, axis) for node in nodes if node.op is Op.READ for axis in range(len(node.args))}
+    if any(node.op is Op.SIZE and node.attr not in axes for node in nodes):
+        raise FormatError("a size belongs to no axis that is read")
+    used = {arg for node in nodes for arg in node.args}
+    if any(node.steps and node not in used for node in nodes):
+        raise FormatError("a step is used outside its loop")
     return nodes
 
 
@@ -112,6 +136,11 @@ def _is_well_typed(op: Op, result: Type, args: tuple[Node, ...]) -> bool:
             return len(given) == 1 and result not in (given[0], Type.BOOL)
         case Op.READ:
             return all(x is Type.INT for x in given)
+        case Op.STEP:
+            is_extent = given == [Type.INT] and args[0].op in (Op.CONST, Op.SIZE)
+            return result is Type.INT and is_extent and 1 <= args[0].low <= args[0].high <= INT32[1]
+        case Op.REDUCE:
+            return given == [result, Type.INT] and args[1].op is Op.STEP
     return not given and _LEAVES.get(op, result) is result
 
 
@@ -130,7 +159,13 @@ def _attribute(op: Op, result: Type, details: list[Any], scalars: Sequence[Type]
                 return Array(slot, dtype)
         case Op.FIT, _, [str(name)] if _ARGUMENT_NAME.fullmatch(name):
             return name
-        case _, _, [] if op not in (Op.CONST, Op.SCALAR, Op.READ, Op.FIT):
+        case Op.SIZE, Type.INT, [slot, axis] if is_slot(slot, array_count) and is_slot(axis, MAX_NODES):
+            return slot, axis
+        case Op.STEP, _, [level] if is_slot(level, MAX_NODES):
+            return level
+        case Op.REDUCE, _, [str(name)] if name in _COMBINERS and result in COMBINERS[_COMBINERS[name]]:
+            return _COMBINERS[name]
+        case _, _, [] if op not in _DETAILED:
             return None
     raise FormatError(f"its value, slot, dtype or name does not suit a {result.value} {op.value} in this call")
 

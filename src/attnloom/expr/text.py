@@ -11,6 +11,7 @@ _INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOORDIV: "//", Op.MOD: "%", Op.SHL: "<<", Op.SHR: ">>",
     Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
 }  # fmt: skip
+_REDUCTIONS = {Op.AND: "all", Op.OR: "any", Op.ADD: "sum", Op.MIN: "min", Op.MAX: "max"}
 _LONG = 60  # a longer part that is used twice gets a name, which keeps the text linear in the number of nodes
 
 
@@ -56,6 +57,10 @@ def _spell(node: Node, args: list[str]) -> str:
             return f"array{node.attr.slot}" + (f"[{', '.join(args)}]" if args else "")
         case Op.LOW | Op.HIGH:
             return f"{node.op.value}({show(node.attr)})"
+        case Op.STEP:
+            return f"i{node.attr}"
+        case Op.REDUCE:
+            return f"{_REDUCTIONS[node.attr]}({args[0]} for {args[1]} in range({show(node.args[1].args[0])}))"
         case Op.CAST:
             return f"{node.type.value}({args[0]})"
         case Op.NEG | Op.NOT:

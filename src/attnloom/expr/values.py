@@ -14,9 +14,9 @@ import numpy as np
 
 from attnloom.arrays import NUMPY, AnyArray, dtype_name, is_array
 from attnloom.errors import TraceError
-from attnloom.expr import foreign, operations
+from attnloom.expr import foreign, loops, operations
 from attnloom.expr.diagnostics import trace_error, truth_error
-from attnloom.expr.nodes import ARRAY_TYPES, INT64, Array, Node, Op, Scalar, Type, const, make, substitute
+from attnloom.expr.nodes import ARRAY_TYPES, INT64, Array, Node, Op, Scalar, Type, const, make, size, substitute
 from attnloom.expr.operations import ELEMENTWISE, REDUCTIONS
 from attnloom.expr.variant import Traced, renumber
 
@@ -67,15 +67,22 @@ class Recorder:
         dtype = dtype_name(array.dtype)
         if dtype not in ARRAY_TYPES:
             raise trace_error(f"reads an array of {dtype}", f"Convert it to one of: {', '.join(ARRAY_TYPES)}.")
-        slot = next((i for i, known in enumerate(self.arrays) if known is array), len(self.arrays))
-        if slot == len(self.arrays):
-            self.arrays.append(array)
-        return self.read(Array(slot, dtype), (slice(None),) * array.ndim)
+        return self.read(Array(self._slot(array), dtype), (slice(None),) * array.ndim)
 
     def read(self, array: Array, index: tuple[Node | slice, ...]) -> Value | Block:
         if slice in map(type, index):
             return Block(self, (array, index))
         return Value(self, make(Op.READ, ARRAY_TYPES[array.dtype], index, array))  # type: ignore[arg-type]
+
+    def along(self, array: AnyArray, axis: int) -> Value:
+        """The counter of a loop over that axis of a captured array, whose size the code will not depend on."""
+        return Value(self, loops.step(size(self._slot(array), axis % array.ndim)))
+
+    def _slot(self, array: AnyArray) -> int:
+        slot = next((i for i, known in enumerate(self.arrays) if known is array), len(self.arrays))
+        if slot == len(self.arrays):
+            self.arrays.append(array)
+        return slot
 
     def replay(self, traced: Traced, leaves: dict[Node, Any]) -> Value:
         """Call an expression that was traced before, with these values for its leaves."""
@@ -295,6 +302,11 @@ class Block(Symbolic):
         if any(isinstance(x, Symbolic) for x in keys):
             raise trace_error("indexes a computed array with a traced value", "Index the captured array first.")
         return self.recorder.wrap(self.nodes[tuple(keys)])
+
+
+def reduced(combine: Op, body: Value, step: Value) -> Value:
+    """`body` combined over a step from `Recorder.along`: Op.OR gives `any`, Op.ADD the sum, and so on."""
+    return Value(body.recorder, loops.reduction(combine, body.node, step.node))
 
 
 class Table:

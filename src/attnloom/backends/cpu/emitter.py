@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,12 +18,15 @@ from attnloom.backends.cpu.vector import (
     I64,
     Kind,
     Value,
+    Variable,
     constant,
     intrinsic,
+    loop,
     maximum,
     minimum,
     where,
 )
+from attnloom.expr.loops import in_order, inputs
 from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side
 
 
@@ -86,16 +90,18 @@ class Emitter:
         return Emitter(self.operands, self._known | {node: x.to(kind_of(node)) for node, x in values.items()})
 
     def __call__(self, root: Node) -> Value:
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            if node in self._known:
-                pending.pop()
-            elif missing := [arg for arg in node.args if arg not in self._known]:
-                pending += missing
-            else:
-                self._known[node] = self._compute(node, [self._known[arg] for arg in node.args]).to(kind_of(node))
+        for node in in_order([root], self._known):
+            self._known[node] = self._compute(node, [self._known[arg] for arg in inputs(node)]).to(kind_of(node))
         return self._known[root]
+
+    def _reduced(self, node: Node, outside: list[Value]) -> Value:
+        body, step = node.args
+        known = dict(zip(inputs(node), outside, strict=True))
+        total = Variable(constant(_neutral(node), kind_of(node), max(x.lanes for x in outside)))
+        with loop(0, known[step.args[0]]) as number:
+            term = Emitter(self.operands, known).given({step: number})(body)
+            total.value = _OPERATIONS[node.attr](total.value, term.to(kind_of(node)))
+        return total.value
 
     def _compute(self, node: Node, args: list[Value]) -> Value:
         match node.op:
@@ -108,6 +114,8 @@ class Emitter:
             case Op.LOAD:
                 array = self.operands.array(node)
                 return decoded(array.pointer.gather(flat_offset(args, array.strides)), node)
+            case Op.REDUCE:
+                return self._reduced(node, args)
             case Op.CAST:
                 return args[0]
             case Op.WHERE:
@@ -120,6 +128,11 @@ class Emitter:
         elif node.args[0].type is Type.BOOL and node.op in (Op.LT, Op.LE):
             args = [arg.to(I32) for arg in args]
         return _OPERATIONS[node.op](*args)
+
+
+def _neutral(reduction: Node) -> int | float:
+    low, high = (-math.inf, math.inf) if reduction.type is Type.FLOAT else (reduction.low, reduction.high)
+    return {Op.AND: 1, Op.MIN: high, Op.MAX: low}.get(reduction.attr, 0)
 
 
 def _divide(a: Value, b: Value) -> tuple[Value, Value]:

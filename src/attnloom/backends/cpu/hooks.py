@@ -77,7 +77,10 @@ class Hooks:
         self._row_offsets = scratch.array("row offsets", I64, BLOCK)
 
     def is_pairwise(self, node: Node) -> bool:
-        return Axes.SCORE in node.axes or (Axes.KV in node.axes and bool(node.axes & self._row_axes))
+        """Or inside a loop, where a value cannot be tabled either."""
+        return (
+            Axes.SCORE in node.axes or (Axes.KV in node.axes and bool(node.axes & self._row_axes)) or bool(node.steps)
+        )
 
     def begin_panel(self, emitter: Emitter, rows: Rows) -> None:
         """`emitter` knows BATCH, and HEAD unless the rows give it."""

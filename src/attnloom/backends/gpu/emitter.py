@@ -5,16 +5,18 @@ The source holds names of our own making, operations and numbers. No text of a u
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import linecache
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
 from attnloom.call.problem import Problem, Spec
-from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side, walk
+from attnloom.expr.loops import in_order
+from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side
 
 _HEADER = """\
 import triton.language as tl
@@ -106,9 +108,10 @@ class Function:
         self.name, self._parameters, self._module = name, parameters, module
         self._names = dict(known)
         self._lines: list[str] = []
+        self._indent = ""
 
     def line(self, text: str) -> None:
-        self._lines.append(text)
+        self._lines.append(self._indent + text)
 
     def returns(self, *values: str) -> None:
         self.line(f"return ({', '.join(values)},)")
@@ -119,15 +122,37 @@ class Function:
 
     def value(self, root: Node) -> str:
         """Code for a node's value, after the lines that compute it."""
-        wanted, order = {root}, list(walk(root))
-        for node in reversed(order):
-            if node in wanted and node not in self._names:
-                wanted.update(node.args)
-        for node in order:
-            if node in wanted and node not in self._names:
-                code = self._code(node)
-                self._names[node] = self.assign(code) if node.args else code
+        for node in in_order([root], self._names):
+            code = self._code(node)
+            self._names[node] = self.assign(code) if node.args else code
         return self._names[root]
+
+    @contextlib.contextmanager
+    def loop(self, step: Node, start: int = 0) -> Iterator[None]:
+        """The lines written meanwhile run for each value of the step."""
+        extent, counter = self.value(step.args[0]), f"i{len(self._lines)}"
+        self.line(f"for {counter} in range({start}, {extent}):")
+        self._indent += "    "
+        with self._at_step(step, f"tl.cast({counter}, tl.int32)"):
+            yield
+        self._indent = self._indent[:-4]
+
+    @contextlib.contextmanager
+    def _at_step(self, step: Node, code: str) -> Iterator[None]:
+        outer = self._names
+        self._names = {node: name for node, name in outer.items() if step not in node.steps} | {step: code}
+        yield
+        self._names = outer
+
+    def _reduced(self, node: Node) -> str:
+        """The first step comes before the loop, which gives the total its shape and its layout."""
+        body, step = node.args
+        with self._at_step(step, "tl.cast(0, tl.int32)"):
+            total = self.assign(f"{self.value(body)}.to({dtype_of(node)})")
+        form = _FLOAT_FORMS.get(node.attr, _FORMS[node.attr]) if node.type is Type.FLOAT else _FORMS[node.attr]
+        with self.loop(step, start=1):
+            self.line(f"{total} = {form.format(total, self.value(body))}")
+        return total
 
     def assign(self, code: str) -> str:
         name = f"v{len(self._lines)}"
@@ -160,6 +185,8 @@ class Function:
             case Op.LOAD:
                 loaded = f"tl.load({self.address(node.attr.slot, node.args)})"
                 return f"({loaded} != 0)" if node.type is Type.BOOL else f"{loaded}.to({dtype_of(node)})"
+            case Op.REDUCE:
+                return self._reduced(node)
             case Op.CAST:
                 return f"{self._names[node.args[0]]}.to({dtype_of(node)})"
         bits = node.working_bits

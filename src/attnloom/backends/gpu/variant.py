@@ -119,7 +119,8 @@ def _stage(module: Module, per_pair: list[Node], uniform: list[Node]) -> dict[No
     varying = [node for node in walk(*edge) if side(node) is not Axes.NONE]
     wanted = [BATCH, HEAD, *uniform, *edge, *(arg for node in varying for arg in node.args)]
     leaves = (Op.CONST, Op.SCALAR, Op.SIZE)
-    held = list(dict.fromkeys(node for node in wanted if side(node) is Axes.NONE and node.op not in leaves))
+    held = list(dict.fromkeys(node for node in wanted if side(node) is Axes.NONE and not node.steps))
+    held = [node for node in held if node.op not in leaves]
     body = module.function("shared", "operands, b, h", {BATCH: "b", HEAD: "h"})
     body.returns("operands", *map(body.value, held))
     shared = {node: f"shared[{place}]" for place, node in enumerate(held, 1)}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from attnloom.expr.loops import unrolled
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import (
     COMPARISONS,
@@ -43,6 +44,8 @@ class TileVariant:
 
     def obstacle(self) -> str | None:
         for node in walk(self.pairs.mask, self.pairs.score, self.pairs.keep):
+            if node.op is Op.REDUCE:
+                return "a function loops over an array for each pair"
             if node.op is Op.LOAD:
                 return "a function reads an array at an index that depends on both the query and the key"
             if node.working_bits > 32:
@@ -54,7 +57,7 @@ class TileVariant:
 
 @functools.cache
 def tile_variant(variant: Lowered) -> TileVariant:
-    roots = [rewrite(root, _narrowed) for root in (variant.mask, variant.score, variant.keep)]
+    roots = [rewrite(unrolled(root), _narrowed) for root in (variant.mask, variant.score, variant.keep)]
     outside = [node for node in invariants(*roots) if node.op not in (Op.CONST, Op.SCALAR)]
     replacements = {node: stand_in(node) for node in outside}
     of_keys = tuple(node for node in outside if side(node) is Axes.KV)

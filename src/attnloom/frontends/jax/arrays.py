@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -72,6 +72,9 @@ class Arrays(Frontend):
 
     def add_at(self, target: Array, index: tuple[AnyArray, ...], values: Array) -> Array:
         return target.at[index].add(values, mode="promise_in_bounds")
+
+    def fold(self, start: int, stop: int, step: Callable[[Any, Array], Array], total: Array) -> Any:
+        return jax.lax.fori_loop(start, stop, step, total)
 
     def detach(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)

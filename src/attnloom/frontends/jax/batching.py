@@ -86,6 +86,8 @@ def _over_all(call: Call, batch: int, stacked: tuple[int, ...]) -> Call:
     def rule(node: Node) -> Node:
         if node.op is Op.READ and node.attr.slot in stacked:
             return make(Op.READ, node.type, (outer, *node.args), node.attr)
+        if node.op is Op.SIZE and node.attr[0] in stacked:
+            return make(Op.SIZE, node.type, (), (node.attr[0], node.attr[1] + 1))
         return inner if node is BATCH else node
 
     variant = Variant(*(rewrite(root, rule) for root in call.variant))

@@ -63,7 +63,8 @@ class Softmax:
         """In place. Returns each lane's highest. A NaN may be lost there; it reaches `row_sum` by its own weight."""
         variant, dots, lanes = self._signature.variant, self._streams.dots, self._lanes
         emitter = self._emitter.given({HEAD: self.head.load(row, 0, lanes), Q_INDEX: self.q_idx.load(row, 0, lanes)})
-        emitter = emitter.given({x: emitter(x) for x in walk(variant.score) if not x.axes & (Axes.KV | Axes.SCORE)})
+        of_rows = (x for x in walk(variant.score) if not (x.axes & (Axes.KV | Axes.SCORE) or x.steps))
+        emitter = emitter.given({x: emitter(x) for x in of_rows})
         start, stop, ranks, tile = (x.to(I32) for x in (*keys, keys.ranks, tile))
         firsts = (iota(lanes) & STREAMS - 1) * ranks + start
         bits = where(is_full, -1, self.visible.load(row, 0, lanes)) if variant.has_mask else None

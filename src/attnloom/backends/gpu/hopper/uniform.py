@@ -42,7 +42,7 @@ def uniform_tiles(score: Node, tile_q: int, tile_kv: int) -> Node | None:
             uniform[node] = FALSE
             continue
         uniform[node] = functools.reduce(operator.and_, (uniform[arg] for arg in node.args), TRUE)
-        if node.op in _LEVELLING and node.type is Type.INT and side(node) is not Axes.NONE:
+        if node.op in _LEVELLING and node.type is Type.INT and side(node) is not Axes.NONE and not node.steps:
             is_level = substitute(equal(*Bounds(node)[node]), ends)
             if not any(part.op in (Op.LOW, Op.HIGH) for part in walk(is_level)):
                 uniform[node] |= is_level
