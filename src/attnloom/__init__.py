@@ -8,6 +8,7 @@ from attnloom.expr.tracing import index, table
 from attnloom.frontends.imports import import_after
 from attnloom.inspection import pictures  # noqa: F401  (it teaches masks and scores to draw)
 from attnloom.inspection.explain import explain
+from attnloom.inspection.weights import weights
 from attnloom.paged import PagedCache
 from attnloom.sharding.balance import balance
 
@@ -25,6 +26,7 @@ __all__ = [
     "paged_attention",
     "scores",
     "table",
+    "weights",
 ]
 
 # An exported torch model names our operator, so that must exist before anyone calls us.

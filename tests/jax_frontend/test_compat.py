@@ -61,8 +61,11 @@ def test_an_nnx_layer_takes_arrays_and_masks():
     wanted = theirs(x, mask=same, is_causal=True)
     assert_close(ours(x, mask=same, is_causal=True), wanted)
     assert_close(ours(x, mask=masks.documents(ids), is_causal=True), wanted)
+    for layer in ours, theirs:
+        layer(x, mask=same.at[:, :, 3].set(False), sow_weights=True)
+    assert_close(*(jax.tree.leaves(nnx.pop(layer, nnx.Intermediate))[0] for layer in (ours, theirs)))
     with pytest.raises(attnloom.UnsupportedError, match="never holds the weights"):
-        ours(x, sow_weights=True)
+        compat.flax_attention(x, x, x, qk_attn_weights_einsum=jnp.einsum)
 
 
 def test_a_linen_layer_with_two_batch_axes_and_a_score():
@@ -75,7 +78,8 @@ def test_a_linen_layer_with_two_batch_axes_and_a_score():
         )
     )
     weights = jax.jit(theirs.init)(jax.random.key(0), x)
-    assert_close(*(jax.jit(layer.apply)(weights, x, mask=visible) for layer in (ours, theirs)))
+    sowing = (functools.partial(layer.apply, sow_weights=True, mutable="intermediates") for layer in (ours, theirs))
+    assert_close(*(jax.jit(apply)(weights, x, mask=visible) for apply in sowing))
 
 
 @pytest.mark.parametrize("is_shared", [True, False])

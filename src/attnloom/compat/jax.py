@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import math
 import operator
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import BATCH, HEAD, const, substitute
 from attnloom.expr.tracing import Function
 from attnloom.frontends.jax import FRONTEND
+from attnloom.inspection.weights import weights_of
 
 _BACKENDS = {None: None, "cudnn": None, "xla": "portable"}
 _HIDDEN = -0.7 * float(np.finfo(np.float32).max)  # the logit that JAX gives a hidden key
@@ -96,10 +98,11 @@ def flax_attention(
 
     The layer's `mask` may be an array, as in Flax, or one of attnloom's masks, which then needs no memory. Bind `score`
     with `functools.partial`. Positions start at 0 on both sides, and `b` counts over all the batch axes.
+    With `sow_weights`, the weights are computed beside the fused kernel, and take quadratic memory.
     """
-    if module is not None or qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
         raise UnsupportedError(
-            "Fused attention never holds the weights, so it can neither sow them nor pass them to an einsum of yours. "
+            "Fused attention never holds the weights, so it cannot pass them to an einsum of yours. "
             "Use Flax's own attention_fn for that."
         )
     outer, dtype = query.shape[:-3], jnp.result_type(query, key, value) if dtype is None else dtype
@@ -125,8 +128,18 @@ def flax_attention(
         call = call._replace(variant=call.variant._replace(keep=keep))
     with _matmul_precision(precision):
         out, lse = FRONTEND.attend(call, inputs)
+        if module is not None:
+            maps = weights_of(FRONTEND, call, inputs)
+            if is_array and maps.size:
+                maps = jnp.where((lse == -math.inf).swapaxes(1, 2)[..., None], 1 / k.shape[1], maps)
+            _sow(module, maps.reshape(outer + maps.shape[1:]))
     out = _mean_where(lse == -math.inf, out, v) if is_array else out
     return out.reshape(outer + out.shape[1:])
+
+
+def _sow(module: Any, maps: Array) -> None:
+    nnx = importlib.import_module("flax.nnx")
+    module.sow(nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates", "attention_weights", maps)
 
 
 def _all_of(parts: list[masks.Mask], is_causal: bool) -> masks.Mask | None:
