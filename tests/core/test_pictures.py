@@ -50,6 +50,22 @@ def test_plot(variant):
     pyplot.close(axes.figure)
 
 
+@pytest.mark.parametrize("column", [0, 5000, 7001, 32767])
+def test_a_single_column_of_32k_shows_on_small_axes(column):
+    axes = masks.Mask(lambda b, h, i, j: j == column).plot(2**15, 2**15, ax=pyplot.subplots(figsize=(1.5, 1.5))[1])
+    axes.figure.canvas.draw()
+    pixels = np.asarray(axes.figure.canvas.buffer_rgba()).astype(int)
+    x, y = axes.transData.transform((column, 30000)).astype(int)
+    red, _, blue, _ = pixels[-y, x - 2 : x + 3].T
+    assert (red - blue).max() > 50
+    pyplot.close(axes.figure)
+
+
+def test_a_column_shows_among_cells_that_bounds_cannot_decide():
+    rows = str(masks.Mask(lambda b, h, i, j: (j == 7001) | (i ^ j == 0)).draw(12000, 12000)).splitlines()
+    assert [place for place, mark in enumerate(rows[5].split()) if mark != "."] == [5, 7001 // 300]
+
+
 def test_an_empty_picture_is_refused():
     with pytest.raises(ValueError, match="q_len must be finite and above 0"):
         masks.causal().draw(0, 4)

@@ -17,13 +17,13 @@ from attnloom.expr.stock import PAINTERS, number_argument
 from attnloom.expr.tracing import Function, Role, trace
 from attnloom.expr.values import scalar_node
 from attnloom.expr.variant import ALL_VISIBLE, UNCHANGED, Traced, gather
-from attnloom.schedule.tiles import Grid
+from attnloom.schedule.tiles import Grid, Tiles
 
-_TEXT_CELLS, _IMAGE_CELLS, _IMAGE_PIXELS = 40, 256, 384  # along the longer side
+_TEXT_CELLS, _IMAGE_CELLS, _IMAGE_PIXELS = 40, 128, 384  # along the longer side; a cell must span several pixels
 _SAMPLES = 7  # along each side of a cell; odd, so that it does not keep step with a dilation
-_SCAN_LIMIT = 2**27  # pairs tested for one picture
+_SCAN_LIMIT = 2**30  # pairs tested for one picture: all of 32k x 32k, in a few seconds
 _PAPER, _TINT, _INK, _WARM, _GREY = np.array(
-    [(245, 245, 242), (247, 200, 120), (31, 84, 140), (178, 54, 44), (128, 128, 128)], float
+    [(245, 245, 242), (243, 176, 72), (31, 84, 140), (178, 54, 44), (128, 128, 128)], float
 )
 
 
@@ -94,7 +94,10 @@ class Picture(abc.ABC):
         cells = self._cells(cell)
         bottom, right = np.multiply(cells.shape, cell) - 0.5
         aspect = "equal" if max(self._lengths) <= 4 * min(self._lengths) else "auto"
-        axes.imshow(self._colours(cells), extent=(-0.5, right, bottom, -0.5), aspect=aspect, interpolation="nearest")
+        # On small axes the nearest cell would skip some, and the frame would cover the outermost.
+        image = {"extent": (-0.5, right, bottom, -0.5), "aspect": aspect, "interpolation": "antialiased"}
+        axes.imshow(self._colours(cells), **image)
+        axes.spines[:].set_position(("outward", 2))
         axes.set(xlabel="key", ylabel="query", xlim=(-0.5, self._lengths[1] - 0.5), ylim=(self._lengths[0] - 0.5, -0.5))
         axes.locator_params(integer=True, nbins=4)
         axes.set_title(self._title, fontsize="medium", wrap=True)
@@ -110,12 +113,14 @@ class MaskPicture(Picture):
 
     def _cells(self, cell: tuple[int, int]) -> np.ndarray:
         grid = Grid(self._variant.mask, self._evaluate, self._lengths, cell, self._b, self._h)
-        tiles = grid.visited(scan=False)
-        if grid.scan_cost(tiles) <= _SCAN_LIMIT:
-            tiles = grid.scanned(tiles)
-        share = grid.visible(*self._samples(cell, _SAMPLES)).mean((1, 3))
+        tiles, share = grid.visited(scan=False), grid.visible(*self._samples(cell, _SAMPLES)).mean((1, 3))
+        is_mixed = share[tiles.q, tiles.kv] % 1 > 0  # which proves a cell partial
+        mixed, others = (Tiles(*(x[chosen] for x in tiles)) for chosen in (is_mixed, ~is_mixed))
+        if grid.scan_cost(others) <= _SCAN_LIMIT:
+            others = grid.scanned(others)
         cells = np.zeros(grid.counts)
-        cells[tiles.q, tiles.kv] = np.where(tiles.full, 1, share[tiles.q, tiles.kv].clip(0.01, 0.99))
+        for q, kv, full in mixed, others:
+            cells[q, kv] = np.where(full, 1, share[q, kv].clip(0.01, 0.99))
         return cells
 
     def _text(self, cells: np.ndarray, cell: tuple[int, int]) -> str:
