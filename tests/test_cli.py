@@ -1,8 +1,12 @@
+import functools
 import json
+import os
+import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from attnloom.cli import check, main, sample
 
@@ -39,13 +43,50 @@ sample.serve(*sys.argv[1:])
 
 def test_a_crash_a_hang_and_a_wrong_answer_each_cost_one_case(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(check, "CHILD", [sys.executable, "-c", FAULTY_CHILD])
-    arguments = ["check", "--framework", "numpy", "--backend", "portable", "--timeout", "10"]
+    arguments = ["check", "--framework", "numpy", "--backend", "portable", "--timeout", "6"]
     assert main([*arguments, "--junit", str(tmp_path / "report.xml")]) == 1
     printed = capsys.readouterr().out
-    for line in ("window: crashed: Segmentation", "padding: gave no answer in 10 s", "softcap: bfloat16 error"):
+    for line in ("window: crashed: Segmentation", "padding: gave no answer in 6 s", "softcap: bfloat16 error"):
         assert f"failed: {line}" in printed
     assert printed.endswith("4 passed, 3 failed\n")
     assert len(ElementTree.parse(tmp_path / "report.xml").findall("testcase/failure")) == 3
+
+
+WAITING_CHILD = """
+import os, sys, time
+from attnloom.cli import sample
+
+run_case = sample.run_case
+
+def waiting(framework, backend, case):
+    while case is not sample.CASES["causal"] and not os.path.exists("go"):
+        time.sleep(0.01)
+    return run_case(framework, backend, case)
+
+sample.run_case = waiting
+sample.serve(*sys.argv[1:])
+"""
+
+
+def test_a_pipe_gets_a_result_before_the_next_has_ended(tmp_path):
+    script = f"from attnloom import cli; cli.check.CHILD[1:] = '-c', {WAITING_CHILD!r}; exit(cli.main())"
+    command = [sys.executable, "-c", script, "check", "--framework", "numpy", "--backend", "portable"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path, env=environment) as process:
+        first = next(line for line in process.stdout if line.startswith(("passed", "failed")))
+        (tmp_path / "go").touch()
+        assert first.split()[:6] == ["passed", "numpy", "on", "cpu:", "portable", "causal"]
+        assert process.stdout.read().endswith("7 passed, 0 failed\n")
+
+
+def test_flex_runs_a_mask_from_a_file(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # C++ takes a minute
+    (tmp_path / "mine.py").write_text(
+        "import torch\nWIDTH = 9\ndef near(b, h, i, j):\n    return torch.abs(i - j) < WIDTH\n"
+    )
+    assert main(["bench", "--length", "32", "--backend", "portable", "--mask", f"{tmp_path}/mine.py:near"]) == 0
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("flex_attention"))
+    assert float(row.split()[-1]) < 1e-5
 
 
 def test_bench_times_a_users_own_function_beside_a_peer(tmp_path, capsys):

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import operator
 import os
 import pkgutil
-import runpy
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -154,6 +156,17 @@ def _function(flag: str, text: str, stock: dict[str, Function]) -> Any:
         raise ValueError(f"{flag} must be one of {names}, or FILE.py:NAME or MODULE:NAME, but is {text!r}")
     sys.path.insert(0, os.getcwd())
     try:
-        return runpy.run_path(source)[attribute] if source.endswith(".py") else pkgutil.resolve_name(text)
-    except (OSError, ImportError, AttributeError, KeyError) as error:
+        return getattr(_module(Path(source)), attribute) if source.endswith(".py") else pkgutil.resolve_name(text)
+    except (OSError, ImportError, AttributeError) as error:
         raise ValueError(f"{flag}: cannot find `{attribute}` in {source} ({error!r})") from error
+
+
+def _module(path: Path) -> ModuleType:
+    """The file as a module that can be imported by its name, which is how torch.compile finds a function's globals."""
+    name = f"attnloom_bench_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.path.insert(0, str(path.resolve().parent))  # for its neighbours, as when it is run
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,29 +1,32 @@
 """List devices and back ends, and test each against float64.
 
-Each back end runs in a child process, so a crash or a hang costs one case. The exit status is 1 if any case failed.
+Cases run in child processes, so a crash or a hang costs one case. The exit status is 1 if any case failed.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from attnloom.backends.registry import BACKENDS
-from attnloom.cli.children import ChildError, answers
+from attnloom.cli.children import Child, ChildError
 from attnloom.cli.frameworks import FRAMEWORKS, installed
 from attnloom.cli.sample import CASES
 from attnloom.frontends.cores import usable_cores
 
 CHILD = [sys.executable, "-m", "attnloom.cli.sample"]
+_MOST_CHILDREN = 16  # each holds a framework in memory, and on a GPU a context
+_ACCELERATOR_COST = 8  # of a case, beside one on the CPU
 
 
 class Target(NamedTuple):
@@ -63,63 +66,100 @@ def run(options: argparse.Namespace) -> int:
     found: dict[str, Any] = {}
     outcomes: list[Outcome] = []
     targets: list[Target] = []
-    for name in dict.fromkeys(options.framework or installed()):
-        try:
-            (found[name],) = answers([*CHILD, name], 1, options.timeout)
-        except ChildError as error:
-            outcomes.append(Outcome(Target(name, "any device", "import"), "start", "failed", str(error)))
-            continue
-        for device, (kind, model) in found[name]["devices"].items():
-            backends = [backend for backend, (_, kinds) in BACKENDS.items() if kinds is None or kind in kinds]
-            place = f"{device} ({model})" if model else device
-            print(f"{name} {found[name]['version']} on {place}: {', '.join(backends)}", file=text, flush=True)
-            targets += [Target(name, device, x) for x in backends if x in (options.backend or BACKENDS)]
+
+    def report(outcome: Outcome) -> None:
+        outcomes.append(outcome)
+        text.write(
+            f"{outcome.status:8}{outcome.target!s:28}{outcome.case:16}{outcome.seconds:5.1f} s  {outcome.detail}\n"
+        )
+        text.flush()
+
+    with ThreadPoolExecutor() as pool:
+        surveys = {name: pool.submit(_survey, name, options.timeout) for name in options.framework or installed()}
+        for name, survey in surveys.items():
+            try:
+                found[name] = survey.result()
+            except ChildError as error:
+                report(Outcome(Target(name, "any device", "import"), "start", "failed", str(error)))
+                continue
+            for device, (kind, model) in found[name]["devices"].items():
+                backends = [backend for backend, (_, kinds) in BACKENDS.items() if kinds is None or kind in kinds]
+                place = f"{device} ({model})" if model else device
+                print(f"{name} {found[name]['version']} on {place}: {', '.join(backends)}", file=text, flush=True)
+                targets += [Target(name, device, x) for x in backends if x in (options.backend or BACKENDS)]
     if not targets and not outcomes:
         options.parser.error(f"no device here has the back end {' or '.join(options.backend)}")
 
-    progress = _Progress(len(targets) * len(CASES))
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        for some in pool.map(lambda target: list(map(progress.count, _outcomes(target, options.timeout))), targets):
-            outcomes += some
+    print(file=text)
+    work = _Work(targets, options.timeout, report)
+    with ThreadPoolExecutor(workers := min(usable_cores(), _MOST_CHILDREN)) as pool:
+        try:
+            for done in [pool.submit(work.serve) for _ in range(workers)]:
+                done.result()
+        finally:
+            work.cancel()
+    order = {pair: place for place, pair in enumerate(itertools.product(targets, CASES))}
+    outcomes.sort(key=lambda outcome: order.get(outcome[:2], -1))
     print(_summary(outcomes), file=text)
-    for path, report in ((options.json, _json(found, outcomes)), (options.junit, _junit(outcomes))):
+    for path, content in ((options.json, _json(found, outcomes)), (options.junit, _junit(outcomes))):
         if path == "-":
-            print(report)
+            print(content)
         elif path:
-            Path(path).write_text(report + "\n", encoding="utf-8")
+            Path(path).write_text(content + "\n", encoding="utf-8")
     return int(any(outcome.status == "failed" for outcome in outcomes))
 
 
-def _outcomes(target: Target, seconds: float) -> Iterator[Outcome]:
-    """After a child is lost, a new one takes up the next case."""
-    remaining = list(CASES)
-    while remaining:
-        try:
-            for answer in answers([*CHILD, *target, *remaining], len(remaining), seconds):
-                yield Outcome(target, remaining.pop(0), **answer)
-        except ChildError as error:
-            yield Outcome(target, remaining.pop(0), "failed", str(error))
+def _survey(framework: str, seconds: float) -> Any:
+    with Child([*CHILD, framework]) as child:
+        return child.ask("", seconds)
 
 
-class _Progress:
-    WIDTH = 30
+class _Work:
+    """The cases still to run. Nearly all their time goes into compiling, so a free core joins the slowest target."""
 
-    def __init__(self, total: int) -> None:
-        self.total, self.done, self.lock = total, 0, threading.Lock()
-        self._show()
+    def __init__(self, targets: list[Target], seconds: float, report: Callable[[Outcome], None]) -> None:
+        self._seconds, self._report, self._lock = seconds, report, threading.Lock()
+        # The frameworks share compiled kernels on disk, so they start from opposite ends.
+        self._left = {target: list(CASES)[:: -1 if target.framework == "jax" else 1] for target in targets}
+        self._children = dict.fromkeys(targets, 0)
 
-    def count(self, outcome: Outcome) -> Outcome:
-        with self.lock:
-            self.done += 1
-            self._show()
-        return outcome
+    def serve(self) -> None:
+        while target := self._join():
+            self._run(target)
 
-    def _show(self) -> None:
-        if sys.stderr.isatty() and self.total:
-            bar = f"[{'#' * (self.WIDTH * self.done // self.total):{self.WIDTH}}] {self.done}/{self.total}"
-            print(
-                "\r" + (bar if self.done < self.total else " " * len(bar) + "\r"), end="", file=sys.stderr, flush=True
+    def cancel(self) -> None:
+        for cases in self._left.values():
+            cases.clear()
+
+    def _join(self) -> Target | None:
+        def wait(target: Target) -> float:
+            cost = 1 if target.device == "cpu" else _ACCELERATOR_COST / (2 if target.backend == "portable" else 1)
+            return cost * len(self._left[target]) / (self._children[target] + 1)
+
+        with self._lock:
+            # A new child takes seconds to start, in which each of the others takes another case.
+            target = max(
+                (x for x, cases in self._left.items() if len(cases) > self._children[x]), key=wait, default=None
             )
+            if target:
+                self._children[target] += 1
+            return target
+
+    def _next(self, target: Target) -> str | None:
+        with self._lock:
+            return self._left[target].pop(0) if self._left[target] else None
+
+    def _run(self, target: Target) -> None:
+        """Until no case is left or the child is lost. A new child then takes up the next case."""
+        with Child([*CHILD, *target], only_cpu=target.device == "cpu") as child:
+            while case := self._next(target):
+                try:
+                    self._report(Outcome(target, case, **child.ask(case, self._seconds)))
+                except ChildError as error:
+                    self._report(Outcome(target, case, "failed", str(error)))
+                    break
+        with self._lock:
+            self._children[target] -= 1
 
 
 def _tally(outcomes: list[Outcome]) -> str:

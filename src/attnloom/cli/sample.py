@@ -94,17 +94,22 @@ def run_case(framework: Numpy, backend: str, case: Case) -> tuple[str, str]:
     return "passed" if worst <= limit else "failed", f"{case.dtype} error {worst:.1e}, limit {limit:.1e}"
 
 
-def serve(name: str, device: str = "cpu", backend: str = "", *cases: str) -> None:
-    """Print a line of JSON for each case; with no back end, one line that lists the framework's devices."""
+def serve(name: str, device: str = "cpu", backend: str = "") -> None:
+    """Answer each line, which names a case, with a line of JSON; with no back end, with the framework's devices."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what libraries print must not pass for a reply
     framework = FRAMEWORKS[name](device)
-    if not backend:
-        print(json.dumps({"version": framework.version, "devices": framework.devices()}), file=replies, flush=True)
-    for case in cases:
-        start = time.perf_counter()
-        status, detail = run_case(framework, backend, CASES[case])
-        reply = {"status": status, "detail": detail, "seconds": round(time.perf_counter() - start, 3)}
+    for line in sys.stdin:
+        if backend:
+            start = time.perf_counter()
+            status, detail = run_case(framework, backend, CASES[line.strip()])
+            reply: dict[str, Any] = {
+                "status": status,
+                "detail": detail,
+                "seconds": round(time.perf_counter() - start, 3),
+            }
+        else:
+            reply = {"version": framework.version, "devices": framework.devices()}
         print(json.dumps(reply), file=replies, flush=True)
 
 
