@@ -1,6 +1,6 @@
 """Fused, programmable attention: write a mask or a score change as a plain function, get block-sparse kernels."""
 
-from attnloom import masks, scores
+from attnloom import compat, masks, scores
 from attnloom.api import attention, merge, paged_attention
 from attnloom.call.parallel import Parallel
 from attnloom.errors import TraceError, UnsupportedError
@@ -19,6 +19,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "balance",
+    "compat",
     "explain",
     "index",
     "masks",

@@ -5,8 +5,9 @@ import itertools
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
-from attnloom import UnsupportedError
+from attnloom import UnsupportedError, compat
 from attnloom.compat import flash_attn_func, flash_attn_varlen_func
 from tests import oracle
 from tests.torch_frontend.support import Compiled, assert_same, normal
@@ -100,3 +101,24 @@ def test_refusals():
         flash_attn_varlen_func(q, k, k, Q_EDGES[:-1], KV_EDGES, 9, 11)
     with pytest.raises(ValueError, match="alibi_slopes must have shape"):
         flash_attn_varlen_func(q, k, k, Q_EDGES, KV_EDGES, 9, 11, alibi_slopes=SLOPES[:2])
+
+
+def test_the_packed_functions():
+    qkv, options = normal(4, 17, 3, 6, 8), OPTIONS["everything"]
+    q, kv, edges = qkv[:, :, 0], qkv[:, :, 1:], (Q_EDGES, Q_EDGES, 9, 9)
+    for got in compat.flash_attn_qkvpacked_func(qkv, **options), compat.flash_attn_kvpacked_func(q, kv, **options):
+        assert_same(got, flash_attn_func(*qkv.unbind(2), **options), [qkv])
+    expected = flash_attn_varlen_func(*qkv[0].unbind(1), *edges, **options)
+    assert_close(compat.flash_attn_varlen_qkvpacked_func(qkv[0], Q_EDGES, 9, **options), expected)
+    assert_close(compat.flash_attn_varlen_kvpacked_func(q[0], kv[0], *edges, **options), expected)
+    with pytest.raises(ValueError, match=r"\[batch, token, 3, head, dim\]"):
+        compat.flash_attn_qkvpacked_func(kv)
+
+
+@pytest.mark.parametrize("window", [(3, 1), (-1, 2)])
+def test_a_tensor_as_window_size(window):
+    q = torch.randn(4, 14, 6, 8)
+    expected = flash_attn_func(q, q, q, window_size=window)
+    assert_close(flash_attn_func(q, q, q, window_size=torch.tensor(window)), expected)
+    with FlopCounterMode(display=False):  # under a mode, as on a GPU, its values are left to the kernel
+        assert_close(flash_attn_func(q, q, q, window_size=torch.tensor(window)), expected)

@@ -1,6 +1,7 @@
 """flex_attention and create_block_mask against torch's own, and their gradients against the oracle."""
 
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from torch.nn.attention import flex_attention as original
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 from torch.testing import assert_close
 
-from attnloom import UnsupportedError
 from attnloom.compat import create_block_mask, flex_attention
 from tests.torch_frontend.support import Compiled, assert_same, dense, normal, operands
 
@@ -119,10 +119,28 @@ def test_compiles_with_either_block_mask():
         assert_close(compiled(*arrays, block_mask), model(*arrays, block_mask))
 
 
+def test_kernel_options_and_the_empty_block_mask_change_nothing():
+    q, k = normal(2, 3, 45, 8), normal(2, 3, 19, 8)
+    empty = original._create_empty_block_mask(q, k)
+    assert_close(flex_attention(q, k, k, block_mask=empty, kernel_options={"BLOCK_M": 64}), dense(q, k, k))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_keys_and_values_of_another_dtype(dtype):
+    q, k, v = torch.randn(3, 2, 3, 45, 8)
+    assert_close(flex_attention(q, k.to(dtype), v.to(dtype)), original.flex_attention(q, k.to(dtype), v.to(dtype)))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_the_output_has_the_stride_order_of_q(order):
+    q = torch.randn(2, 3, 45, 8).permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
+    out = flex_attention(q, q, q)
+    assert out.stride() == q.stride()
+    assert_close(out, dense(q, q, q))
+
+
 def test_refusals():
     q, k, v, *_ = operands(19)
-    with pytest.raises(UnsupportedError, match="BLOCK_M"):
-        flex_attention(q, q, q, kernel_options={"BLOCK_M": 64})
     with pytest.raises(ValueError, match="enable_gqa=True"):
         flex_attention(q, k, v)
     with pytest.raises(ValueError, match="not both"):

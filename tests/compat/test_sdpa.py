@@ -6,7 +6,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as original
 from torch.testing import assert_close
 
-from attnloom import UnsupportedError
+from attnloom import UnsupportedError, masks
 from attnloom.compat import scaled_dot_product_attention as ours
 from tests.torch_frontend.support import Compiled, assert_same, normal
 
@@ -104,6 +104,26 @@ def test_compiles_to_one_graph():
         mask = visible(length, length)
         assert_same(compiled(*arrays, mask), original(*arrays, mask.tril(), enable_gqa=True), arrays)
     assert len(compiled.graphs) == 1
+
+
+def test_a_mask_as_attn_mask_lines_up_the_starts():
+    q, k = normal(2, 4, 9, 8), normal(2, 4, 13, 8)
+    expected = original(q, k, k, torch.ones(9, 13).tril().triu(-2).bool())
+    assert_same(ours(q, k, k, masks.sliding_window(3)), expected, (q, k))
+    assert_close(Compiled(lambda q, k: ours(q, k, k, masks.band(2, 5), is_causal=True))(q, k), expected)
+
+
+def test_errors_are_also_runtime_errors():
+    q, short = normal(2, 4, 9, 8), torch.ones(3, dtype=torch.bool)
+    for kind, given in [
+        (ValueError, (q, q[..., :4], q)),
+        (TypeError, (q, q.double(), q)),
+        (TypeError, (q, q, q, lambda b, h, i, j: i > j)),
+        (IndexError, (q, q, q, masks.Mask(lambda b, h, i, j: short[j]))),
+    ]:
+        with pytest.raises(RuntimeError) as caught:
+            ours(*given)
+        assert isinstance(caught.value, kind)
 
 
 def test_refusals():

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnloom import masks, scores
 from attnloom.api import attention, paged_attention
 from attnloom.compat.ragged import Ragged, Sequences
 from attnloom.errors import UnsupportedError
-from attnloom.expr.nodes import Type
+from attnloom.expr.nodes import SMALL, Type
 from attnloom.expr.stock import array_argument
 from attnloom.expr.tracing import Function
 from attnloom.frontends.torch import FRONTEND
 from attnloom.frontends.torch.tensors import has_values
+
+Window = Sequence[int | Tensor] | Tensor
 
 
 def flash_attn_func(
@@ -25,7 +29,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -67,7 +71,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -116,7 +120,92 @@ def flash_attn_varlen_func(
     return (out, lse.T.contiguous(), out.new_empty(0)) if return_attn_probs else out
 
 
-def window_mask(causal: bool, window_size: Sequence[int]) -> masks.Mask | None:
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on `[batch, token, 3, head, dim]`."""
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    q, k, v = _unpacked("qkv", qkv, "batch, token")
+    return flash_attn_func(q, k, v, *options)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with the keys and values in `[batch, token, 2, head, dim]`."""
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    k, v = _unpacked("kv", kv, "batch, token")
+    return flash_attn_func(q, k, v, *options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on `[token, 3, head, dim]`."""
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    q, k, v = _unpacked("qkv", qkv, "token")
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with the keys and values in `[token, 2, head, dim]`."""
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    k, v = _unpacked("kv", kv, "token")
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options)
+
+
+def _unpacked(name: str, packed: Tensor, outer: str) -> tuple[Tensor, ...]:
+    """A view for each letter of the name."""
+    if packed.ndim != outer.count(",") + 4 or packed.shape[-3] != len(name):
+        raise ValueError(
+            f"{name} must have the layout [{outer}, {len(name)}, head, dim], but has shape {tuple(packed.shape)}."
+        )
+    return packed.unbind(-3)
+
+
+def window_mask(causal: bool, window_size: Window) -> masks.Mask | None:
     left, right = _reaches(causal, window_size)
     if left is None and (right is None or causal):
         return masks.causal() if causal else None
@@ -129,11 +218,20 @@ def flash_scores(softcap: float, alibi_slopes: Tensor | None) -> list[Function]:
     return capped if alibi_slopes is None else [*capped, scores.alibi(alibi_slopes)]
 
 
-def _reaches(causal: bool, window_size: Sequence[int]) -> tuple[int | None, int | None]:
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+def _reaches(causal: bool, window_size: Window) -> tuple[Any, Any]:
+    is_pair = window_size.shape == (2,) if isinstance(window_size, Tensor) else isinstance(window_size, tuple | list)
+    if not is_pair or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), with -1 for no limit, but is {window_size!r}.")
-    left, right = (None if reach < 0 else reach for reach in window_size)
-    return left, 0 if causal else right
+    return _reach(window_size[0]), 0 if causal else _reach(window_size[1])
+
+
+def _reach(size: int | Tensor) -> int | Tensor | None:
+    """A tensor is read only where that makes nobody wait."""
+    if isinstance(size, Tensor):
+        if not size.is_cpu or torch.compiler.is_compiling() or not has_values([size]):
+            return size.long().where(size >= 0, SMALL)
+        size = operator.index(size)
+    return None if size < 0 else size
 
 
 def _ragged_alibi(ragged: Ragged, slopes: Tensor, heads: int) -> Function:

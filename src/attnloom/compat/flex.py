@@ -11,8 +11,9 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from attnloom import masks
 from attnloom.compat.sdpa import attend_like_q
-from attnloom.errors import UnsupportedError
 from attnloom.expr.tracing import Function
+
+_ENDLESS = 1 << 30  # the block size of FlexAttention's empty block mask, which suits every length
 
 
 def flex_attention(
@@ -31,11 +32,8 @@ def flex_attention(
     """Attention on `[batch, head, token, dim]` with FlexAttention's functions. It is fused without torch.compile.
 
     `block_mask` is torch's own or that of `create_block_mask`. `max_scores` costs a second forward pass.
+    `kernel_options` only tune FlexAttention's kernels, and have no effect.
     """
-    if kernel_options:
-        raise UnsupportedError(
-            f"kernel_options ({', '.join(kernel_options)}) steer FlexAttention's own kernels. Leave them out."
-        )
     if return_lse and return_aux is not None:
         raise ValueError("Pass return_aux=AuxRequest(lse=True) or return_lse=True, but not both.")
     mask = None
@@ -46,11 +44,24 @@ def flex_attention(
             )
         mask = None if block_mask is None else mask_of(block_mask, query, key)
     options: dict[str, Any] = {"mask": mask, "scale": scale, "q_offset": 0}
+    if not query.dtype == key.dtype == value.dtype and all(x.is_floating_point() for x in (query, key, value)):
+        key, value = key.to(query.dtype), value.to(query.dtype)
     out, lse = attend_like_q(query, key, value, score=score_mod, **options)
+    out = _in_order_of(query, out)
     if return_aux is None:
         return (out, lse.contiguous()) if return_lse else out
     top = _max_scores(query, key, score_mod, options) if return_aux.max_scores else None
     return out, AuxOutput(lse=lse.contiguous() if return_aux.lse else None, max_scores=top)
+
+
+def _in_order_of(query: Tensor, out: Tensor) -> Tensor:
+    """The kernels keep the batch outermost, so it takes a copy to follow a query whose batch is not."""
+    batch, heads, tokens, _ = query.stride()
+    if query.shape[0] == 1 or not batch or (batch >= heads and batch >= tokens):
+        return out
+    first, second = (2, 1) if heads < tokens else (1, 2)
+    order = (first, second, 0, 3) if batch < heads and batch < tokens else (first, 0, second, 3)
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
 def _max_scores(query: Tensor, key: Tensor, score_mod: Function | None, options: dict[str, Any]) -> Tensor:
@@ -72,7 +83,8 @@ def mask_of(block_mask: BlockMask, query: Tensor, key: Tensor) -> Function:
         raise TypeError(f"block_mask must come from create_block_mask, but is a {type(block_mask).__name__}.")
     lengths = query.shape[2], key.shape[2]
     batch, heads = (1, 1, *block_mask.shape[:-2])[-2:]
-    if tuple(block_mask.seq_lengths) != lengths or 1 < batch < query.shape[0] or heads not in (1, query.shape[1]):
+    fits = tuple(block_mask.seq_lengths) == lengths or tuple(block_mask.BLOCK_SIZE) == (_ENDLESS, _ENDLESS)
+    if not fits or 1 < batch < query.shape[0] or heads not in (1, query.shape[1]):
         raise ValueError(
             f"block_mask was created for shape {block_mask.shape}, but the call's [batch, head, query, key] is "
             f"{(*query.shape[:2], *lengths)}. Create one of that shape."

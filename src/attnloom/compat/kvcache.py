@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnloom.api import paged_attention
-from attnloom.compat.flash import flash_scores, window_mask
+from attnloom.compat.flash import Window, flash_scores, window_mask
 from attnloom.masks import Mask
 
 
@@ -26,7 +26,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -55,7 +55,7 @@ def flash_attn_with_kvcache(
         positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             # With no mask the queries have no order, and all take the first new position.
-            steps = torch.arange(q_len, device=q.device) * (causal or tuple(window_size) != (-1, -1))
+            steps = torch.arange(q_len, device=q.device) * (causal | (window_size[0] >= 0) | (window_size[1] >= 0))
             q = _rotated(q, rotary_cos, rotary_sin, lengths[:, None] + steps, rotary_interleaved)
             k = _rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
         _write(k_cache, v_cache, k, v, table, positions)
