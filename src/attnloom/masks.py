@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from attnloom.arrays import AnyArray, library_of
-from attnloom.expr.nodes import Op, Type
+from attnloom.arrays import AnyArray, is_array, library_of
+from attnloom.call.stock import FIRST_ROW, GRID, HEADS
+from attnloom.expr.nodes import Op, Type, const
 from attnloom.expr.serial import to_text
 from attnloom.expr.stock import (
     PAINTERS,
@@ -25,11 +26,12 @@ from attnloom.expr.stock import (
     call_on_arrays,
     entry,
     fit,
+    given,
     number_argument,
     offset,
 )
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
-from attnloom.expr.values import NUMBER_TYPES, recorder_of
+from attnloom.expr.values import NUMBER_TYPES, Table, recorder_of, reduced
 from attnloom.expr.variant import Traced, join
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "neighborhood",
     "padding",
     "prefix_lm",
+    "selected",
     "sliding_window",
     "tree",
 ]
@@ -303,8 +306,26 @@ def _sizes(name: str, value: int | Sequence[int], count: int) -> tuple[int, ...]
     return tuple(number_argument(name, size, above=0) for size in sizes)
 
 
-def neighborhood(shape: int | Sequence[int], kernel: int | Sequence[int]) -> Mask:
+def neighborhood(
+    shape: int | Sequence[int],
+    kernel: int | Sequence[int],
+    *,
+    dilation: int | Sequence[int] = 1,
+    stride: int | Sequence[int] = 1,
+    causal: bool | Sequence[bool] = False,
+    start: int = 0,
+) -> Mask:
     """On a row-major grid of 1 to 3 axes, each token sees the `kernel` around it, shifted inward at the borders.
+
+    `kernel`, `dilation`, `stride` and `causal` are one value or one for each axis, as in NATTEN.
+
+    Args:
+        shape: The grid's size along each axis.
+        kernel: The tokens in a window. It begins `kernel // 2` before its leader.
+        dilation: A token sees only those of its own remainder modulo this.
+        stride: Each run of this many tokens shares the window of its leader, the one at `stride // 2`.
+        causal: The leader is the run's last token, its window ends there, and shows nothing after the query.
+        start: The grid's first position. Tokens outside the grid neither see nor are seen; add them with `|`.
 
     >>> neighborhood(5, 3).draw(5, 5)
     # # # . .
@@ -312,25 +333,114 @@ def neighborhood(shape: int | Sequence[int], kernel: int | Sequence[int]) -> Mas
     . # # # .
     . . # # #
     . . # # #
+    >>> neighborhood(6, 2, dilation=2, causal=True).draw(6, 6)
+    # . . . . .
+    . # . . . .
+    # . # . . .
+    . # . # . .
+    . . # . # .
+    . . . # . #
     """
     shape = _sizes("shape", shape, 1)
-    kernel = _sizes("kernel", kernel, len(shape))
-    if not 1 <= len(shape) == len(kernel) <= 3:
-        raise ValueError(f"shape {shape} and kernel {kernel} must both have 1, 2 or 3 axes.")
-    if any(width > extent for width, extent in zip(kernel, shape, strict=True)):
-        raise ValueError(f"kernel {kernel} is larger than the grid {shape}. Shrink it to fit.")
-    return _stock(_neighborhood, shape, kernel)
+    sizes = {"kernel": kernel, "dilation": dilation, "stride": stride}
+    by_axis: dict[str, tuple[Any, ...]] = {name: _sizes(name, value, len(shape)) for name, value in sizes.items()}
+    by_axis["causal"] = tuple(causal) if isinstance(causal, Sequence) else (causal,) * len(shape)
+    for name, values in by_axis.items():
+        if not 1 <= len(shape) == len(values) <= 3:
+            raise ValueError(f"shape {shape} and {name} {values} must both have 1, 2 or 3 axes.")
+    if not all(isinstance(flag, bool | np.bool_) for flag in by_axis["causal"]):
+        raise TypeError(f"causal must be a bool, or one for each axis, but is {causal!r}.")
+    kernel, dilation, stride, causal = by_axis.values()
+    if any(width * step > extent for width, step, extent in zip(kernel, dilation, shape, strict=True)):
+        dilated = f" with dilation {dilation}" if max(dilation) > 1 else ""
+        raise ValueError(f"kernel {kernel}{dilated} is larger than the grid {shape}. Shrink it to fit.")
+    if any(run > width for run, width in zip(stride, kernel, strict=True)):
+        raise ValueError(
+            f"stride {stride} is larger than the kernel {kernel}, so some queries would not see themselves."
+        )
+    return _stock(_neighborhood, shape, kernel, dilation, stride, causal, number_argument("start", start))
 
 
-def _neighborhood(shape: Any, kernel: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-    visible = True
-    for axis, (extent, width) in enumerate(zip(shape, kernel, strict=True)):
-        query, key = (x // math.prod(shape[axis + 1 :]) if axis + 1 < len(shape) else x for x in (q_idx, kv_idx))
+def _neighborhood(
+    shape: Any,
+    kernel: Any,
+    dilation: Any,
+    stride: Any,
+    causal: Any,
+    start: Any,
+    b: Any,
+    h: Any,
+    q_idx: Any,
+    kv_idx: Any,
+) -> Any:
+    visible, places = True, (q_idx - start, kv_idx - start)
+    for axis, (extent, width, step, run) in enumerate(zip(shape, kernel, dilation, stride, strict=True)):
+        query, key = places
+        if axis + 1 < len(shape):
+            query, key = (x // math.prod(shape[axis + 1 :]) for x in (query, key))
         if axis:
             query, key = query % extent, key % extent
-        first = np.clip(query - width // 2, 0, extent - width)
-        visible = visible & (first <= key) & (key < first + width)
-    return visible
+        if step != 1:
+            remainder = query % step
+            visible = visible & (key % step == remainder)
+            query, key, extent = query // step, key // step, extent // step + (remainder < extent % step)
+        leader = (
+            query if run == 1 else np.minimum(query // run * run + (run - 1 if causal[axis] else run // 2), extent - 1)
+        )
+        if causal[axis]:
+            visible = visible & (np.maximum(leader - (width - 1), 0) <= key) & (key <= query)
+        else:
+            first = np.clip(leader - width // 2, 0, extent - width)
+            visible = visible & (first <= key) & (key < first + width)
+    place = fit(GRID, places[0])  # the windows keep the keys inside the grid
+    return visible & ((place >= 0) & (place < math.prod(shape)))
+
+
+def selected(indices: AnyArray, block: int = 1, q_block: int = 1) -> Mask:
+    """Each query sees the keys, or the blocks of `block` keys, that its list names. Only those are loaded.
+
+    Args:
+        indices: Integers, `[batch, groups, ceil(q_len / q_block), n]` in either layout. The groups divide the query
+            heads, and a batch of 1 is shared. `paged_attention` also takes `[token, groups, n]`, like its q. Entries
+            come in any order; a repeated one counts once, and one that is negative or past the last key for nothing.
+        block: The keys that an entry stands for: those whose index divided by this equals it.
+        q_block: The queries that share a list.
+
+    Outside a call, as in `draw`, `h` counts groups.
+
+    >>> selected([[[[0, -1], [2, 0]]]], block=2, q_block=2).draw(4, 6)
+    # # . . . .
+    # # . . . .
+    # # . . # #
+    # # . . # #
+    """
+    shapes = {4: "[batch, groups, row, n]", 3: "in paged_attention [token, groups, n]"}
+    indices = array_argument("indices", indices, Type.INT, shapes)
+    for name, value in ("block", block), ("q_block", q_block):
+        if is_array(value):
+            raise TypeError(f"{name} must be an int, since it shapes the kernel's loads, but is an array.")
+    block, q_block = number_argument("block", block, above=0), number_argument("q_block", q_block, above=0)
+    if indices.ndim == 3 and q_block != 1:
+        raise ValueError(f"indices of [token, groups, n] has a list for each query, but q_block is {q_block}.")
+    return _stock(_selected, indices, block, q_block)
+
+
+def _selected(indices: Any, block: Any, q_block: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    def is_size(axis: int, size: int) -> bool:
+        return isinstance(indices.shape[axis], int) and indices.shape[axis] == size
+
+    if is_size(-1, 0):
+        return False
+    recorder, zero = b.recorder, b.recorder.wrap(const(0))
+    groups, step = recorder.along(indices, 1).node.args[0], recorder.along(indices, -1)
+    group = zero if is_size(1, 1) else h // (given(HEADS, recorder, groups) // recorder.wrap(groups))
+    if indices.ndim == 3:
+        at = given(FIRST_ROW, recorder, zero.node) + index(q_idx), group
+    else:
+        row = fit("indices", index(q_idx) if q_block == 1 else index(q_idx) // q_block)
+        at = zero if is_size(0, 1) else fit("indices", b), group, row  # type: ignore[assignment]
+    key = index(kv_idx) if block == 1 else index(kv_idx) // block
+    return reduced(Op.OR, Table(indices)[(*at, step)] == key, step)
 
 
 def tree(parents: AnyArray) -> Mask:

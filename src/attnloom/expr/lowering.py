@@ -72,7 +72,7 @@ def lower(variant: Variant, wide: frozenset[int]) -> Lowered:
         match node.op:
             case Op.SCALAR:
                 return make(Op.SCALAR, node.type, (), Scalar(node.attr.slot, node.attr.slot in wide))
-            case Op.FIT:
+            case Op.FIT | Op.GIVEN:
                 return node.args[0]
             case Op.READ:
                 indices = (safe(index, size(node.attr.slot, axis)) for axis, index in enumerate(node.args))

@@ -56,11 +56,12 @@ class Op(enum.Enum):
     STEP = "step"  # (extent); attr: a level, which tells nested loops apart. See `loops`
     REDUCE = "reduce"  # (body, step); attr: the operation that combines the body's values
 
-    # Lowering replaces these four, so back ends never meet them.
+    # Lowering replaces these five, so back ends never meet them.
     Q_POSITION = "q_idx"
     KV_POSITION = "kv_idx"
     READ = "read"  # LOAD with the user's indices
     FIT = "fit"  # attr: an argument's name; marks an index whose axis must match the call's exactly
+    GIVEN = "given"  # attr: a name; its argument, until a call puts its own number of that name there
 
     # These two occur only in tile bounds. attr: an integer node of one side; the value is its extreme on a tile.
     LOW = "low"
@@ -260,7 +261,7 @@ def _int_range(node: Node) -> tuple[int, int]:
             return node.attr, node.attr
         case Op.SCALAR:
             return INT64 if node.attr.wide else (-SMALL, SMALL)
-        case Op.BATCH | Op.HEAD | Op.Q_INDEX | Op.KV_INDEX:
+        case Op.BATCH | Op.HEAD | Op.Q_INDEX | Op.KV_INDEX | Op.GIVEN:
             return 0, SMALL
         case Op.SIZE:
             return 1, INT32[1]

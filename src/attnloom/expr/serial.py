@@ -38,13 +38,13 @@ _UNIFORM: dict[Op, tuple[int, tuple[Type, ...]]] = {
     **dict.fromkeys((Op.AND, Op.OR, Op.XOR), (2, _BITS)),
     **dict.fromkeys((Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR), (2, (Type.INT,))),
     **dict.fromkeys((Op.EXP2, Op.LOG2, Op.SQRT, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.FLOOR), (1, (Type.FLOAT,))),
-    **dict.fromkeys((Op.SCRAMBLE, Op.FIT), (1, (Type.INT,))),
+    **dict.fromkeys((Op.SCRAMBLE, Op.FIT, Op.GIVEN), (1, (Type.INT,))),
     Op.NOT: (1, _BITS),
     Op.DIV: (2, (Type.FLOAT,)),
 }
 _LEAVES = dict.fromkeys((Op.BATCH, Op.HEAD, Op.Q_INDEX, Op.KV_INDEX, Op.Q_POSITION, Op.KV_POSITION), Type.INT)
 _LEAVES[Op.SCORE] = Type.FLOAT
-_DETAILED = (Op.CONST, Op.SCALAR, Op.READ, Op.FIT, Op.SIZE, Op.STEP, Op.REDUCE)
+_DETAILED = (Op.CONST, Op.SCALAR, Op.READ, Op.FIT, Op.GIVEN, Op.SIZE, Op.STEP, Op.REDUCE)
 _STORED_OPS = {op.value: op for op in (*_UNIFORM, *_LEAVES, *_DETAILED, Op.WHERE, Op.CAST)}
 _COMBINERS = {op.value: op for op in COMBINERS}
 _ARGUMENT_NAME = re.compile(r"\w{1,64}", re.ASCII)
@@ -75,7 +75,7 @@ def _details(node: Node) -> list[Any]:
             return [node.attr.slot]
         case Op.READ | Op.SIZE:
             return list(node.attr)
-        case Op.FIT | Op.STEP:
+        case Op.FIT | Op.GIVEN | Op.STEP:
             return [node.attr]
         case Op.REDUCE:
             return [node.attr.value]
@@ -157,7 +157,7 @@ def _attribute(op: Op, result: Type, details: list[Any], scalars: Sequence[Type]
         case Op.READ, _, [slot, str(dtype)] if is_slot(slot, array_count) and dtype in ARRAY_TYPES:
             if ARRAY_TYPES[dtype] is result:
                 return Array(slot, dtype)
-        case Op.FIT, _, [str(name)] if _ARGUMENT_NAME.fullmatch(name):
+        case Op.FIT | Op.GIVEN, _, [str(name)] if _ARGUMENT_NAME.fullmatch(name):
             return name
         case Op.SIZE, Type.INT, [slot, axis] if is_slot(slot, array_count) and is_slot(axis, MAX_NODES):
             return slot, axis

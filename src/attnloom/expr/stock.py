@@ -13,9 +13,9 @@ from attnloom.arrays import NUMPY, AnyArray, dtype_name, dtype_of, is_array, lib
 from attnloom.expr import foreign
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.lowering import lower, wide_slots
-from attnloom.expr.nodes import ARRAY_TYPES, BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, TRUE, Op, Type, const, make
+from attnloom.expr.nodes import ARRAY_TYPES, BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, TRUE, Node, Op, Type, const, make
 from attnloom.expr.tracing import Function, Role, Traceable, index, record
-from attnloom.expr.values import NUMBER_TYPES, Table, Value, recorder_of
+from attnloom.expr.values import NUMBER_TYPES, Recorder, Table, Value, recorder_of
 from attnloom.expr.variant import Traced, Variant
 
 PAIR_SHAPES = {0: "[]", 1: "[key]", 2: "[query, key]", 3: "[head, query, key]", 4: "[batch, head, query, key]"}
@@ -138,6 +138,11 @@ def number_argument(name: str, value: Any, type: Type = Type.INT, above: int | N
 def fit(name: str, position: Any) -> Value:
     """Marks an index of the argument `name`: the call raises unless the axis ends exactly where the index does."""
     return Value(position.recorder, make(Op.FIT, Type.INT, (position.node,), name))
+
+
+def given(name: str, recorder: Recorder, default: Node) -> Value:
+    """A number that the call supplies by that name; see `call.stock`."""
+    return Value(recorder, make(Op.GIVEN, Type.INT, (default,), name))
 
 
 def offset(q_idx: Any) -> Any:
