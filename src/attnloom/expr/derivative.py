@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from attnloom.expr.loops import reduction, unrolled
-from attnloom.expr.nodes import LOG2E, SCORE, Node, Op, Type, apply, cast, const, equal, walk, where
+from attnloom.expr.nodes import LOG2E, SCORE, Node, Op, Type, apply, cast, const, equal, make, walk, where
 
 _ZERO, _ONE = const(0.0), const(1.0)
 
@@ -31,6 +31,15 @@ def read_slopes(score: Node, slots: tuple[int, ...]) -> tuple[ReadSlope, ...]:
     loads = [node for node in walk(score) if node.op is Op.LOAD and node.type is Type.FLOAT and node.attr.slot in slots]
     slopes = (ReadSlope(load, derivative(score, load)) for load in loads)
     return tuple(read for read in slopes if read.slope is not _ZERO)
+
+
+def score_tangent(score: Node, slots: tuple[int, ...], array_count: int) -> Node:
+    """What the tangents of the arrays in `slots` add to a score's. They are the last of the arrays, in that order."""
+    total = _ZERO
+    for load, slope in read_slopes(score, slots):
+        slot = array_count - len(slots) + slots.index(load.attr.slot)
+        total += slope * make(Op.LOAD, load.type, load.args, load.attr._replace(slot=slot))
+    return total
 
 
 @functools.cache

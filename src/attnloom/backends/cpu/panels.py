@@ -35,6 +35,13 @@ class Cut(NamedTuple):
         return Cut(workers, panel_blocks * BLOCK, ceil_div(blocks, panel_blocks))
 
 
+class Tiled(NamedTuple):
+    """An array of `[batch, kv_head, key, ...]` that is loaded a tile at a time, and fetched a tile ahead."""
+
+    tensor: Tensor
+    stream: Stream
+
+
 class Panel:
     """Consecutive queries of one head. The job has a `cut`, and the launch's first inputs are q, k and v."""
 
@@ -59,10 +66,10 @@ class Panel:
         self._kv_head, self._next_kv_head = self.head // group, (self.head + 1) // group
         self.sweep = Sweep(signature, scratch, max_blocks, emitter, rows, self._kv_len, extra_roots)
         q = program.tensor("q", 0, signature.dtype, 3, lambda job: job.problem.q)
-        self._k = program.tensor("k", 1, signature.dtype, 3, lambda job: job.problem.k)
-        self._v = program.tensor("v", 2, signature.dtype, 3, lambda job: job.problem.v)
+        self.keys = self.tiles_of(program.tensor("k", 1, signature.dtype, 3, lambda job: job.problem.k), signature.dim)
+        v = program.tensor("v", 2, signature.dtype, 3, lambda job: job.problem.v)
+        self.values = self.tiles_of(v, signature.v_dim)
         self.queries = self.source(q, signature.dim)
-        self.sweep.lookahead.tiles += [Stream(q.pointer.kind.size * dim) for dim in (signature.dim, signature.v_dim)]
         self._first_key = Variable(self._kv_len)
 
     def row_of(self, tensor: Tensor, streamed_dim: int = 0, first_streamed: int = 0) -> Callable[[Value], Pointer]:
@@ -78,7 +85,14 @@ class Panel:
         row_at = self.row_of(tensor, dim, first_streamed=BLOCK)  # the first block is needed at once
         return lambda row: row_at(row).load
 
+    def tiles_of(self, tensor: Tensor, dim: int) -> Tiled:
+        self.sweep.lookahead.tiles.append(stream := Stream(tensor.pointer.kind.size * dim))
+        return Tiled(tensor, stream)
+
     def load(self, tile: Tile, keys: TileBuffer, values: TileBuffer) -> None:
+        self.load_each(tile, [(keys, self.keys), (values, self.values)])
+
+    def load_each(self, tile: Tile, loads: Sequence[tuple[TileBuffer, Tiled]]) -> None:
         """Load a tile, and guess the one that this thread will load next."""
         self._first_key.value = minimum(self._first_key.value, tile.first)
         goes_on = Variable(tile.first + TILE < self._kv_len)
@@ -86,6 +100,6 @@ class Panel:
             goes_on.value = self.sweep.schedule.may_see(tile.number + 1)
         next_head = where(goes_on.value | (self._first > 0), self._kv_head, self._next_kv_head)
         next_key = where(goes_on.value, tile.first + TILE, maximum(self._first_key.value - self._panel_rows, 0))
-        for buffer, tensor, stream in zip((keys, values), (self._k, self._v), self.sweep.lookahead.tiles, strict=True):
+        for buffer, (tensor, stream) in loads:
             buffer.load(strided(tensor.at(self._batch, self._kv_head, tile.first), tensor.strides[2]), tile.size)
             stream.aim(tensor.at(self._batch, next_head, next_key), tensor.strides[2], TILE)

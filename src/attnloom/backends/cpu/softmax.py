@@ -103,17 +103,40 @@ def block_stack(sweep: Sweep, label: str, rows: int) -> Stack:
     return sweep.scratch.stack(label, F32, sweep.max_blocks, rows, BLOCK)
 
 
+class QueryBlocks:
+    """A panel's queries, or rows like them, as the right operand of a product with a tile of keys."""
+
+    def __init__(self, sweep: Sweep, source: Source) -> None:
+        self._sweep, self._source, products = sweep, source, sweep.products
+        self._words = products.width(sweep.signature.dim) // products.pair
+        self._rows = products.buffer(sweep.scratch, "query rows", BLOCK, self._words)
+        self.of = block_stack(sweep, "queries", self._words).of
+
+    def load(self, block: Value) -> None:
+        products, dim, count = self._sweep.products, self._sweep.signature.dim, self._sweep.rows_in(block)
+        products.load(self._rows, lambda row: self._source(block * BLOCK + row), dim, count, BLOCK)
+        products.transpose(self.of(block), self._rows, BLOCK, self._words)
+
+
+def apply_score(sweep: Sweep, patch: Patch, logits: Matrix, scales: Scales) -> None:
+    """Turn a patch's dot products into logits."""
+    variant = sweep.signature.variant
+    if variant.has_score:
+        at_key = sweep.hooks.at_block(patch.block, [variant.score], patch.start, patch.stop)
+        with loop(patch.start, patch.stop) as key:
+            emitter = at_key(key).given({SCORE: logits.load(key, 0, BLOCK) * scales.dot})
+            logits.store(key, 0, emitter(variant.score).splat(BLOCK))
+
+
 class Softmax:
     def __init__(self, sweep: Sweep, queries: Source, sinks: Callable[[Value], Value]) -> None:
         """`queries` reads a row of the panel. `sinks` gives a block's sink logits, or -inf."""
-        self._sweep, self._queries_source, self._sinks = sweep, queries, sinks
+        self._sweep, self._sinks = sweep, sinks
         signature, products, scratch = sweep.signature, sweep.products, sweep.scratch
         self._scales = Scales.of(sweep.program, signature)
-        query_words = products.width(signature.dim) // products.pair
         self.keys = TileBuffer(products, scratch, "keys", signature.dim, is_summed=False)
         self.values = TileBuffer(products, scratch, "values", signature.v_dim, is_summed=True)
-        self._query_rows = products.buffer(scratch, "query rows", BLOCK, query_words)
-        self._queries = block_stack(sweep, "queries", query_words)
+        self._queries = QueryBlocks(sweep, queries)
         self.sums = block_stack(sweep, "weighted values", products.width(signature.v_dim))
         self._row_max, self._row_sum = (
             scratch.matrix(label, F32, sweep.max_blocks, BLOCK) for label in ("row_max", "row_sum")
@@ -138,11 +161,7 @@ class Softmax:
             adds=False,
             meanwhile=sweep.lookahead.among_keys,
         )
-        if signature.variant.has_score:
-            at_key = sweep.hooks.at_block(patch.block, [signature.variant.score], patch.start, patch.stop)
-            with loop(patch.start, patch.stop) as key:
-                emitter = at_key(key).given({SCORE: self._logits.load(key, 0, BLOCK) * self._scales.dot})
-                self._logits.store(key, 0, emitter(signature.variant.score).splat(BLOCK))
+        apply_score(sweep, patch, self._logits, self._scales)
         sweep.hide(self._logits, patch)
         self._raise_maximum(patch)
         self._exponentiate(patch)
@@ -157,10 +176,7 @@ class Softmax:
         )
 
     def _begin(self, block: Value) -> None:
-        products, dim = self._sweep.products, self._sweep.signature.dim
-        count = self._sweep.rows_in(block)
-        products.load(self._query_rows, lambda row: self._queries_source(block * BLOCK + row), dim, count, BLOCK)
-        products.transpose(self._queries.of(block), self._query_rows, BLOCK, products.width(dim) // products.pair)
+        self._queries.load(block)
         self.sums.of(block).pointer.fill(0, self.sums.size, 0, BLOCK)
 
     def _raise_maximum(self, patch: Patch) -> None:

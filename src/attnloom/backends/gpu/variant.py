@@ -8,6 +8,7 @@ Work is staged by what it varies with, so that a kernel can hoist whichever side
     value, slope = V.score(shared, rows, cols, dots)
     factor, slope_factor = V.factors(shared)
     V.scatter(targets, shared, rows, cols, dots, dscore, visible, MEASURE)
+    tangent = V.score_tangent(shared, rows, cols, dots)  # in forward mode: what the captures' tangents add
 
 The indices are int32 tensors that broadcast against the tile, and may pass the lengths, which the mask does not test.
 `dots` is the unscaled product. The score is `factor * value`, where `factor` is positive, and its derivative by `dots`
@@ -58,7 +59,7 @@ class VariantCode(Code):
     Then `exp2(value * c - row_max * c)` is safe. Otherwise the factor is 1, and the maximum must be subtracted first.
     """
 
-    def __init__(self, variant: Lowered, slots: tuple[int, ...], approximates_tanh: bool) -> None:
+    def __init__(self, variant: Lowered, slots: tuple[int, ...], approximates_tanh: bool, tangent: Node | None) -> None:
         self.has_mask, self.has_dropout = variant.has_mask, variant.has_dropout
         score = _with_positive_cap(variant.score)
         factor, value = _factored(score, _SCALE)
@@ -78,7 +79,8 @@ class VariantCode(Code):
 
         module = Module(approximates_tanh)
         per_read = [node for load, slope in reads for node in (slope, *load.args)]
-        tile = _stage(module, [variant.mask, variant.keep, value, slope, *per_read], [factor, slope_factor])
+        tangents = [] if tangent is None else [_times(*_factored(tangent, _SCALE))]
+        tile = _stage(module, [variant.mask, variant.keep, value, slope, *per_read, *tangents], [factor, slope_factor])
 
         def function(name: str, parameters: str) -> Function:
             return _reading_shared(module, name, parameters, tile)
@@ -89,6 +91,9 @@ class VariantCode(Code):
         body = function("score", "shared, rows, cols, dots")
         whole = body.value(value) if Axes.SCORE in value.axes else f"tl.broadcast({body.value(value)}, dots)[0]"
         body.returns(whole, body.value(slope))
+        for root in tangents:
+            body = function("score_tangent", "shared, rows, cols, dots")
+            body.line(f"return {body.value(root)}")
         body = function("factors", "shared")
         body.returns(body.value(factor), body.value(slope_factor))
         body = function("scatter", "targets, shared, rows, cols, dots, dscore, visible, MEASURE: tl.constexpr")
@@ -103,9 +108,9 @@ class VariantCode(Code):
 _variant_code = functools.cache(VariantCode)
 
 
-def variant_code(problem: Problem, chip: Chip, slots: tuple[int, ...] = ()) -> VariantCode:
+def variant_code(problem: Problem, chip: Chip, slots: tuple[int, ...] = (), tangent: Node | None = None) -> VariantCode:
     """The code for a problem, with gradients to the captures in `slots`."""
-    return _variant_code(problem.variant, slots, chip.is_nvidia() and problem.dtype != "float32")
+    return _variant_code(problem.variant, slots, chip.is_nvidia() and problem.dtype != "float32", tangent)
 
 
 def capture_inputs(program: Program, problem: Problem) -> list[Pointer]:
