@@ -26,12 +26,19 @@ from attnloom.expr.nodes import (
     Node,
     Op,
     Type,
+    apply,
     const,
     make,
+    minimum,
     side,
     size,
     walk,
 )
+
+# Ids that share a bucket get the span of both, so each id takes the intersection of its spans in several tables. With
+# hashes for ids and 24 tokens to each, one in 25 collides in one table, and one in 15,000 in three.
+_TABLES = 3
+_SCATTERING = (Op.LOAD, Op.MOD)  # after these, a tile's values may be few and far between its extremes
 
 
 class TileClass(enum.IntEnum):
@@ -73,20 +80,28 @@ class Plan:
         return batch if Axes.BATCH in self.mask.axes else 1, heads if Axes.HEAD in self.mask.axes else 1
 
 
+def _bucket(value: Node, slot: int, table: int) -> Node:
+    """In the first table, ids that differ in their low bits alone never collide."""
+    last = size(slot, 2) - 1
+    mixed = value ^ 0x3C6EF372 * table if table else value & ~last
+    hashed = apply(Op.SCRAMBLE, apply(Op.SCRAMBLE, mixed >> 32) ^ mixed)
+    return (hashed if table else hashed ^ value) & last
+
+
 @functools.cache
 def plan(mask: Node, array_count: int) -> Plan:
     """The plan for a lowered mask. Span tables take the slots after the call's `array_count` arrays."""
-    spans: dict[Node, Span] = {}
+    spans: dict[tuple[Node, int], Span] = {}
 
     def may_equal(query_id: Node, key_id: Node) -> Node:
-        slot = spans[key_id].slot if key_id in spans else array_count + len(spans)
         outer = [leaf if leaf.axes in key_id.axes else const(0) for leaf in (BATCH, HEAD)]
-        last_bucket = size(slot, 2) - 1
-        spans[key_id] = Span(slot, key_id.axes, (outer[0], outer[1], key_id & last_bucket))
-        from_end, stop = (
-            extremes(make(Op.LOAD, Type.INT, (*outer, query_id & last_bucket, const(column)), Array(slot, "int32")))
-            for column in (0, 1)
-        )
+        ends = []
+        for table in range(_TABLES):
+            slot = spans[key_id, table].slot if (key_id, table) in spans else array_count + len(spans)
+            spans[key_id, table] = Span(slot, key_id.axes, (outer[0], outer[1], _bucket(key_id, slot, table)))
+            at = *outer, _bucket(query_id, slot, table)
+            ends.append([make(Op.LOAD, Type.INT, (*at, const(column)), Array(slot, "int32")) for column in (0, 1)])
+        from_end, stop = (extremes(functools.reduce(minimum, column)) for column in zip(*ends, strict=True))
         keys = extremes(KV_INDEX)
         return (SMALL - keys.high <= from_end.high) & (keys.low < stop.high)
 
@@ -101,5 +116,5 @@ def plan(mask: Node, array_count: int) -> Plan:
         kv_summaries=tuple(node for node in summaries if side(node) is Axes.KV),
         sometimes=sometimes,
         always=always,
-        scans=bool(summaries or bounds.unknown),
+        scans=bool(bounds.unknown) or any(node.op in _SCATTERING for node in walk(*(x.attr for x in summaries))),
     )
