@@ -1,10 +1,9 @@
 """What tests of several layers share."""
 
-from attnloom.frontends import base
-from attnloom.frontends.torch import recent
+from attnloom.backends import prepared, registry
 
 
 def forget_choices():
-    """The next call checks its arguments and chooses its back end anew."""
-    base._prepare.cache_clear()
-    recent.forget()
+    """The next call checks its arguments, chooses its back end and warns anew."""
+    prepared.prepare.cache_clear()
+    registry.warn_once.cache_clear()

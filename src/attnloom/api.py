@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, cast
@@ -14,6 +13,7 @@ from attnloom.call.parsing import parse, with_paging
 from attnloom.expr.nodes import FLOAT_DTYPES
 from attnloom.expr.tracing import Function
 from attnloom.frontends.base import Frontend, frontend_of
+from attnloom.sharding.merging import merged_totals
 
 
 def attention(
@@ -34,6 +34,7 @@ def attention(
     deterministic: bool = False,
     parallel: Parallel | None = None,
     backend: str | None = None,
+    invariant: bool = False,
 ) -> Any:
     """Fused, block-sparse attention. The steps are: scale, score, mask, softmax, dropout.
 
@@ -55,6 +56,7 @@ def attention(
         deterministic: Give the same bits on every run, gradients included.
         parallel: For sharded arrays: mesh axis names, the kind of exchange, or a balanced token order.
         backend: `"cpu"`, `"hopper"`, `"triton"`, `"tpu"` or `"portable"`; by default the fastest that accepts the call.
+        invariant: Give a query the same bits in any batch, chunk or pack, in `attention` and in `paged_attention`.
 
     Returns:
         The output, of the same kind, device, dtype and layout as `q`, or `(out, lse)`. A query that sees no key gives
@@ -62,15 +64,16 @@ def attention(
     """
     if (library := library_of(q, "q")).is_staging():
         given = (q, k, v, mask, score, scale, q_offset, kv_offset, sinks, dropout, seed, layout, return_lse)
-        return library.stage(attention, *given, deterministic, parallel, backend)
+        return library.stage(attention, *given, deterministic, parallel, backend, invariant)
     frontend = cast(Frontend, library) if type(q) is type(k) is type(v) else frontend_of(q=q, k=k, v=v)
     call, inputs = parse(
-        frontend, q, k, v, mask, score, scale, q_offset, kv_offset, sinks, dropout, seed, layout, deterministic, backend
-    )
+        frontend, q, k, v, mask, score, scale, q_offset, kv_offset, sinks, dropout, seed, layout, deterministic,
+        backend, invariant,
+    )  # fmt: skip
     if parallel is None:
-        out, lse = frontend.attend(call, inputs)
+        out, lse, _ = frontend.attend(call, inputs)
     elif isinstance(parallel, Parallel):
-        out, lse = frontend.attend_parallel(call, inputs, parallel)
+        out, lse, _ = frontend.attend_parallel(call, inputs, parallel)
     else:
         raise TypeError(f"parallel must be an attnloom.Parallel or None, but is a {type(parallel).__name__}.")
     return (out, lse) if return_lse else out
@@ -95,6 +98,7 @@ def paged_attention(
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
+    invariant: bool = False,
 ) -> Any:
     """Attention of a ragged batch of requests over a paged cache, with the masks and scores of `attention`.
 
@@ -117,14 +121,16 @@ def paged_attention(
         v_scale: The same for values.
         return_lse: Also return each row's log-sum-exp, `[token, head]`.
         deterministic: Make a request's bits independent of the other requests and of where its pages lie.
-        backend: `"cpu"`, `"triton"` or `"portable"`; by default the fastest that accepts the call.
+        backend: `"cpu"`, `"hopper"`, `"triton"` or `"portable"`; by default the fastest that accepts the call.
+        invariant: Give a query the same bits in any batch, chunk or pack, in `attention` and in `paged_attention`.
 
     Returns:
         The output, `[token, head, dim]` with the dim of the values, or `(out, lse)`.
     """
     if library_of(q, "q").is_staging():
         given = (q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, score, scale, q_offset, kv_offset, sinks)
-        return library_of(q).stage(paged_attention, *given, k_scale, v_scale, return_lse, deterministic, backend)
+        flags = return_lse, deterministic, backend, invariant
+        return library_of(q).stage(paged_attention, *given, k_scale, v_scale, *flags)
     frontend = frontend_of(q=q, k_pages=k_pages, v_pages=v_pages)
     if q.ndim != 3:
         raise ValueError(
@@ -133,10 +139,10 @@ def paged_attention(
     offset = 0 if q_offset is None else q_offset
     call, inputs = parse(
         frontend, q[None], k_pages, v_pages, mask, score, scale, offset, kv_offset, sinks, 0.0, None, "bshd",
-        deterministic, backend,
+        deterministic, backend, invariant,
     )  # fmt: skip
     call, inputs = with_paging(call, inputs, page_table, kv_lengths, q_lengths, k_scale, v_scale, q_offset is None)
-    out, lse = frontend.attend(call, inputs)
+    out, lse, _ = frontend.attend(call, inputs)
     return (out[0], lse[0]) if return_lse else out[0]
 
 
@@ -159,11 +165,7 @@ def merge(outs: Sequence[AnyArray], lses: Sequence[AnyArray]) -> tuple[AnyArray,
             raise ValueError(f"{name} has shape {tuple(array.shape)}, but beside outs[0] it must have {wanted}.")
         if (given := dtype_name(array.dtype)) not in FLOAT_DTYPES or (is_out and given != dtype):
             raise TypeError(f"{name} is of {given}. The outputs must share one float dtype, and each lse be a float.")
-    xp, wide = library.xp, "float64" if dtype == "float64" else "float32"
-    lses = [library.cast(lse, wide) for lse in lses]
-    top = library.detach(functools.reduce(xp.maximum, lses))
-    is_empty = top == -math.inf
-    weights = [xp.exp(lse - xp.where(is_empty, 0.0, top)) for lse in lses]
-    total = xp.where(is_empty, 1.0, functools.reduce(operator.add, weights))
-    parts = (library.cast(out, wide) * (weight / total)[..., None] for out, weight in zip(outs, weights, strict=True))
-    return library.cast(functools.reduce(operator.add, parts), dtype), top + xp.log(total)
+    wide = "float64" if dtype == "float64" else "float32"
+    weights, lse, _ = merged_totals(library, [(library.cast(lse, wide), None) for lse in lses])
+    parts = (library.cast(out, wide) * weight[..., None] for out, weight in zip(outs, weights, strict=True))
+    return library.cast(functools.reduce(operator.add, parts), dtype), lse

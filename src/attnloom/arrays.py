@@ -23,7 +23,8 @@ class Library:
     default_layout: str | None = "bhsd"
     xp: Any = np  # for functions that all the libraries spell alike
 
-    def dtype(self, name: str) -> Any:
+    @staticmethod
+    def dtype(name: str) -> Any:
         if name.startswith(("bfloat", "float8")):
             importlib.import_module("ml_dtypes")  # it teaches NumPy these names, and can take half a second
         return np.dtype(name)

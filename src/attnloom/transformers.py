@@ -12,14 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnloom import masks, scores
 from attnloom.api import attention
-from attnloom.arrays import is_array
-from attnloom.call.parsing import parse
 from attnloom.compat.flex import mask_of
 from attnloom.compat.ragged import Ragged, Sequences
 from attnloom.errors import UnsupportedError
 from attnloom.expr.tracing import Function
-from attnloom.frontends.torch import FRONTEND
-from attnloom.frontends.torch.layers import LayerCall
 
 __all__: list[str] = []
 
@@ -38,18 +34,6 @@ class _Rule:
     mask: masks.Mask
     shape: tuple[int, ...]
     ndim: int = 4
-    calls: dict[tuple[Any, ...], LayerCall | None] = dataclasses.field(default_factory=dict)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: Any, softcap: Any, deterministic: Any) -> Tensor | None:
-        """The short way for a layer that needs nothing more. None if these arguments must go the long way."""
-        if (key := (scale, softcap, deterministic)) not in self.calls:
-            score = None if softcap is None else scores.softcap(softcap)
-            call, inputs = parse(
-                FRONTEND, q, k, v, self.mask, score, scale, 0, layout="bshd", deterministic=deterministic
-            )
-            is_fixed = inputs.memo is not None and not any(map(is_array, key))
-            self.calls[key] = LayerCall(call, inputs) if is_fixed else None
-        return known(q, k, v) if (known := self.calls[key]) else None
 
     def to(self, device: Any, non_blocking: bool = False) -> _Rule:
         """A model that is spread over devices sends each layer's arguments to that layer's."""
@@ -134,11 +118,6 @@ def _attend(
             raise UnsupportedError(f'attn_implementation="attnloom" cannot honour `{name}`. Use "eager".')
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
-    is_plain = position_bias is None and s_aux is None and cu_seq_lens_q is None and not dropout
-    if is_plain and type(attention_mask) is _Rule and not torch.compiler.is_compiling():
-        out = attention_mask.attend(query, key, value, scaling, softcap, deterministic)
-        if out is not None:
-            return out, None
     q_len, kv_len = query.shape[2], key.shape[2]
     score: list[Function] = [] if softcap is None else [scores.softcap(softcap)]
     if position_bias is not None:

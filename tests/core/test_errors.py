@@ -32,7 +32,7 @@ CALLS = [
     (ValueError, "same number of heads", {"v": tensor(2, 1, 8, 16)}),
     (ValueError, "4 heads must be a multiple of the 3", {"k": tensor(2, 3, 8, 16), "v": tensor(2, 3, 8, 16)}),
     (ValueError, "same head dim", {"k": tensor(2, 2, 8, 32)}),
-    (ValueError, "from 1 to 576", {"v": tensor(2, 2, 8, 577)}),
+    (ValueError, "from 1 to 576", {"v": tensor(2, 2, 8, 577), "backend": "cpu"}),
     (ValueError, "layout must be", {"layout": "sbhd"}),
     (ValueError, "backend must be", {"backend": "cuda"}),
     (
@@ -83,7 +83,7 @@ CALLS = [
 @pytest.mark.parametrize(("error", "message", "changes"), CALLS, ids=[call[1] for call in CALLS])
 def test_wrong_calls(error, message, changes):
     with (
-        mock.patch.object(Frontend, "forward", side_effect=AssertionError("a kernel ran")),
+        mock.patch.object(Frontend, "launch", side_effect=AssertionError("a kernel ran")),
         pytest.raises(error, match=message),
     ):
         attnloom.attention(**{"q": Q, "k": K, "v": K, **changes})

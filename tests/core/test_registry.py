@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnloom
-from attnloom.backends import cpu, portable, registry
+from attnloom.backends import cpu
 from attnloom.backends.protocol import KernelError
 from tests.support import forget_choices
 
@@ -18,13 +18,12 @@ def failing(monkeypatch):
 
     def install(method, error):
         def prepare(problem):
-            kernels = portable.prepare(problem)
+            kernels = cpu.kernels.CpuKernels(problem)
             setattr(kernels, method, mock.Mock(side_effect=error))
             return kernels
 
         monkeypatch.setattr(cpu, "prepare", prepare)
 
-    monkeypatch.setattr(registry, "_warned", set())
     forget_choices()
     yield install
     forget_choices()
@@ -41,7 +40,7 @@ def test_the_next_back_end_answers_with_one_warning(failing, method):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in (5, 5, 6):
-            assert torch.equal(gradient(length), gradient(length, backend="portable"))
+            torch.testing.assert_close(gradient(length), gradient(length, backend="portable"))
     assert len(caught) == 1
     assert 'slower "portable"' in str(caught[0].message)
     assert "out of registers" in str(caught[0].message)

@@ -34,11 +34,12 @@ def _guarded(size, at_end, content=None):
 
 
 def between_guards(at_end):
-    def run(launch, inputs):
+    def run(bound, inputs):
+        launch, constants, allocations, _ = bound
         copies = [_guarded(len(raw), at_end, raw) for raw in map(span, inputs)]
-        outputs = [_guarded(byte_count(*output), at_end) for output in launch.outputs]
-        launch([raw.data_ptr() for raw in (*copies, *outputs)], Context())
-        return [as_output(raw, *output) for raw, output in zip(outputs, launch.outputs, strict=True)]
+        outputs = [_guarded(byte_count(*output), at_end) for output in allocations]
+        launch(constants, [raw.data_ptr() for raw in (*copies, *outputs)], Context())
+        return [as_output(raw, *output) for raw, output in zip(outputs, allocations, strict=True)]
 
     return run
 

@@ -33,23 +33,24 @@ _SAMPLE = "causal-f16-d128 window documents neighborhood integers softcap every-
 
 
 def _emulated(folder):
-    def run(launch, inputs):
-        (folder / "kernel.o").write_bytes(jit.object_code(launch.kernel.program.module))
+    def run(bound, inputs):
+        launch, constants, allocations, _ = bound
+        (folder / "kernel.o").write_bytes(jit.object_code(launch.identity.program.module))
         subprocess.run(["aarch64-linux-gnu-as", "-o", "start.o"], input=_START, text=True, cwd=folder, check=True)
         subprocess.run(["aarch64-linux-gnu-ld", "-o", "program", "start.o", "kernel.o"], cwd=folder, check=True)
-        arrays = [span(x).numpy().tobytes() for x in inputs] + [b"\xff" * byte_count(*x) for x in launch.outputs]
-        offsets = [aligned(8 * (1 + len(arrays)) + len(launch.constants), 64)]
+        arrays = [span(x).numpy().tobytes() for x in inputs] + [b"\xff" * byte_count(*x) for x in allocations]
+        offsets = [aligned(8 * (1 + len(arrays)) + len(constants), 64)]
         for raw in arrays[:-1]:
             offsets.append(aligned(offsets[-1] + len(raw), 64))
         words = struct.pack(f"{1 + len(arrays)}q", 0, *(_IMAGE_ADDRESS + offset for offset in offsets))
         with open(folder / "image", "w+b") as image:
-            for offset, raw in zip([0, *offsets], [words + launch.constants, *arrays], strict=True):
+            for offset, raw in zip([0, *offsets], [words + constants, *arrays], strict=True):
                 image.seek(offset)
                 image.write(raw)
             image.flush()
             subprocess.run(["qemu-aarch64", "-cpu", "cortex-a72", folder / "program"], stdin=image, check=True)
         memory = torch.frombuffer(bytearray((folder / "image").read_bytes()), dtype=torch.uint8)
-        places = zip(offsets[len(inputs) :], launch.outputs, strict=True)
+        places = zip(offsets[len(inputs) :], allocations, strict=True)
         return [as_output(memory[offset : offset + byte_count(*output)], *output) for offset, output in places]
 
     return run

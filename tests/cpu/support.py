@@ -1,7 +1,6 @@
 """Run conformance cases with another target, thread count or way of holding arrays than the call would choose."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import subprocess
@@ -12,11 +11,15 @@ from unittest import mock
 
 import torch
 
-from attnloom.backends.cpu import kernels, target
+from attnloom.backends.cpu import target
 from attnloom.backends.cpu.signature import Signature
+from attnloom.call.arguments import Setting
+from attnloom.call.problem import Device
+from attnloom.frontends.torch.tensors import Tensors
 from tests.conformance import test_cases
 from tests.conformance.cases import BF16, CASES, F16, F32, Case, causal
 from tests.conformance.targets import TorchTarget
+from tests.support import forget_choices
 
 ROOT = Path(__file__).parents[2]
 NAMED = {case.name: case for case in CASES}
@@ -66,20 +69,21 @@ EDGES = {
 
 @contextlib.contextmanager
 def running(chosen=None, *, checks_bounds=False, threads=1, run=None):
-    """Every call on the `cpu` back end uses these. `run(launch, inputs)` replaces the front end's."""
+    """Every call on the `cpu` back end uses these. `run(bound, inputs)` replaces the front end's."""
 
-    def replaced(method):
-        def replacement(self, runtime, *arguments):
-            problem = dataclasses.replace(self._problem, device=self._problem.device._replace(threads=threads))
-            signature = Signature.of(problem)._replace(target=chosen or target.chosen(), checks_bounds=checks_bounds)
-            with mock.patch.object(Signature, "of", lambda problem: signature):
-                other = kernels.CpuKernels(problem)
-            return method(other, mock.Mock(describe=runtime.describe, run=run or runtime.run), *arguments)
+    def signature(problem, of=Signature.of):
+        return of(problem)._replace(target=chosen or target.chosen(), checks_bounds=checks_bounds)
 
-        return replacement
+    def setting(self, like):
+        return Setting(Device("cpu", threads=threads))
 
-    methods = {name: replaced(getattr(kernels.CpuKernels, name)) for name in ("forward", "backward")}
-    with mock.patch.multiple(kernels.CpuKernels, **methods):
+    with contextlib.ExitStack() as stack:
+        stack.callback(forget_choices)
+        forget_choices()
+        stack.enter_context(mock.patch.object(Signature, "of", signature))
+        stack.enter_context(mock.patch.object(Tensors, "setting", setting))
+        if run:
+            stack.enter_context(mock.patch.object(Tensors, "run", staticmethod(run)))
         yield
 
 
@@ -97,12 +101,12 @@ def span(tensor):
     return tensor.detach().as_strided((count,), (1,)).view(torch.uint8)
 
 
-def byte_count(shape, dtype):
-    return math.prod(shape) * getattr(torch, dtype).itemsize
+def byte_count(shape, strides, dtype):
+    return math.prod(shape) * dtype.itemsize
 
 
-def as_output(raw, shape, dtype):
-    return raw.clone().view(getattr(torch, dtype)).view(shape).detach()
+def as_output(raw, shape, strides, dtype):
+    return raw.clone().view(dtype).view(shape).detach()
 
 
 def start_python(script, **environment):

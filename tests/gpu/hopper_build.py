@@ -13,9 +13,9 @@ import attnloom
 from attnloom import masks, scores
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import compile_all
-from attnloom.backends.gpu.hopper.kernels import HopperKernels
-from attnloom.backends.gpu.hopper.programs import Given, Pass, backward_launch
-from attnloom.backends.gpu.hopper.tiles import backward_tiles
+from attnloom.backends.gpu.hopper.programs import Pass, backward_launch, forward_launch
+from attnloom.backends.gpu.hopper.tiles import backward_tiles, forward_tiles
+from attnloom.backends.protocol import Given
 
 CHIP, LENGTH, HEADS = KNOWN["sm_90"], 512, 2
 TABLE = np.ones((HEADS, 9), np.float32)
@@ -35,11 +35,11 @@ def reports(name):
     dims, dtype, options = VARIANTS[name]
     q, v = (np.zeros((1, HEADS, LENGTH, dim), dtype) for dim in dims)
     problem = attnloom.explain(q, q, v, **options, backend="portable")._problem
-    kernels = HopperKernels(problem, CHIP)
+    forward = forward_launch(Pass(problem, CHIP, forward_tiles(problem)))
     slots = tuple(slot for slot, spec in enumerate(problem.captures) if spec.dtype == "float32")
-    given = Given(problem.out, slots, True, bool(slots), is_scheduled=False)
+    given = Given(problem.out, True, slots)
     backward = backward_launch(Pass(problem, CHIP, backward_tiles(problem), slots), given)
-    for signature in (*kernels.forward_launch(False).signatures, *backward.signatures):
+    for signature in (*forward.signatures, *backward.signatures):
         if signature.function.__module__.startswith("attnloom.backends.gpu.hopper"):
             with contextlib.redirect_stdout(io.StringIO()) as log:
                 (kernel,) = compile_all([signature], CHIP)

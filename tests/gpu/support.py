@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attnloom
+from attnloom.backends.prepared import bound
 from attnloom.frontends.base import Frontend
 from tests.conformance.targets import HAS_GPU
 
@@ -20,8 +21,8 @@ class _Intercepted(Exception):
 def intercept(function, *args, **options):
     """The front end, problem and inputs that a public call would give to its back end."""
 
-    def stop(frontend, prepared, inputs):
-        raise _Intercepted(frontend, prepared.problem, inputs)
+    def stop(frontend, call, inputs):
+        raise _Intercepted(frontend, frontend.problem(call, inputs), inputs)
 
     with mock.patch.object(Frontend, "forward", stop), pytest.raises(_Intercepted) as caught:
         function(*args, **options)
@@ -34,6 +35,11 @@ def problem_of(q_len, kv_len, heads=2, dims=(16, 16), dtype=torch.bfloat16, devi
         for length, dim in ((q_len, dims[0]), (kv_len, dims[0]), (kv_len, dims[1]))
     )
     return intercept(attnloom.attention, q, k, v, **{"q_offset": 0, **options})
+
+
+def run(frontend, launch, arrays):
+    """The outputs of a launch that was built on plain numbers."""
+    return frontend.run(bound(launch.load(), frontend.dtype), arrays)
 
 
 def normal(*shape, seed=0, dtype=torch.bfloat16):

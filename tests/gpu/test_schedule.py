@@ -5,13 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
+import attnloom
 from attnloom import masks
 from attnloom.backends.gpu import schedule
 from attnloom.backends.gpu import schedule_kernels as layout
 from attnloom.backends.gpu.chips import chip_of
 from attnloom.backends.gpu.schedule import Scheduler
 from attnloom.schedule.plan import TileClass
-from tests.gpu.support import DEVICE, problem_of
+from tests.gpu.support import DEVICE, problem_of, run
 
 pytestmark = pytest.mark.usefixtures("triton_runs")
 
@@ -34,7 +35,8 @@ MASKS = {
 
 def build(mask, tile, lengths=(LENGTH, LENGTH), heads=2, **options):
     frontend, problem, inputs = problem_of(*lengths, heads, mask=mask)
-    return Scheduler(problem, chip_of(problem.device), *tile, **options).build(frontend, inputs).cpu()
+    launch = Scheduler(problem, chip_of(problem.device), *tile, **options).launch
+    return run(frontend, launch, (inputs.q, *inputs.captures))[0].cpu()
 
 
 def listed_classes(rows, others):
@@ -117,14 +119,16 @@ def test_the_order_is_by_falling_work():
         assert (copy[order, layout.ALL_TILES.value].diff() <= 0).all()
 
 
-def test_a_frozen_mask_keeps_one_schedule_for_each_tiling():
+def test_a_frozen_mask_keeps_one_schedule_for_each_offset():
     frozen = (masks.documents(IDS, IDS) & masks.causal()).frozen()
 
-    def built(tile, **options):
-        frontend, problem, inputs = problem_of(LENGTH, LENGTH, mask=frozen, **options)
-        return Scheduler(problem, chip_of(problem.device), tile, tile).build(frontend, inputs)
+    qkv = [torch.zeros(2, 2, LENGTH, 16, dtype=torch.bfloat16, device=DEVICE)] * 3
 
-    first = built(128)
-    assert built(128, scale=0.3) is first
-    assert built(128, q_offset=1) is not first
-    assert built(64) is not first
+    def schedules_after(**options):
+        attnloom.attention(*qkv, mask=frozen, backend="triton", **options)
+        return list(frozen._memo.values())
+
+    [first] = schedules_after()
+    [same] = schedules_after(scale=0.3)
+    assert same is first
+    assert len(schedules_after(q_offset=1)) == 2

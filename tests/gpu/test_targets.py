@@ -13,8 +13,8 @@ from attnloom.backends import registry
 from attnloom.backends.gpu import triton as backend
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import TilingError, confuses_assembler
-from attnloom.backends.gpu.triton.attention import Attention, Given
-from attnloom.backends.protocol import KernelError
+from attnloom.backends.gpu.triton.attention import Attention
+from attnloom.backends.protocol import Given, KernelError
 from tests import oracle
 from tests.gpu.support import intercept, problem_of
 from tests.support import forget_choices
@@ -49,38 +49,41 @@ def test_training_compiles(name):
     mask = masks.documents(torch.arange(256) // 100) if name in ("sm_80", "gfx942") else masks.causal()
     problem = training_problem(mask=mask, score=scores.softcap(30.0))
     kernels = Attention(problem, KNOWN[name])
-    check(kernels.compile_forward().launch, 1)
-    check(kernels.compile_backward(Given(problem.out, problem.out)).launch, 2)
+    check(kernels.forward(), 1)
+    check(kernels.backward(Given(problem.out)), 2)
 
 
 @pytest.mark.parametrize("name", CHIPS)
 def test_float8_decoding_compiles(name):
-    check(Attention(paged_problem(torch.float8_e4m3fn), KNOWN[name]).compile_forward().launch, 1)
+    check(Attention(paged_problem(torch.float8_e4m3fn), KNOWN[name]).forward(), 1)
 
 
 @pytest.mark.parametrize("name", ["sm_89", "gfx942"])
 def test_latent_decoding_fits_little_shared_memory(name):
-    check(Attention(paged_problem(torch.bfloat16, (16, 1), (576, 512)), KNOWN[name]).compile_forward().launch, 1)
+    check(Attention(paged_problem(torch.bfloat16, (16, 1), (576, 512)), KNOWN[name]).forward(), 1)
 
 
 def test_tiles_shrink_until_they_fit():
     """A float32 bias is staged in shared memory, which no estimate from the dims foresees."""
     problem = training_problem((16, 16), score=scores.bias(torch.zeros(256, 256)))
     small = KNOWN["sm_80"]._replace(shared_memory=20 * 1024)
-    (roomy,) = Attention(problem, KNOWN["sm_80"]).compile_forward().launch.compile()
+    (roomy,) = Attention(problem, KNOWN["sm_80"]).forward().compile()
     assert roomy.metadata.shared > small.shared_memory
-    check(Attention(problem, small).compile_forward().launch, 1)
+    check(Attention(problem, small).forward(), 1)
     with pytest.raises(TilingError, match="shared memory"):
-        Attention(problem, small._replace(shared_memory=64)).compile_forward()
+        Attention(problem, small._replace(shared_memory=64)).forward()
 
 
 @pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="this release still compiles for gfx1030")
 def test_a_chip_that_triton_refuses_falls_back_with_one_warning():
     with pytest.raises(KernelError, match="gfx1030"):
-        Attention(training_problem(), KNOWN["gfx1030"]).compile_forward()
+        Attention(training_problem(), KNOWN["gfx1030"]).forward()
 
     q, k, v = torch.randn(3, 1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
-    only_here = {name: (registry.BACKENDS[name][0], ("cpu",)) for name in ("triton", "portable")}
+    only_here = {
+        name: registry.BACKENDS[name]._replace(devices=("cpu",) if name == "triton" else None)
+        for name in ("triton", "portable")
+    }
     forget_choices()
     with (
         mock.patch.dict(registry.BACKENDS, only_here, clear=True),
@@ -97,7 +100,7 @@ def test_a_chip_that_triton_refuses_falls_back_with_one_warning():
 def test_an_unusable_cache_only_costs_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    check(Attention(training_problem((16, 16)), KNOWN["sm_80"]).compile_forward().launch, 1)
+    check(Attention(training_problem((16, 16)), KNOWN["sm_80"]).forward(), 1)
 
 
 def test_code_that_an_old_assembler_gets_wrong_is_recognised():

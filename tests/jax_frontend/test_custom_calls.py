@@ -9,9 +9,9 @@ import pytest
 
 import attnloom
 from attnloom import masks
-from attnloom.frontends import base
 from attnloom.frontends.jax import frames
 from tests.jax_frontend.support import assert_close, attend, dense, qkv, run_script, with_gradients
+from tests.support import forget_choices
 
 
 def causal(b, h, i, j):
@@ -23,7 +23,7 @@ def test_a_compiled_call_runs_no_python_and_copies_nothing():
     compiled = jax.jit(lambda *x: attend(*x, mask=causal)).lower(*args).compile()
     assert set(re.findall(r'custom_call_target="(\w+)"', compiled.as_text())) == {"attnloom_cpu"}
     assert not re.search(r" (copy|fusion|transpose)\(", compiled.as_text())
-    base._prepare.cache_clear()
+    forget_choices()
     jax.clear_caches()
     gc.collect()
     files = set()
@@ -77,7 +77,7 @@ def test_an_unknown_interface_falls_back_with_a_warning(monkeypatch):
         assert_close(attend(*args, mask=causal), dense(*args, causal))
     with pytest.raises(attnloom.UnsupportedError, match="does not know"):
         attend(*args, backend="cpu")
-    base._prepare.cache_clear()
+    forget_choices()
 
 
 def test_the_gpu_handler_in_tritons_interpreter(monkeypatch):

@@ -90,7 +90,7 @@ def test_lowers_for_tpu(case):
 
 
 def test_what_mosaic_cannot_lower_runs_on_portable(monkeypatch):
-    monkeypatch.setattr(registry, "_warned", set())
+    registry.warn_once.cache_clear()
     q, table = normal(1, 2, 200, 8), normal(2, 9)
     with pytest.warns(RuntimeWarning, match='slower "portable".*depends on both the query and the key'):
         text = lowered_for_tpu(lambda q, table: attend(q, q, q, score=scores.relative_bias(table)), q, table)

@@ -44,9 +44,10 @@ def operator_arguments(q, k, v, **options):
 def opcheck(q, k, v, **options):
     args = operator_arguments(q, k, v, **options)
     assert set(torch.library.opcheck(operators.attention, args).values()) == {"SUCCESS"}
-    out, lse = operators.attention(*args)
+    out, lse, error = operators.attention(*args)
     wanted = [x is not None and x.requires_grad for x in (args[3], *args[4])]
-    backward_args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, (out, lse, out, lse, wanted, *args))
+    backward_args = out, lse, out, lse, error, wanted, *args
+    backward_args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, backward_args)
     torch.library.opcheck(operators.attention_backward, backward_args, test_utils=("test_schema", "test_faketensor"))
 
 

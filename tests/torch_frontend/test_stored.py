@@ -147,7 +147,7 @@ def test_the_only_free_text_never_reaches_a_back_end():
     captures = tuple(ARRAYS[name] for name in call["captures"])
     inputs = operators.Inputs(q, k, v, None, captures)
     first, second = (
-        operators._RUNTIME.prepare(stored.Stored(call["integers"], x).call(captures), inputs).problem
+        operators._RUNTIME.problem(stored.Stored(call["integers"], x).call(captures), inputs)
         for x in (text, text.replace('"visible"', '"breakpoint"'))
     )
     assert first == second

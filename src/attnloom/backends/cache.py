@@ -12,17 +12,19 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from attnloom.version import __version__
+
 MAX_BYTES = 256 * 2**20
 _SUFFIX, _UNFINISHED = ".kernel", ".partial"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, from the disk if it is there. `key` holds everything that shapes the result."""
+    """What `build` returns, from the disk if it is there. `key` and the release are all that shapes the result."""
     folder = _private_folder()
     if folder is None:
         return build()
-    path = folder / (hashlib.sha256(key).hexdigest() + _SUFFIX)
+    path = folder / (hashlib.sha256(__version__.encode() + key).hexdigest() + _SUFFIX)
     content = _read(path)
     if content is None:
         content = build()

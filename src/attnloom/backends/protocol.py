@@ -1,14 +1,15 @@
-"""What a back end offers, and what it may ask of a front end."""
+"""What a back end offers."""
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from attnloom.arrays import AnyArray, Library
 from attnloom.call.arguments import Inputs
 from attnloom.call.problem import Problem, Spec
+
+Shapes = Sequence[tuple[tuple[int, ...], str]]  # a shape and a dtype for each of some contiguous arrays
 
 
 class KernelError(RuntimeError):
@@ -16,23 +17,34 @@ class KernelError(RuntimeError):
 
 
 class Result(NamedTuple):
+    """All that the backward pass needs of the forward pass, on whichever back end. Each is contiguous."""
+
     out: AnyArray
     lse: AnyArray  # natural log, sinks included; -inf for a row that sees nothing
-    kept: tuple[AnyArray, ...] = ()  # whatever the backward pass wants back, such as a schedule
+    # What rounding took from lse. Under a huge bias, such as `finfo.min`, that is the log of the row's whole sum.
+    lse_error: AnyArray
 
 
 class Cotangents(NamedTuple):
-    out: AnyArray  # any strides but the last, which is 1
+    out: AnyArray  # contiguous, or with rows that are contiguous and aligned
     lse: AnyArray | None  # contiguous, like lse
 
 
 class Gradients(NamedTuple):
-    """In the inputs' dtype, contiguous in the caller's layout, and with the full batch even if K and V are shared."""
+    """In the inputs' dtype, and contiguous in the caller's layout. Of shared K and V, the batch may be still to sum."""
 
     q: AnyArray
     k: AnyArray
     v: AnyArray
     captures: tuple[AnyArray, ...]  # for the slots asked for: contiguous, in the compute dtype
+
+
+class Given(NamedTuple):
+    """What a backward pass depends on, beside the problem."""
+
+    dout: Spec  # in the order [batch, head, token, dim]
+    has_dlse: bool = False
+    slots: tuple[int, ...] = ()  # the captures that get a gradient
 
 
 class Context(NamedTuple):
@@ -43,48 +55,62 @@ class Context(NamedTuple):
 
 
 class Launch(Protocol):
-    """Native code with every shape, stride and number bound, so that only addresses are missing."""
+    """Loaded native code, and how its numbers follow from the problem's, which may be `call.symbols`."""
 
     @property
-    def outputs(self) -> Sequence[tuple[tuple[int, ...], str]]:
-        """The shape and dtype of each contiguous, uninitialised array to allocate. A workspace is one of them."""
+    def outputs(self) -> Shapes:
+        """The uninitialised arrays to allocate. Workspaces come after the results."""
 
-    def __call__(self, addresses: Sequence[int], context: Context) -> None:
+    @property
+    def constants(self) -> Sequence[int]:
+        """Every number that the code takes, as signed 64-bit words."""
+
+    @property
+    def schedules(self) -> Sequence[Launch]:
+        """A frozen mask's, from q and the captures. Their first outputs are kept, and are this one's last inputs."""
+
+    @property
+    def identity(self) -> Hashable:
+        """Shared only by launches that do the same with the same constants."""
+
+    @property
+    def reports_status(self) -> bool:
+        """Whether the output after the results says if a paged call's lengths or table were bad."""
+
+    def __call__(self, constants: bytes, addresses: Sequence[int], context: Context) -> None:
         """Run on the inputs' addresses followed by the outputs'. Several threads may call at once."""
 
 
-class Runtime(Library, abc.ABC):
-    """A front end as back ends see it. Native back ends touch arrays through these methods alone."""
-
-    @abc.abstractmethod
-    def describe(self, array: AnyArray) -> Spec:
-        """In the array's own axis order."""
-
-    @abc.abstractmethod
-    def run(self, launch: Launch, inputs: Sequence[AnyArray]) -> Sequence[AnyArray]:
-        """Allocate the launch's outputs beside `inputs[0]`, run or stage it, and return them."""
-
-    def context(self, like: AnyArray) -> Context | None:
-        """Where launches beside `like` run; None while they are only recorded, so that nothing may be kept."""
-        return Context()
-
-
 class Kernels(Protocol):
-    """A back end's answer to one problem. It is cached, so what is worked out here costs a warm call nothing."""
+    """A back end's answer to one problem."""
 
     @property
     def tile(self) -> tuple[int, int]:
         """The queries and keys in a tile of the forward pass."""
 
-    def forward(self, runtime: Runtime, inputs: Inputs) -> Result: ...
-
-    def backward(
-        self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
-    ) -> Gradients:
-        """Gradients to q, k, v and the captures in `slots`. The sinks' gradient needs no kernel."""
-
     def source(self) -> str:
         """The code that was generated for the variant."""
+
+
+class NativeKernels(Kernels, Protocol):
+    """They never touch an array, so every framework runs the same. Any array stands in for one that a call lacks."""
+
+    def forward(self) -> Launch:
+        """From q, k, v, the sinks and the captures to the `Result`."""
+
+    def backward(self, given: Given) -> Launch:
+        """From q, k, v, the `Result`, the `Cotangents` and the captures to the `Gradients`, in a row."""
+
+
+class ArrayKernels(Kernels, Protocol):
+    """They are written in the framework's own operations, and are prepared for each call, with plain numbers."""
+
+    def forward(self, runtime: Library, inputs: Inputs) -> Result: ...
+
+    def backward(
+        self, runtime: Library, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
+    ) -> Gradients:
+        """The sinks' gradient needs no kernel."""
 
 
 class Backend(Protocol):
@@ -94,4 +120,4 @@ class Backend(Protocol):
         """Why this back end cannot run the problem, as a clause such as "it needs a 16-bit dtype"; None if it can."""
 
     def prepare(self, problem: Problem) -> Kernels:
-        """Kernels compile when first run, so that `explain` stays cheap."""
+        """Nothing compiles until a pass is asked for, so that `explain` stays cheap."""

@@ -2,107 +2,88 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import warnings
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from attnloom.backends.protocol import Backend, KernelError, Kernels
-from attnloom.call.problem import Problem
+from attnloom.backends.protocol import Backend, KernelError
+from attnloom.call.problem import MAX_DIM, Problem
 from attnloom.errors import UnsupportedError
 
 T = TypeVar("T")
 
-# Fastest first: each back end's module, and the devices on which it is tried without being named.
-BACKENDS: dict[str, tuple[str, tuple[str, ...] | None]] = {
-    "cpu": ("attnloom.backends.cpu", ("cpu",)),
-    "hopper": ("attnloom.backends.gpu.hopper", ("cuda",)),
-    "triton": ("attnloom.backends.gpu.triton", ("cuda", "hip")),
-    "tpu": ("attnloom.backends.tpu", ("tpu",)),
-    "portable": ("attnloom.backends.portable", None),
+
+class Entry(NamedTuple):
+    module: str
+    devices: tuple[str, ...] | None  # on which it is tried without being named; None for any
+    is_native: bool  # whether it gives `NativeKernels`, or `ArrayKernels`
+
+
+BACKENDS = {  # fastest first
+    "cpu": Entry("attnloom.backends.cpu", ("cpu",), True),
+    "hopper": Entry("attnloom.backends.gpu.hopper", ("cuda",), True),
+    "triton": Entry("attnloom.backends.gpu.triton", ("cuda", "hip"), True),
+    "tpu": Entry("attnloom.backends.tpu", ("tpu",), False),
+    "portable": Entry("attnloom.backends.portable", None, False),
 }
 
-# The back ends that read pages do so in a module of their own, whose kernels need no backward pass.
-PAGED = {name: f"{BACKENDS[name][0]}.paged" for name in ("cpu", "triton", "portable")}
 
-_warned: set[str] = set()
-
-
+@functools.lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _load(name: str, problem: Problem) -> Backend:
-    return cast(Backend, importlib.import_module(BACKENDS[name][0] if problem.paging is None else PAGED[name]))
+def load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(BACKENDS[name].module))
 
 
 def refusal(name: str, problem: Problem, is_named: bool = True) -> str | None:
     """Why the back end cannot run the problem, or would not be chosen for it unless named."""
-    devices = BACKENDS[name][1]
+    devices = BACKENDS[name].devices
     if not is_named and devices is not None and problem.device.kind not in devices:
         return f"it does not run on {problem.device.kind} devices"
-    if problem.paging is not None and name not in PAGED:
-        return "it does not read paged caches"
+    if devices is not None and not all(1 <= dim <= MAX_DIM for dim in (problem.dim, problem.v_dim)):
+        return f"it needs head dims from 1 to {MAX_DIM}"
     try:
-        return _load(name, problem).refusal(problem)
+        return load(name).refusal(problem)
     except ImportError as error:
         return f"it needs a package that is missing or too old ({error})"
 
 
-class Choice:
-    """The back end in use for one problem. `refusals` says why the faster ones are not."""
+class Choice(NamedTuple, Generic[T]):
+    name: str
+    built: T
+    refusals: dict[str, str]  # of the faster back ends
 
-    def __init__(self, problem: Problem, named: str | None) -> None:
-        self.problem, self.named = problem, named
-        self.refusals: dict[str, str] = {}
-        self._has_failed = False
-        self._current = self._first_willing()
 
-    @property
-    def name(self) -> str:
-        return self._current[0]
+def choose(problem: Problem, named: str | None, build: Callable[[str, Any], T]) -> Choice[T]:
+    """Offer the problem to each back end, until `build` makes something of one's name and kernels."""
+    refusals: dict[str, str] = {}
+    has_failed = False
+    for name in [named] if named else BACKENDS:
+        if reason := refusal(name, problem, bool(named)):
+            if named:
+                raise UnsupportedError(f'backend="{name}" cannot run this call: {reason}. Pass backend=None.')
+            refusals[name] = reason
+            continue
+        try:
+            built = build(name, load(name).prepare(problem))
+        except KernelError as error:
+            if named:
+                raise UnsupportedError(
+                    f'backend="{name}" failed: {error}. Pass backend=None to use another.'
+                ) from error
+            refusals[name], has_failed = f"its kernel could not be built ({error})", True
+            continue
+        if has_failed or (name == "portable" and not named and problem.device.kind != "cpu"):
+            warn_once(f'attnloom is using the slower "{name}" back end on {_reasons(problem, refusals)}')
+        return Choice(name, built, refusals)
+    raise UnsupportedError(f"No back end can run this call on {_reasons(problem, refusals)}")
 
-    @property
-    def kernels(self) -> Kernels:
-        return self._current[1]
 
-    def run(self, task: Callable[[Kernels], T]) -> T:
-        """Give `task` the kernels; if those cannot be built, give it the next back end's."""
-        while True:
-            name, kernels = self._current
-            try:
-                return task(kernels)
-            except KernelError as error:
-                self._give_up(name, error)
-                self._current = self._first_willing()
-
-    def _give_up(self, name: str, error: KernelError) -> None:
-        if self.named:
-            raise UnsupportedError(f'backend="{name}" failed: {error}. Pass backend=None to use another.') from error
-        self.refusals[name] = f"its kernel could not be built ({error})"
-        self._has_failed = True
-
-    def _first_willing(self) -> tuple[str, Kernels]:
-        for name in [self.named] if self.named else BACKENDS:
-            if reason := self.refusals.get(name) or refusal(name, self.problem, bool(self.named)):
-                if self.named:
-                    raise UnsupportedError(f'backend="{name}" cannot run this call: {reason}. Pass backend=None.')
-                self.refusals[name] = reason
-                continue
-            try:
-                kernels = _load(name, self.problem).prepare(self.problem)
-            except KernelError as error:
-                self._give_up(name, error)
-                continue
-            if self._has_failed or (name == "portable" and not self.named and self.problem.device.kind != "cpu"):
-                self._warn(name)
-            return name, kernels
-        raise AssertionError("portable refuses nothing")
-
-    def _warn(self, name: str) -> None:
-        kind = self.problem.device.kind
-        reasons = [f'"{other}": {why}' for other, why in self.refusals.items() if kind in (BACKENDS[other][1] or ())]
-        why = "; ".join(reasons) or "no other runs there"
-        warn_once(f'attnloom is using the slower "{name}" back end on {kind}. Why not the others: {why}.')
+def _reasons(problem: Problem, refusals: dict[str, str]) -> str:
+    kind = problem.device.kind
+    reasons = [f'"{name}": {why}' for name, why in refusals.items() if kind in (BACKENDS[name].devices or (kind,))]
+    return f"{kind}. Why not the others: {'; '.join(reasons) or 'no other runs there'}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from attnloom.arrays import AnyArray
-from attnloom.call.problem import Layout, PagedSlots
+from attnloom.call.problem import Device, Layout, PagedSlots
 from attnloom.expr.variant import Variant
 
 BACKEND_NAMES = ("cpu", "hopper", "triton", "tpu", "portable")  # fastest first
@@ -19,6 +19,8 @@ class Options(NamedTuple):
     backend: str | None = None
     has_q_offset: bool = True
     paging: PagedSlots | None = None
+    invariant: bool = False
+    for_backward: bool = False  # set by a front end's differentiable wrapper
 
 
 class Call(NamedTuple):
@@ -27,6 +29,18 @@ class Call(NamedTuple):
     variant: Variant
     scalars: tuple[Any, ...]
     options: Options
+
+    def with_options(self, **changes: Any) -> Call:
+        return Call(self.variant, self.scalars, self.options._replace(**changes))
+
+
+class Setting(NamedTuple):
+    """Where a call runs, and the framework's global state as far as it shapes one."""
+
+    device: Device
+    deterministic: bool = False
+    allow_tf32: bool = False
+    obstacle: str | None = None  # why the framework cannot call native code
 
 
 class Inputs(NamedTuple):
@@ -37,6 +51,5 @@ class Inputs(NamedTuple):
     v: AnyArray
     sinks: AnyArray | None  # [head], contiguous, in the compute dtype
     captures: tuple[AnyArray, ...]
-    # Present when the mask's captures and the offsets cannot change: a place to keep a schedule between calls.
-    # Its key must hold whatever else shapes the schedule.
+    # Present when neither the mask's captures nor the offsets' can change: where schedules are kept between calls.
     memo: dict[Any, Any] | None = None

@@ -1,12 +1,12 @@
-"""From a call as given to a `Problem`, or to an error that names the cause and the fix."""
+"""Whether a call's arrays suit each other and its variant. An error names the cause and the fix."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnloom.call.arguments import Call
-from attnloom.call.problem import MAX_DIM, Device, Layout, Problem, Spec
-from attnloom.expr.lowering import lower, wide_slots
+from attnloom.call.problem import Layout, Spec
 from attnloom.expr.nodes import FLOAT_DTYPES, INT32, Q_POSITION, SMALL, Node, Op, Type, walk
 
 
@@ -24,45 +24,7 @@ class Extent(NamedTuple):
         return Extent(batch, heads, q_len, layout.swap(k_shape)[2])
 
 
-def make_problem(
-    call: Call, qkv: tuple[Spec, Spec, Spec], sinks: Spec | None, captures: tuple[Spec, ...], device: Device
-) -> Problem:
-    """The specs are in the arrays' own axis order."""
-    options = call.options
-    check_arrays(qkv, sinks, options.layout)
-    q, k, v = (spec.swapped(options.layout) for spec in qkv)
-    check_variant(call, captures, Extent(q.shape[0], q.shape[1], q.shape[2], k.shape[2]))
-    k, v = (_over_batch(spec, q.shape[0]) for spec in (k, v))
-    q, k, v = (spec._replace(strides=(*spec.strides[:3], 1)) for spec in (q, k, v))  # a dim of 1 has any stride
-    # A seed is as often small as not, and must not decide which kernel runs.
-    seeds = {node.args[0].attr.slot for node in walk(call.variant.keep) if _is_shifted_scalar(node)}
-    return Problem(
-        q=q,
-        k=k,
-        v=v,
-        layout=options.layout,
-        device=device,
-        variant=lower(call.variant, wide_slots(call.scalars) | seeds),
-        scalars=call.scalars,
-        captures=captures,
-        scale=q.shape[3] ** -0.5 if options.scale is None else options.scale,
-        dropout=options.dropout,
-        has_sinks=sinks is not None,
-        deterministic=options.deterministic,
-    )
-
-
-def _is_shifted_scalar(node: Node) -> bool:
-    return node.op is Op.SHR and node.args[0].op is Op.SCALAR
-
-
-def _over_batch(spec: Spec, batch: int) -> Spec:
-    if spec.shape[0] == batch:
-        return spec
-    return spec._replace(shape=(batch, *spec.shape[1:]), strides=(0, *spec.strides[1:]))
-
-
-def check_arrays(qkv: tuple[Spec, Spec, Spec], sinks: Spec | None, layout: Layout) -> None:
+def check_arrays(qkv: Sequence[Spec], sinks: Spec | None, layout: Layout) -> None:
     axes = f"[{', '.join(layout.swap(('batch', 'head', 'token', 'dim')))}]"
     for name, spec in zip("qkv", qkv, strict=True):
         if len(spec.shape) != 4:
@@ -93,8 +55,6 @@ def check_arrays(qkv: tuple[Spec, Spec, Spec], sinks: Spec | None, layout: Layou
         raise refuse(f"q's {heads} heads must be a multiple of the {kv_heads} heads of k and v")
     if dim != k_dim:
         raise refuse(f"q and k must have the same head dim, but have {dim} and {k_dim}")
-    if not (1 <= dim <= MAX_DIM and 1 <= v[3] <= MAX_DIM):
-        raise refuse(f"Head dims must be from 1 to {MAX_DIM}")
     if max(batch, heads, q_len, kv_len) > SMALL:
         raise refuse(f"No axis may be longer than {SMALL}; split the call, and merge the results")
     check_sinks(sinks, heads)

@@ -1,4 +1,4 @@
-"""From a paged call as given to a `Problem`, or to an error that names the cause and the fix."""
+"""Whether a paged call's pools, table and lengths suit each other. An error names the cause and the fix."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ import numpy as np
 from attnloom.arrays import AnyArray, Library
 from attnloom.call.arguments import Call
 from attnloom.call.checks import Extent, check_sinks, check_variant
-from attnloom.call.problem import MAX_DIM, QUANTISED_DTYPES, Device, Layout, PagedSlots, Paging, Problem, Scale, Spec
-from attnloom.expr.lowering import lower, wide_slots
+from attnloom.call.problem import QUANTISED_DTYPES, PagedSlots, Paging, Problem, Scale, Spec
 from attnloom.expr.nodes import FLOAT_DTYPES, KV_INDEX, KV_POSITION, Q_INDEX, SMALL, Axes, Node, Op, rewrite, side, walk
 from attnloom.expr.variant import Variant
 
@@ -21,20 +20,18 @@ NO_GRADIENT = (
 )
 
 
-def make_paged_problem(
-    call: Call, qkv: tuple[Spec, Spec, Spec], sinks: Spec | None, captures: tuple[Spec, ...], device: Device
-) -> Problem:
+def checked_paging(call: Call, qkv: Sequence[Spec], sinks: Spec | None, captures: tuple[Spec, ...]) -> Paging:
     """q is `[1, token, head, dim]`, and k and v are `[page, slot, kv_head, dim]`."""
-    options, slots = call.options, call.options.paging
+    slots = call.options.paging
     assert slots is not None
     _check_pools(*qkv)
-    (_, tokens, heads, dim), pool = qkv[0].shape, qkv[1].shape[:3]
+    (_, tokens, heads, _), pool = qkv[0].shape, qkv[1].shape[:3]
     check_sinks(sinks, heads)
     requests, capacity = _checked_extent(slots, captures, tokens, pool)
     # The lengths are data, so each array that is read along a token axis sets a limit for them.
     check_variant(call._replace(variant=_ragged(call.variant)), captures, Extent(requests, heads, 1, 1))
     limits = _limits(call, captures)
-    paging = Paging(
+    return Paging(
         requests=requests,
         capacity=capacity,
         table=slots.table,
@@ -44,21 +41,6 @@ def make_paged_problem(
         v_scale=_scale("v_scale", slots.v_factor, slots.v_scale, captures, pool),
         q_limit=limits[Axes.Q],
         kv_limit=min(capacity, limits[Axes.KV]),
-    )
-    q, k, v = (spec._replace(strides=(*spec.strides[:3], 1)).swapped(Layout.BSHD) for spec in qkv)
-    return Problem(
-        q=q,
-        k=k,
-        v=v,
-        layout=Layout.BSHD,
-        device=device,
-        variant=lower(call.variant, wide_slots(call.scalars)),
-        scalars=call.scalars,
-        captures=captures,
-        scale=dim**-0.5 if options.scale is None else options.scale,
-        has_sinks=sinks is not None,
-        deterministic=options.deterministic,
-        paging=paging,
     )
 
 
@@ -86,8 +68,6 @@ def _check_pools(q: Spec, k: Spec, v: Spec) -> None:
         raise refuse(f"q's {heads} heads must be a multiple of the {kv_heads} heads of the pages")
     if dim != k_dim:
         raise refuse(f"q and k_pages must have the same head dim, but have {dim} and {k_dim}")
-    if not (1 <= dim <= MAX_DIM and 1 <= v.shape[3] <= MAX_DIM):
-        raise refuse(f"Head dims must be from 1 to {MAX_DIM}")
     if max(tokens, heads, page_size) > SMALL or k.shape[0] >= 2**31:
         raise refuse(f"There may be at most {SMALL} tokens, heads or slots in a page, and fewer than 2**31 pages")
 
@@ -127,7 +107,7 @@ def _scale(name: str, factor: float, slot: int | None, captures: tuple[Spec, ...
     return Scale(factor, slot, tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _ragged(variant: Variant) -> Variant:
     """Without the marks that tie an axis to one length of queries or keys."""
 

@@ -40,6 +40,7 @@ def parse(
     layout: str | None = None,
     deterministic: bool = False,
     backend: str | None = None,
+    invariant: bool = False,
 ) -> tuple[Call, Inputs]:
     """Trace the functions, and check what does not depend on the arrays' shapes."""
     if backend is not None and backend not in BACKEND_NAMES:
@@ -55,9 +56,10 @@ def parse(
     offsets = _NO_OFFSET if q_offset is None else _offset("q_offset", q_offset), _offset("kv_offset", kv_offset)
     keep = ALL_VISIBLE if type(dropout) is float and not dropout and seed is None else _keep(library, dropout, seed, q)
     variant, scalars, captures = gather(traced_mask, traced_score, keep, *offsets)
-    options = _options(
-        _layout(library, layout), scale, float(dropout), bool(deterministic), backend, q_offset is not None
-    )
+    if invariant and dropout:
+        raise ValueError("invariant=True cannot be had with dropout, which depends on a token's place. Pass dropout=0.")
+    flags = bool(deterministic), backend, q_offset is not None, None, bool(invariant)
+    options = _options(_layout(library, layout), scale, float(dropout), *flags)
     memo = mask._memo if isinstance(mask, Traceable) and not (offsets[0].arrays or offsets[1].arrays) else None
     return Call(variant, scalars, options), Inputs(q, k, v, sinks, captures, memo)
 
@@ -85,8 +87,8 @@ def _scaled(scale: Any) -> tuple[Traced, float]:
 
 
 def _offset(name: str, offset: Any) -> Traced:
-    if type(offset) is int and not offset:
-        return _NO_OFFSET
+    if type(offset) is int and -(2**63) <= offset < 2**63:
+        return Traced(_INT_SCALAR, (offset,)) if offset else _NO_OFFSET
     if is_array(offset) or isinstance(offset, list | tuple):
         offset = array_argument(name, offset, Type.INT, {0: "[]", 1: "[batch]"})
     else:
@@ -163,7 +165,7 @@ def with_paging(
     return call, inputs._replace(captures=tuple(arrays), memo=None)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _last_positions(kv_offset: Node, kv_lengths: Array, q_lengths: Array | None) -> Node:
     def length(array: Array) -> Node:
         """The limits change no valid length, and let kernels compute positions in 32 bits."""

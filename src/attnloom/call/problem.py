@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from attnloom.expr.lowering import Lowered
 
-MAX_DIM = 576
+MAX_DIM = 576  # of the kernels; `portable` takes any
 QUANTISED_DTYPES = ("float8_e4m3fn", "int8")  # what pages may hold besides the dtype of q
 T = TypeVar("T")
 
@@ -91,6 +91,8 @@ class Problem:
     K and V that the batch shares have the full batch size here, and a batch stride of 0. Results are contiguous in
     `layout`; see `result`. Query head `h` reads KV head `h // group`.
 
+    Heads, dims and the page size are plain numbers. Any other size, stride or scalar may be a `symbols.Symbol`.
+
     With `paging`, q is `[1, head, token, dim]`, k and v are `[page, kv_head, slot, dim]`, and the layout is "bshd".
     `batch` then counts requests, and `q_len` and `kv_len` are upper limits for one request.
     """
@@ -109,6 +111,13 @@ class Problem:
     deterministic: bool = False
     allow_tf32: bool = False
     paging: Paging | None = None
+    invariant: bool = False  # implies `deterministic`
+    # Whether a backward pass may follow. It rounds its dot products as the forward pass's tile step does, and a large
+    # logit that a decoding kernel had rounded otherwise would get the wrong weight.
+    for_backward: bool = False
+    is_frozen: bool = False  # whether the mask's schedule is kept between calls
+    shares_kv: bool = False  # whether K and V both came with batch 1, so that their gradients may have batch 1 too
+    v_is_k: bool = False  # whether V is a view of the leading columns of K
 
     @property
     def paged(self) -> Paging:

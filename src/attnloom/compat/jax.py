@@ -127,7 +127,7 @@ def flax_attention(
         keep = substitute(call.variant.keep, {BATCH: const(0), HEAD: const(0)})
         call = call._replace(variant=call.variant._replace(keep=keep))
     with _matmul_precision(precision):
-        out, lse = FRONTEND.attend(call, inputs)
+        out, lse, _ = FRONTEND.attend(call, inputs)
         if module is not None:
             maps = weights_of(FRONTEND, call, inputs)
             if is_array and maps.size:

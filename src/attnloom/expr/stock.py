@@ -52,9 +52,12 @@ class Stock(Traceable):
             raise TypeError(f"{self!r} is a {self.role.name.lower()}, but was passed as `{role.name.lower()}`.")
         if self.derives:  # a derived array may be out of date by the next call, or one of JAX's tracers
             return self._record()
-        if self._traced is None:
-            self._traced = self._recall()
-        return self._traced
+        if self._traced is not None:
+            return self._traced
+        traced = self._recall()
+        if not traced.arrays:  # an array may change its shape or dtype in place
+            self._traced = traced
+        return traced
 
     def _record(self) -> Traced:
         return record(functools.partial(self.rule, *self.parameters), self.role)

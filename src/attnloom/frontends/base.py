@@ -1,78 +1,56 @@
-"""What all front ends share: the cached way from arrays to kernels, and the work that needs no kernel."""
+"""The one way from a call to its kernels, which every front end, compiler and ring takes."""
 
 from __future__ import annotations
 
 import abc
-import dataclasses
-import functools
 import math
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
-from attnloom.arrays import AnyArray, dtype_name, library_of
-from attnloom.backends.protocol import Cotangents, Gradients, Kernels, Result, Runtime
-from attnloom.backends.registry import Choice
-from attnloom.call.arguments import Call, Inputs
-from attnloom.call.checks import make_problem
-from attnloom.call.pages import NO_GRADIENT, check_values, make_paged_problem
+from attnloom.arrays import AnyArray, Library, dtype_name, library_of
+from attnloom.backends import prepared, registry
+from attnloom.backends.prepared import Bound, Forms, Sizes, Structure, prepare
+from attnloom.backends.protocol import ArrayKernels, Context, Cotangents, Gradients, Result
+from attnloom.call.arguments import Call, Inputs, Setting
+from attnloom.call.pages import NO_GRADIENT, check_values
 from attnloom.call.parallel import Parallel, refuse_names
-from attnloom.call.problem import Device, Layout, Problem, Spec
+from attnloom.call.problem import Layout, Problem
 from attnloom.errors import UnsupportedError
 from attnloom.sharding.parts import Part, check_whole, place
 
-
-class Settings(NamedTuple):
-    """The framework's global state, as far as it shapes a call."""
-
-    deterministic: bool = False
-    allow_tf32: bool = False
+_FORWARD = (prepared.forward,)
+_MOST_SCHEDULES = 32  # that a frozen mask keeps
 
 
-class Prepared(NamedTuple):
-    problem: Problem
-    choice: Choice | None  # None if there is no pair to attend to
-
-
-class Forward(NamedTuple):
-    """A forward pass's result, with the kernels that `result.kept` belongs to."""
-
-    result: Result
-    kernels: Kernels | None = None
-
-
-@functools.lru_cache(maxsize=1024)
-def _prepare(
-    call: Call,
-    qkv: tuple[Spec, Spec, Spec],
-    sinks: Spec | None,
-    captures: tuple[Spec, ...],
-    device: Device,
-    settings: Settings,
-) -> Prepared:
-    problem = (make_problem if call.options.paging is None else make_paged_problem)(call, qkv, sinks, captures, device)
-    if any(settings):
-        deterministic = problem.deterministic or settings.deterministic
-        problem = dataclasses.replace(problem, deterministic=deterministic, allow_tf32=settings.allow_tf32)
-    return Prepared(problem, None if problem.is_empty else Choice(problem, call.options.backend))
-
-
-class Frontend(Runtime):
+class Frontend(Library, abc.ABC):
     @abc.abstractmethod
-    def device(self, array: AnyArray) -> Device: ...
+    def setting(self, like: AnyArray) -> Setting: ...
 
     @abc.abstractmethod
     def readable(self, array: AnyArray) -> AnyArray:
         """The array itself if kernels can read it as q, k or v, which takes a unit last stride; else a copy."""
 
-    def settings(self, like: AnyArray) -> Settings:
-        return Settings()
+    @abc.abstractmethod
+    def measure(self, arrays: Sequence[AnyArray]) -> tuple[Forms, Sizes, bool]:
+        """Strides count elements. The last result says whether the third array starts where the second does."""
 
-    def attend(self, call: Call, inputs: Inputs) -> tuple[AnyArray, AnyArray]:
-        """The output and lse. A front end with autograd or compilers overrides this."""
-        inputs = self.gather(inputs)
-        result = self.forward(self.prepare(call, inputs), inputs).result
-        return result.out, result.lse
+    @abc.abstractmethod
+    def run(self, bound: Bound, inputs: Sequence[AnyArray]) -> Sequence[AnyArray]:
+        """Allocate the launch's outputs beside `inputs[0]`, run or stage it, and return them."""
 
-    def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[AnyArray, AnyArray]:
+    def context(self, like: AnyArray) -> Context | None:
+        """Where launches beside `like` run; None while they are only recorded, so that nothing may be kept."""
+        return Context()
+
+    def aligned(self, array: AnyArray) -> AnyArray:
+        """The array if its rows are contiguous and start at multiples of 16 bytes, and else a contiguous copy."""
+        return array
+
+    def attend(self, call: Call, inputs: Inputs) -> Result:
+        """A front end with autograd or compilers overrides this."""
+        return self.forward(call, self.gather(inputs))
+
+    def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> Result:
         """On one device, only the token order matters. A front end with sharded arrays overrides this."""
         refuse_names(parallel, "q is not a shard. Axes are named only inside jax.shard_map, and for torch_xla.")
         if parallel.order is None:
@@ -82,7 +60,7 @@ class Frontend(Runtime):
         return self.attend(call, inputs._replace(captures=captures, memo=None))
 
     def gather(self, inputs: Inputs) -> Inputs:
-        """The caller's arrays as back ends want them. Only differentiable operations are used."""
+        """The caller's arrays as the passes want them. Only differentiable operations are used."""
         q, k, v, sinks, captures, memo = inputs
         if sinks is not None:
             dtype = "float64" if dtype_name(q.dtype) == "float64" else "float32"
@@ -91,61 +69,116 @@ class Frontend(Runtime):
             captures = tuple([self.adopt(x, q, "An array that a mask, score, offset or seed reads") for x in captures])
         return Inputs(self.readable(q), self.readable(k), self.readable(v), sinks, captures, memo)
 
-    def prepare(self, call: Call, inputs: Inputs) -> Prepared:
-        """Check the call and choose its back end. A call like an earlier one costs a look-up."""
-        describe, q = self.describe, inputs.q
-        qkv = describe(q), describe(inputs.k), describe(inputs.v)
-        sinks = None if inputs.sinks is None else describe(inputs.sinks)
-        return _prepare(call, qkv, sinks, tuple(map(describe, inputs.captures)), self.device(q), self.settings(q))
+    def problem(self, call: Call, inputs: Inputs) -> Problem:
+        """The checked call, with plain numbers."""
+        structure, sizes = self._structure(call, inputs, _FORWARD, ())
+        return Structure(*structure).problem(sizes, call.scalars)
 
-    def forward(self, prepared: Prepared, inputs: Inputs) -> Forward:
-        problem, choice = prepared
-        if choice is not None:
-            return choice.run(lambda kernels: Forward(kernels.forward(self, inputs), kernels))
-        if problem.paging is not None:
-            check_values(problem, self, inputs.captures)
-        out = self._zeros(problem, problem.out.shape, problem.dtype, inputs.q)
-        lse = self._zeros(problem, problem.lse.shape, problem.compute_dtype, inputs.q)
-        return Forward(Result(out, lse + (-math.inf if inputs.sinks is None else _along_heads(problem, inputs.sinks))))
+    def forward(self, call: Call, inputs: Inputs) -> Result:
+        bound = self.bind(call, inputs, _FORWARD)
+        if isinstance(bound, str):
+            problem = self.problem(call, inputs)
+            return self.kernels(bound, problem).forward(self, inputs) if bound else self._nothing(problem, inputs)
+        q, k, v, sinks, captures, _ = inputs
+        out, lse, lse_error, *rest = self.launch(bound, inputs, (q, k, v, q if sinks is None else sinks, *captures))
+        may_be_bad = call.options.paging and (not bound[0].reports_status or (self.can_inspect(rest[:1]) and rest[0]))
+        if may_be_bad and self.setting(q).device.kind == "cpu":
+            check_values(self.problem(call, inputs), self, captures)
+        return Result(out, lse, lse_error)
 
     def backward(
-        self, prepared: Prepared, inputs: Inputs, forward: Forward, cotangents: Cotangents, slots: tuple[int, ...]
+        self, call: Call, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
     ) -> Gradients:
         """Gradients of the shapes and dtypes of q, k, v and the captures in `slots`."""
-        problem, choice = prepared
-        if problem.paging is not None:
+        if call.options.paging is not None:
             raise UnsupportedError(NO_GRADIENT)
-        if choice is None:
-            wanted = [inputs.q, inputs.k, inputs.v, *(inputs.captures[slot] for slot in slots)]
-            found = [self.xp.zeros_like(x) for x in wanted]
-            return Gradients(found[0], found[1], found[2], tuple(found[3:]))
+        q, k, v, _, captures, _ = inputs
+        # Checkpointing, offloading and compilers hand back arrays of their own, whose strides may differ.
+        out, lse, lse_error = map(self.contiguous, result)
+        out, d_out = self.aligned(out), self.aligned(cotangents.out)
         d_lse = None if cotangents.lse is None else self.contiguous(cotangents.lse)
-        cotangents = Cotangents(self.readable(cotangents.out), d_lse)
-
-        def task(kernels: Kernels) -> Gradients:
-            result = forward.result if kernels is forward.kernels else forward.result._replace(kept=())
-            return kernels.backward(self, inputs, result, cotangents, slots)
-
-        d_q, d_k, d_v, d_captures = choice.run(task)
-        d_k, d_v = (x if x.shape[0] == y.shape[0] else x.sum(0)[None] for x, y in ((d_k, inputs.k), (d_v, inputs.v)))
-        casts = (self.cast(x, problem.captures[slot].dtype) for x, slot in zip(d_captures, slots, strict=True))
+        bound = self.bind(call, inputs, (prepared.backward, d_lse is not None, slots), d_out)
+        if not isinstance(bound, str):
+            arrays = q, k, v, out, lse, lse_error, d_out, lse if d_lse is None else d_lse, *captures
+            d_q, d_k, d_v, *d_captures = self.launch(bound, inputs, arrays)
+        elif bound:
+            kernels, result = self.kernels(bound, self.problem(call, inputs)), Result(out, lse, lse_error)
+            found = kernels.backward(self, inputs, result, Cotangents(d_out, d_lse), slots)
+            d_q, d_k, d_v, d_captures = found.q, found.k, found.v, [*found.captures]
+        else:
+            d_q, d_k, d_v, *d_captures = map(self.xp.zeros_like, (q, k, v, *(captures[slot] for slot in slots)))
+        d_k, d_v = (x if x.shape[0] == y.shape[0] else x.sum(0)[None] for x, y in ((d_k, k), (d_v, v)))
+        casts = (self.cast(x, dtype_name(captures[slot].dtype)) for x, slot in zip(d_captures, slots, strict=False))
         return Gradients(d_q, d_k, d_v, tuple(casts))
 
-    def sinks_gradient(self, problem: Problem, sinks: AnyArray, result: Result, cotangents: Cotangents) -> AnyArray:
-        """A sink is a key whose value is 0, so its gradient follows from the output and lse."""
-        xp, dtype = self.xp, problem.compute_dtype
+    def gradients(
+        self, call: Call, inputs: Inputs, result: Result, cotangents: Cotangents, wanted: Sequence[bool]
+    ) -> list[AnyArray]:
+        """To q, k, v, and those of the sinks and the captures that are `wanted`."""
+        slots = tuple([slot for slot, is_wanted in enumerate(wanted[1:]) if is_wanted])
+        d_q, d_k, d_v, d_captures = self.backward(call, inputs, result, cotangents, slots)
+        d_sinks = [self.sinks_gradient(call.options.layout, inputs.sinks, result, cotangents)] if wanted[0] else []
+        return [d_q, d_k, d_v, *d_sinks, *d_captures]
+
+    def sinks_gradient(self, layout: Layout, sinks: AnyArray, result: Result, cotangents: Cotangents) -> AnyArray:
+        """A sink is a key whose value is 0, so its gradient follows from the result."""
+        xp, dtype = self.xp, dtype_name(result.lse.dtype)
         pull = -(self.cast(result.out, dtype) * self.cast(cotangents.out, dtype)).sum(-1)
         if cotangents.lse is not None:
             pull = pull + cotangents.lse
-        weights = xp.exp(_along_heads(problem, sinks) - xp.where(result.lse == -math.inf, 0.0, result.lse))
-        return (weights * pull).sum((0, 2 if problem.layout is Layout.BHSD else 1))
+        is_empty = result.lse == -math.inf
+        logits = _along_heads(layout, sinks) - xp.where(is_empty, 0.0, result.lse)
+        weights = xp.exp(logits - xp.where(is_empty, 0.0, result.lse_error))
+        return (weights * pull).sum((0, 2 if layout is Layout.BHSD else 1))
 
-    def _zeros(self, problem: Problem, shape: tuple[int, ...], dtype: str, like: AnyArray) -> AnyArray:
-        return self.full(problem.layout.swap(shape), 0.0, dtype, like)
+    def bind(self, call: Call, inputs: Inputs, task: tuple[Any, ...], *own: AnyArray) -> Bound | str:
+        """Check the call and choose its back end, for one pass. See `Structure` for `task` and its own arrays."""
+        structure, sizes = self._structure(call, inputs, task, own)
+        return prepare(structure, self.dtype).bind(sizes, call.scalars)
+
+    def launch(self, bound: Bound, inputs: Inputs, arrays: Sequence[AnyArray]) -> Sequence[AnyArray]:
+        for schedule in bound[3]:
+            arrays = *arrays, self._schedule(schedule, inputs)
+        return self.run(bound, arrays)
+
+    def kernels(self, backend: str, problem: Problem) -> ArrayKernels:
+        return cast(ArrayKernels, registry.load(backend).prepare(problem))
+
+    def _structure(
+        self, call: Call, inputs: Inputs, task: tuple[Any, ...], own: tuple[AnyArray, ...]
+    ) -> tuple[tuple[Any, ...], Sizes]:
+        """The fields of a `Structure`, as a plain tuple, which is quicker to make."""
+        q, k, v, sinks, captures, memo = inputs
+        arrays = (q, k, v, *captures, *own) if sinks is None else (q, k, v, sinks, *captures, *own)
+        forms, sizes, shares_memory = self.measure(arrays)
+        dims = (*sizes[0][0],)[3:], (*sizes[2][0],)[3:]
+        flags = len(captures), sinks is not None, memo is not None, shares_memory
+        return (call.variant, call.options, self.setting(q), forms, *flags, dims, task), sizes
+
+    def _schedule(self, bound: Bound, inputs: Inputs) -> AnyArray:
+        """A frozen mask's. Each stream has its own, since nothing orders one stream after another."""
+        memo, context = inputs.memo, self.context(inputs.q)
+        if memo is None or context is None:
+            return self.run(bound, (inputs.q, *inputs.captures))[0]
+        key = bound[0].identity, bound[1], context.stream
+        if (rows := memo.get(key)) is None:
+            if len(memo) >= _MOST_SCHEDULES:
+                memo.clear()
+            rows = memo[key] = self.run(bound, (inputs.q, *inputs.captures))[0]
+        return rows
+
+    def _nothing(self, problem: Problem, inputs: Inputs) -> Result:
+        """The result where there is no pair."""
+        if problem.paging is not None:
+            check_values(problem, self, inputs.captures)
+        specs, swap = (problem.out, problem.lse, problem.lse), problem.layout.swap
+        out, lse, lse_error = (self.full(swap(spec.shape), 0.0, spec.dtype, inputs.q) for spec in specs)
+        sinks = -math.inf if inputs.sinks is None else _along_heads(problem.layout, inputs.sinks)
+        return Result(out, lse + sinks, lse_error)
 
 
-def _along_heads(problem: Problem, per_head: AnyArray) -> AnyArray:
-    return per_head[:, None] if problem.layout is Layout.BHSD else per_head
+def _along_heads(layout: Layout, per_head: AnyArray) -> AnyArray:
+    return per_head[:, None] if layout is Layout.BHSD else per_head
 
 
 def frontend_of(**arrays: AnyArray) -> Frontend:

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from attnloom.arrays import AnyArray, dtype_name
-from attnloom.backends.protocol import Context, Launch
-from attnloom.call.problem import Device, Spec
+from attnloom.arrays import AnyArray
+from attnloom.backends.prepared import Bound, Forms, Sizes
+from attnloom.backends.protocol import Context
+from attnloom.call.arguments import Setting
+from attnloom.call.problem import Device
 from attnloom.frontends.base import Frontend
 from attnloom.frontends.cores import usable_cores
 
@@ -17,12 +19,14 @@ _CACHE_LINE = 64
 
 
 class NumpyFrontend(Frontend):
-    def describe(self, array: np.ndarray) -> Spec:
-        strides = tuple([stride // (array.itemsize or 1) for stride in array.strides])
-        return Spec(array.shape, strides, dtype_name(array.dtype), array.ctypes.data % 16 == 0)
+    def measure(self, arrays: Sequence[np.ndarray]) -> tuple[Forms, Sizes, bool]:
+        addresses = [x.ctypes.data for x in arrays]
+        forms = tuple([(x.dtype, x.ndim, not address % 16) for x, address in zip(arrays, addresses, strict=True)])
+        sizes = tuple([(x.shape, tuple([stride // (x.itemsize or 1) for stride in x.strides])) for x in arrays])
+        return forms, sizes, addresses[1] == addresses[2]
 
-    def device(self, array: np.ndarray) -> Device:
-        return Device("cpu", threads=usable_cores())
+    def setting(self, like: np.ndarray) -> Setting:
+        return Setting(Device("cpu", threads=usable_cores()))
 
     def readable(self, array: np.ndarray) -> np.ndarray:
         array = self._plain(array)
@@ -31,9 +35,10 @@ class NumpyFrontend(Frontend):
     def adopt(self, array: AnyArray, like: AnyArray, role: str) -> np.ndarray:
         return self._plain(super().adopt(array, like, role))
 
-    def run(self, launch: Launch, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs = [self._empty(shape, dtype) for shape, dtype in launch.outputs]
-        launch([array.ctypes.data for array in (*inputs, *outputs)], Context())
+    def run(self, bound: Bound, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        launch, constants, allocations, _ = bound
+        outputs = [self._empty(shape, dtype) for shape, _, dtype in allocations]
+        launch(constants, [array.ctypes.data for array in (*inputs, *outputs)], Context())
         return outputs
 
     def _plain(self, array: np.ndarray) -> np.ndarray:
@@ -42,9 +47,8 @@ class NumpyFrontend(Frontend):
             raise TypeError("A NumPy masked array has no meaning here. Pass its data, and its mask through `mask`.")
         return np.asarray(array) if array.flags.aligned else np.array(array)
 
-    def _empty(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    def _empty(self, shape: tuple[int, ...], kind: np.dtype) -> np.ndarray:
         """On a cache line. NumPy promises 16 bytes, and then every vector access would span two lines."""
-        kind = self.dtype(dtype)
         raw = np.empty(math.prod(shape) * kind.itemsize + _CACHE_LINE, np.uint8)
         return np.ndarray(shape, kind, raw, -raw.ctypes.data % _CACHE_LINE)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from attnloom.api import attention
 from attnloom.arrays import AnyArray
-from attnloom.backends.registry import BACKENDS, refusal
+from attnloom.backends.registry import BACKENDS, choose, refusal
 from attnloom.call.parsing import parse
 from attnloom.call.problem import Problem
 from attnloom.errors import UnsupportedError
@@ -97,20 +97,22 @@ def explain(q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Explanatio
     frontend = frontend_of(q=q, k=k, v=v)
     call, inputs = parse(frontend, q, k, v, **options)
     inputs = frontend.gather(inputs)
-    problem, choice = frontend.prepare(call, inputs)
-    if choice is None:
+    is_training = any(getattr(x, "requires_grad", False) for x in (*inputs[:4], *inputs.captures))
+    problem = frontend.problem(call.with_options(for_backward=is_training), inputs)
+    if problem.is_empty:
         return Explanation(None, {}, None, None, {}, problem, str)
-    passed_over = f'backend="{choice.name}" was asked for' if choice.named else f"{choice.name} is faster"
+    choice = choose(problem, call.options.backend, lambda name, kernels: kernels)
+    passed_over = f'backend="{choice.name}" was asked for' if call.options.backend else f"{choice.name} is faster"
     refusals = {
         name: choice.refusals.get(name) or refusal(name, problem, is_named=False) or passed_over
         for name in BACKENDS
         if name != choice.name
     }
-    tile, tiles, loose = choice.kernels.tile, None, Counter[Node]()
+    tile, tiles, loose = choice.built.tile, None, Counter[Node]()
     if frontend.can_inspect(inputs.captures):
         tiles = _count(problem, list(grids(problem, inputs.captures, tile)), loose)
     parts = {show(part, problem.scalars): count for part, count in loose.most_common() if count}
-    return Explanation(choice.name, refusals, tile, tiles, parts, problem, choice.kernels.source)
+    return Explanation(choice.name, refusals, tile, tiles, parts, problem, choice.built.source)
 
 
 def _count(problem: Problem, schedules: list[Grid], loose: Counter[Node]) -> TileCounts:

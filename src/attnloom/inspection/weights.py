@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from attnloom.arrays import AnyArray, Library, dtype_name, library_of
-from attnloom.call.arguments import Call, Inputs
-from attnloom.call.checks import make_problem
+from attnloom.call.arguments import Call, Inputs, Setting
 from attnloom.call.parsing import parse
 from attnloom.call.problem import Device, Layout, Problem, Spec
+from attnloom.call.resolving import make_problem
 from attnloom.errors import UnsupportedError
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node, Op, Type, walk
@@ -81,7 +81,7 @@ def _checked(call: Call, inputs: Inputs) -> Problem:
         return Spec(tuple(array.shape), (0,) * array.ndim, dtype_name(array.dtype))
 
     qkv, sinks = (spec(inputs.q), spec(inputs.k), spec(inputs.v)), None if inputs.sinks is None else spec(inputs.sinks)
-    return make_problem(call, qkv, sinks, tuple(map(spec, inputs.captures)), Device("any"))
+    return make_problem(call, qkv, sinks, tuple(map(spec, inputs.captures)), Setting(Device("any")))
 
 
 def _check_size(problem: Problem, frontend: Frontend, q: AnyArray) -> None:

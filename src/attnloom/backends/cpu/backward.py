@@ -1,8 +1,5 @@
 """The backward launch.
 
-Inputs: q, k, v, out, lse, residual, the cotangents of out and of lse, captures. Outputs: dq, dk, dv, and the captures'
-gradients. Any array stands in for a residual or a cotangent of lse that is absent.
-
 A panel owns its rows of dq. Its share of dk and dv joins float32 totals for its unit, which is a batch entry's KV head.
 With enough units, a task is a whole unit. Otherwise a task is a panel, and the panels of a unit add to each tile in
 turn. Either way the order of the sums is fixed, so every run gives the same bits.
@@ -16,7 +13,7 @@ from typing import NamedTuple
 from attnloom.backends.cpu import amx
 from attnloom.backends.cpu.emitter import Operands
 from attnloom.backends.cpu.gradients import GradientStep, Saved
-from attnloom.backends.cpu.launch import Program, Shapes, Tensor, Worker
+from attnloom.backends.cpu.launch import Program, Tensor, Worker
 from attnloom.backends.cpu.memory import LINE, Matrix, Pointer, ceil_div
 from attnloom.backends.cpu.module import writing
 from attnloom.backends.cpu.panels import Cut, Panel
@@ -41,43 +38,34 @@ from attnloom.backends.cpu.vector import (
     where,
     while_,
 )
+from attnloom.backends.protocol import Given, Shapes
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.derivative import read_slopes, score_slope
 
-_OUT, _LSE, _RESIDUAL, _OUT_COTANGENT, _LSE_COTANGENT, _FIRST_CAPTURE = range(3, 9)
+_OUT, _LSE, _LSE_ERROR, _OUT_COTANGENT, _LSE_COTANGENT, _FIRST_CAPTURE = range(3, 9)
 
 
 def _max_blocks(signature: Signature) -> int:
     return signature.max_blocks((3 * signature.dim + 2 * signature.v_dim) * 2 // 3)
 
 
-class Request(NamedTuple):
-    """What a backward call adds to the problem."""
-
-    slots: tuple[int, ...]
-    out: Spec  # in the order [batch, head, token, dim], like the next
-    out_cotangent: Spec
-    has_residual: bool
-    has_lse_cotangent: bool
-
-
 class BackwardJob(NamedTuple):
     problem: Problem
-    request: Request
+    given: Given
     cut: Cut
     workers: int
     splits_units: bool
     copies_by_unit: bool  # whether a capture's gradient has a copy for each unit, rather than for each worker
 
     @staticmethod
-    def of(problem: Problem, signature: Signature, request: Request) -> BackwardJob:
+    def of(problem: Problem, signature: Signature, given: Given) -> BackwardJob:
         cut, units = Cut.of(problem, signature, _max_blocks(signature)), problem.batch * problem.kv_heads
-        if problem.deterministic and request.slots:  # which thread runs a task must not matter
-            by_unit = all(is_copied(problem, slot, units) for slot in request.slots)
-            return BackwardJob(problem, request, cut, min(cut.workers, units) if by_unit else 1, False, by_unit)
+        if problem.deterministic and given.slots:  # which thread runs a task must not matter
+            by_unit = all(is_copied(problem, slot, units) for slot in given.slots)
+            return BackwardJob(problem, given, cut, min(cut.workers, units) if by_unit else 1, False, by_unit)
         is_even = units % cut.workers == 0 and problem.batch == 1
         return BackwardJob(
-            problem, request, cut, cut.workers, cut.workers > 1 and not is_even and units < 6 * cut.workers, False
+            problem, given, cut, cut.workers, cut.workers > 1 and not is_even and units < 6 * cut.workers, False
         )
 
     @property
@@ -103,7 +91,7 @@ class BackwardJob(NamedTuple):
     def outputs(self) -> Shapes:
         problem = self.problem
         own = [(problem.layout.swap(spec.shape), spec.dtype) for spec in (problem.q, problem.k, problem.v)]
-        return own + [(problem.captures[slot].shape, "float32") for slot in self.request.slots]
+        return own + [(problem.captures[slot].shape, "float32") for slot in self.given.slots]
 
 
 class _KeyTotals:
@@ -332,16 +320,14 @@ def _saved(program: Program[BackwardJob], signature: Signature, panel: Panel) ->
         return value.value
 
     lse = panel.row_of(per_row("lse", _LSE))
-    residual = per_row("residual", _RESIDUAL), program.flag(lambda job: job.request.has_residual)
+    lse_error = panel.row_of(per_row("lse_error", _LSE_ERROR))
     lse_cotangent = (
         per_row("the cotangent of lse", _LSE_COTANGENT),
-        program.flag(lambda job: job.request.has_lse_cotangent),
+        program.flag(lambda job: job.given.has_dlse),
     )
     return Saved(
         panel.queries,
-        panel.source(program.tensor("out", _OUT, dtype, 3, lambda job: job.request.out), v_dim),
-        panel.source(
-            program.tensor("the cotangent", _OUT_COTANGENT, dtype, 3, lambda job: job.request.out_cotangent), v_dim
-        ),
-        lambda row: (lse(row).load(), optional(*residual, row), optional(*lse_cotangent, row)),
+        panel.source(program.tensor("out", _OUT, dtype, 3, lambda job: job.problem.out), v_dim),
+        panel.source(program.tensor("the cotangent", _OUT_COTANGENT, dtype, 3, lambda job: job.given.dout), v_dim),
+        lambda row: (lse(row).load(), lse_error(row).load(), optional(*lse_cotangent, row)),
     )

@@ -49,7 +49,7 @@ class Operands:
         slot = node.attr.slot
         if node.type is Type.FLOAT:
             return self.program.real(lambda job: job.problem.scalars[slot])
-        word = self.program.integer(lambda job: int(job.problem.scalars[slot]))
+        word = self.program.integer(lambda job: job.problem.scalars[slot] + 0)
         return word.differs(0) if node.type is Type.BOOL else word
 
     def size(self, slot: int, axis: int) -> Value:

@@ -1,4 +1,4 @@
-"""The forward launch. Inputs: q, k, v, sinks (any array if there are none), captures. Outputs: out, lse, residual."""
+"""The forward launch. Inputs: q, k, v, sinks (any array if there are none), captures. Outputs: out, lse, lse_error."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from attnloom.backends.cpu import amx
 from attnloom.backends.cpu.emitter import Operands
-from attnloom.backends.cpu.launch import Program, Shapes
+from attnloom.backends.cpu.launch import Program
 from attnloom.backends.cpu.module import writing
 from attnloom.backends.cpu.panels import Cut, Panel
 from attnloom.backends.cpu.schedule import write_index_phase
 from attnloom.backends.cpu.signature import BLOCK, Signature
 from attnloom.backends.cpu.softmax import Softmax, write_rows
 from attnloom.backends.cpu.vector import F32, Value, Variable, loop, when
+from attnloom.backends.protocol import Shapes
 from attnloom.call.problem import Problem, Spec
 
 _SINKS, _FIRST_CAPTURE = 3, 4
@@ -66,16 +67,18 @@ def write_forward(signature: Signature) -> Program[ForwardJob]:
                 softmax.step(patch)
 
             lse = panel.row_of(program.tensor("lse", position + 1, "float32", 3, lambda job: job.problem.lse))
-            residual = panel.row_of(program.tensor("residual", position + 2, "float32", 3, lambda job: job.problem.lse))
+            lse_error = panel.row_of(
+                program.tensor("lse_error", position + 2, "float32", 3, lambda job: job.problem.lse)
+            )
             lanes = worker.scratch.matrix("row totals", F32, 2, BLOCK)
             with loop(0, sweep.block_count) as block:
                 totals = softmax.totals(block)
                 write_rows(sweep, block, softmax.sums.of(block), totals.factor, signature.v_dim, out)
                 lanes.store(0, 0, totals.lse)
-                lanes.store(1, 0, totals.residual)
+                lanes.store(1, 0, totals.lse_error)
                 with loop(0, sweep.rows_in(block)) as row:
                     lse(block * BLOCK + row).store(0, lanes.load(0, row))
-                    residual(block * BLOCK + row).store(0, lanes.load(1, row))
+                    lse_error(block * BLOCK + row).store(0, lanes.load(1, row))
         program.finish({position: lambda job: job.problem.out})
     return program
 

@@ -25,7 +25,7 @@ class Saved(NamedTuple):
     queries: Source
     out: Source
     out_cotangent: Source
-    scalars: Callable[[Value], tuple[Value, Value, Value]]  # lse, its residual and its cotangent
+    scalars: Callable[[Value], tuple[Value, Value, Value]]  # lse, its error and its cotangent
 
 
 class _RowOperand:
@@ -117,7 +117,7 @@ class GradientStep:
             row_values.store(line, 0, constant(neutral, F32, BLOCK))
         with loop(0, self._sweep.rows_in(block)) as lane:
             row = block * BLOCK + lane
-            lse, residual, lse_cotangent = saved.scalars(row)
+            lse, lse_error, lse_cotangent = saved.scalars(row)
             with when(lse.differs(-math.inf)):
                 out, cotangent = saved.out(row), saved.out_cotangent(row)
                 total = Variable(constant(0, F32, products.lanes))
@@ -130,7 +130,7 @@ class GradientStep:
 
                 products.each_chunk(self._sweep.signature.v_dim, add)
                 row_values.store(_PIVOT, lane, lse * self.scales.inverse)
-                row_values.store(_RESIDUAL, lane, residual)
+                row_values.store(_RESIDUAL, lane, self.scales.residual(lse, lse_error))
                 row_values.store(_DELTA, lane, fold(total.value) - lse_cotangent)
         self._queries.load(block, saved.queries, row_values.at(_PIVOT))
         self._cotangents.load(block, saved.out_cotangent, row_values.at(_PIVOT))

@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from attnloom.backends.cpu import jit, target
-from attnloom.backends.cpu.backward import BackwardJob, Request, write_backward
+from attnloom.backends.cpu.backward import BackwardJob, write_backward
 from attnloom.backends.cpu.decoding.job import DecodingJob, DecodingSignature, is_decoding
 from attnloom.backends.cpu.decoding.program import write_decoding
 from attnloom.backends.cpu.forward import ForwardJob, write_forward
 from attnloom.backends.cpu.launch import Kernel, NativeLaunch, Program
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
-from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
-from attnloom.call.arguments import Inputs
+from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem
+from attnloom.expr.nodes import SMALL
 
 _kernels: dict[tuple[Hashable, ...], Kernel[Any]] = {}
 
@@ -41,6 +41,12 @@ def refusal(problem: Problem) -> str | None:
     dtypes = (spec.dtype for spec in (problem.q, *problem.captures))
     if "float16" in dtypes and not target.chosen().converts_float16:
         return "this processor has no float16 instructions"
+    if "float8_e4m3fn" in (problem.k.dtype, problem.v.dtype) and not target.chosen().converts_float16:
+        return "this processor has no float16 instructions, which float8 is read with"
+    if problem.paging is not None and problem.q_len * problem.group > SMALL:
+        return f"it needs at most {SMALL} pairs of a query and a head for each KV head"
+    if problem.invariant:
+        return "it cannot promise invariant=True"
     return None
 
 
@@ -49,38 +55,18 @@ class CpuKernels:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._signature = problem, Signature.of(problem)
-        self._forward: NativeLaunch | None = None
-        self._backward: dict[Request, NativeLaunch] = {}
 
-    def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
-        if self._forward is None:
-            self._forward = self._forward_launch()
-        q, k, v, sinks, captures, _ = inputs
-        out, lse, residual, _ = runtime.run(self._forward, (q, k, v, q if sinks is None else sinks, *captures))
-        return Result(out, lse, (residual,))
-
-    def _forward_launch(self) -> NativeLaunch:
-        if is_decoding(self._problem):
-            decoding = DecodingJob(self._problem)
-            return NativeLaunch(kernel(write_decoding, DecodingSignature.of(self._problem)), decoding, decoding.outputs)
-        job = ForwardJob.of(self._problem, self._signature)
+    def forward(self) -> NativeLaunch:
+        problem = self._problem
+        if is_decoding(problem):
+            decoding, code = DecodingJob(problem), kernel(write_decoding, DecodingSignature.of(problem))
+            return NativeLaunch(code, decoding, decoding.outputs, reports_status=problem.paging is not None)
+        job = ForwardJob.of(problem, self._signature)
         return NativeLaunch(kernel(write_forward, self._signature), job, job.outputs)
 
-    def backward(
-        self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
-    ) -> Gradients:
-        out, cotangent = (
-            runtime.describe(array).swapped(self._problem.layout) for array in (result.out, cotangents.out)
-        )
-        request = Request(slots, out, cotangent, bool(result.kept), cotangents.lse is not None)
-        if request not in self._backward:
-            job = BackwardJob.of(self._problem, self._signature, request)
-            self._backward[request] = NativeLaunch(kernel(write_backward, self._signature, slots), job, job.outputs)
-        residual = result.kept[0] if result.kept else result.lse
-        lse_cotangent = result.lse if cotangents.lse is None else cotangents.lse
-        arrays = (*inputs[:3], result.out, result.lse, residual, cotangents.out, lse_cotangent, *inputs.captures)
-        dq, dk, dv, *captures, _ = runtime.run(self._backward[request], arrays)
-        return Gradients(dq, dk, dv, tuple(captures))
+    def backward(self, given: Given) -> NativeLaunch:
+        job = BackwardJob.of(self._problem, self._signature, given)
+        return NativeLaunch(kernel(write_backward, self._signature, given.slots), job, job.outputs)
 
     def source(self) -> str:
         if is_decoding(self._problem):

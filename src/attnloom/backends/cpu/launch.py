@@ -18,8 +18,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from attnloom.backends.cpu import jit, threads
 from attnloom.backends.cpu.memory import FAULT, LINE, Pointer, Scratch, aligned, flush_denormals, set_float_mode
 from attnloom.backends.cpu.module import Module, at_entry, current, function, statement
@@ -37,8 +35,9 @@ from attnloom.backends.cpu.vector import (
     when,
     while_,
 )
-from attnloom.backends.protocol import Context
+from attnloom.backends.protocol import Context, Shapes
 from attnloom.call.problem import Problem, Spec
+from attnloom.call.symbols import computed, float32_bits
 
 ENTRY = "attnloom_launch"
 _WORKER_COUNTER, _TASK_COUNTER = 0, LINE // 8
@@ -55,7 +54,6 @@ class Job(Protocol):
 
 
 J = TypeVar("J", bound=Job)
-Shapes = Sequence[tuple[tuple[int, ...], str]]
 
 
 class Tensor(NamedTuple):
@@ -118,7 +116,7 @@ class Program(Generic[J]):
 
     def real(self, of_job: Callable[[J], float]) -> Value:
         with at_entry():
-            return self.integer(lambda job: _float32_bits(of_job(job))).to(I32).view(F32)
+            return self.integer(lambda job: computed(float32_bits, of_job(job))).to(I32).view(F32)
 
     def tensor(self, label: str, position: int, dtype: str, rank: int, spec: Callable[[J], Spec]) -> Tensor:
         """The input or output at that position, with the strides of its first `rank` axes."""
@@ -180,8 +178,8 @@ class Program(Generic[J]):
                 with when(~is_shared & (tasks > 0)):
                     statement(f"call void @phase{number}(ptr %words)")
 
-    def constants(self, job: J) -> bytes:
-        return struct.pack(f"{len(self._constants)}q", *(of_job(job) for of_job in self._constants))
+    def constants(self, job: J) -> list[int]:
+        return [of_job(job) for of_job in self._constants]
 
     def workspace(self, job: J) -> tuple[tuple[int, ...], str]:
         return (LINE + sum(size(job) for size in self._areas.values()),), "uint8"
@@ -197,11 +195,6 @@ def _ask_for_huge_pages(address: Value, size: Value) -> None:
         start, stop = round_up(address, _HUGE_PAGE), (address + size) & -_HUGE_PAGE
         with when(size >= 2 * _HUGE_PAGE):
             call_text("madvise", "i32", Pointer.at(start, I8).argument, str(stop - start), f"i32 {_MADV_HUGEPAGE}")
-
-
-def _float32_bits(x: float) -> int:
-    with np.errstate(over="ignore"):
-        return int(np.float32(x).view(np.int32))
 
 
 def _reach(spec: Spec, extreme: Callable[[int, int], int]) -> int:
@@ -228,18 +221,18 @@ class Kernel(Generic[J]):
 
 
 class NativeLaunch:
-    """A kernel bound to a job. Native callers pass `entry` a block of a runner, the addresses and `constants`."""
+    """A kernel bound to a job. Native callers pass `entry` a block of a runner, the addresses and the constants."""
 
-    __slots__ = ("_pack", "_run", "constants", "entry", "kernel", "outputs", "threads")
+    schedules = ()
 
-    def __init__(self, kernel: Kernel[J], job: J, outputs: Shapes) -> None:
-        self.kernel, self.entry = kernel, kernel.entry
+    def __init__(self, kernel: Kernel[J], job: J, outputs: Shapes, reports_status: bool = False) -> None:
+        self.identity, self.entry, self.reports_status = kernel, kernel.entry, reports_status
         self.constants = kernel.program.constants(job)
         self.outputs = (*outputs, kernel.program.workspace(job))
         self.threads = job.problem.device.threads if job.workers > 1 else 1
         self._pack = struct.Struct(f"{kernel.program.array_count + 2}Q").pack
         self._run = kernel.run
 
-    def __call__(self, addresses: Sequence[int], context: Context) -> None:
+    def __call__(self, constants: bytes, addresses: Sequence[int], context: Context) -> None:
         runner = threads.runner(self.threads, context.openmp) if self.threads > 1 else 0
-        self._run(self._pack(runner, *addresses) + self.constants)
+        self._run(self._pack(runner, *addresses) + constants)

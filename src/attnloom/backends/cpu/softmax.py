@@ -52,7 +52,7 @@ class Scales(NamedTuple):
         has_score = signature.variant.has_score
 
         def natural(job: Any) -> float:
-            return 1.0 if has_score else float(job.problem.scale)
+            return 1.0 if has_score else job.problem.scale
 
         return Scales(
             program.real(lambda job: job.problem.scale),
@@ -62,23 +62,22 @@ class Scales(NamedTuple):
             program.real(lambda job: 1 / (1 - job.problem.dropout) if job.problem.dropout < 1 else 0.0),
         )
 
+    def residual(self, lse: Value, lse_error: Value) -> Value:
+        """A weight is `exp2((logit - lse * inverse) * binary - residual)`."""
+        return (lse_error - fma(lse * self.inverse, self.natural, -lse)) * LOG2E
+
 
 class RowTotals(NamedTuple):
-    """A weight is `exp2((logit - lse * inverse) * binary - residual)`.
-
-    The residual is what rounding took from lse. It is all of `log2(row_sum)` when the scores are huge.
-    """
-
     lse: Value
-    residual: Value
+    lse_error: Value
     factor: Value  # from the accumulated values to the output
 
 
 def row_totals(scales: Scales, row_max: Value, row_sum: Value, sinks: Value) -> RowTotals:
     is_empty, log_sum = row_sum.equals(0.0), log2(row_sum)
     lse = fma(log_sum, math.log(2), where(row_max.equals(sinks * scales.inverse), sinks, row_max * scales.natural))
-    residual = fma(row_max - lse * scales.inverse, scales.binary, log_sum)
-    return RowTotals(lse, where(is_empty, 0.0, residual), where(is_empty, 0.0, scales.kept / row_sum))
+    lse_error = fma(log_sum, math.log(2), fma(row_max, scales.natural, -lse))
+    return RowTotals(lse, where(is_empty, 0.0, lse_error), where(is_empty, 0.0, scales.kept / row_sum))
 
 
 def write_rows(

@@ -9,6 +9,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+from attnloom.call.symbols import computed, float32_bits
+
 ALIGNMENT = 16
 
 # For each dtype, Triton's name and the size in bytes.
@@ -30,6 +32,7 @@ def itemsize(dtype: str) -> int:
 
 class Region(enum.Enum):
     INPUT = enum.auto()
+    SCHEDULE = enum.auto()  # a frozen mask's: these inputs come last
     OUTPUT = enum.auto()
     SCRATCH = enum.auto()
     ZEROED = enum.auto()
@@ -86,6 +89,21 @@ def type_name(leaf: Leaf) -> str:
     if not isinstance(leaf, int) or not -(2**31) <= leaf < 2**31:
         raise AssertionError(f"{leaf!r} is no kernel argument; a large integer needs Integer")
     return "i32"
+
+
+def words(leaf: Leaf) -> list[int]:
+    """A leaf's numbers among a launch's constants. A type narrower than a word reads its first bytes."""
+    match leaf:
+        case Pointer():
+            return [0, leaf.offset]  # each call adds an address to the second, and puts that into the first
+        case Descriptor():  # the kernel's parameters, and then the driver's: innermost first, and strides in bytes
+            steps = (stride * itemsize(leaf.pointer.dtype) for stride in leaf.strides[-2::-1])
+            return [*words(leaf.pointer), *leaf.shape, *leaf.strides, *leaf.shape[::-1], *steps]
+        case Integer():
+            return [leaf.value]
+        case float():
+            return [computed(float32_bits, leaf)]
+    return [leaf]
 
 
 def divisibility(leaf: Leaf) -> int:

@@ -21,6 +21,7 @@ class Chip(NamedTuple):
     shared_memory: int  # the bytes that one program may use
     multiprocessors: int
     number: int = 0
+    is_present: bool = False  # otherwise its kernels are only compiled, or interpreted
 
     @property
     def name(self) -> str:
@@ -53,12 +54,12 @@ KNOWN = {
 }
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def chip_of(device: Device) -> Chip:
     """The chip behind a device for which `unavailable` gives None."""
     if device.kind == "cpu":
         return INTERPRETER
-    return Chip(device.kind, *driver.load(device.kind).describe(device.number), device.number)
+    return Chip(device.kind, *driver.load(device.kind).describe(device.number), device.number, True)
 
 
 def unavailable(device: Device) -> str | None:
@@ -68,7 +69,7 @@ def unavailable(device: Device) -> str | None:
     return _obstacle(device)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def _obstacle(device: Device) -> str | None:
     if device.kind not in ("cuda", "hip", "cpu"):
         return "it needs an NVIDIA or AMD GPU"

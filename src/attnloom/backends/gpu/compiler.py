@@ -19,6 +19,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from attnloom.backends.gpu.arguments import Leaf, divisibility, like, type_name
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.protocol import KernelError
+from attnloom.call.symbols import pinned
+from attnloom.version import __version__
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,14 +57,15 @@ def bind(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tuple[S
             return like(value, [visit(item, (*path, index)) for index, item in enumerate(value)])
         leaves.append(value)
         if (multiple := divisibility(value)) > 1:
-            multiples.append((path, multiple))
+            multiples.append((path, int(multiple)))
         return type_name(value)
 
     marked = list(enumerate(zip(args, is_constant(function), strict=True)))
     types = tuple("constexpr" if constant else visit(arg, (index,)) for index, (arg, constant) in marked)
-    constants = tuple((index, arg) for index, (arg, constant) in marked if constant)
+    constants = tuple((index, pinned(arg)) for index, (arg, constant) in marked if constant)
     # Triton's default for fusing a multiply with an add differs between releases, and our integers may wrap.
     settings = tuple(sorted({"enable_fp_fusion": True, "sanitize_overflow": False, **options}.items()))
+    settings = pinned(settings)
     return Signature(function, types, constants, tuple(multiples), settings), leaves
 
 
@@ -154,7 +157,8 @@ def _compile(signature: Signature, chip: Chip) -> Any:
         {(index,): value for index, value in signature.constants},
         {path: [["tt.divisibility", multiple]] for path, multiple in signature.multiples},
     )
-    source.hash, source.make_ir = _one_at_a_time(source.hash), _one_at_a_time(source.make_ir)
+    of_source = _one_at_a_time(source.hash)
+    source.hash, source.make_ir = lambda: f"{of_source()}-{__version__}", _one_at_a_time(source.make_ir)
     target = GPUTarget(chip.kind, chip.arch, chip.warp_size)
     try:
         return triton.compile(source, target, dict(signature.options))

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import ctypes
 import functools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from attnloom.backends.gpu.arguments import Descriptor, itemsize
 from attnloom.backends.protocol import KernelError
 
 _OUT_OF_MEMORY = 2  # in both drivers
-TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_BYTES = 128
 
-Starter = Callable[[int], None]  # queues work on the stream with this handle
+# Queues work on the stream with this handle. The flag says whether more than addresses changed since the last time.
+Action = Callable[[int, bool], None]
 
 
 class Driver(abc.ABC):
@@ -26,7 +26,6 @@ class Driver(abc.ABC):
         except OSError as error:
             raise KernelError(f"the GPU's driver does not load: {error}") from error
         self._functions: dict[tuple[str, int], c_void_p] = {}
-        self._lock = threading.Lock()
 
     def call(self, name: str, *args: Any, failure: type[Exception] = RuntimeError) -> None:
         if status := getattr(self.library, name)(*args):
@@ -37,11 +36,22 @@ class Driver(abc.ABC):
         raise kind(f"{name} failed: {self._message(status)} (error {status})")
 
     def function(self, kernel: Any, number: int) -> c_void_p:
-        """A compiled kernel on the current device, which is `number`. It stays loaded, as graphs may refer to it."""
-        with self._lock:
-            if (kernel.hash, number) not in self._functions:
-                self._functions[kernel.hash, number] = self._load(kernel)
-            return self._functions[kernel.hash, number]
+        """A compiled kernel on the current device, which is `number`. It stays loaded, as graphs may refer to it.
+
+        Loading waits for the device, whose running collective may wait for another device's thread. So it takes no
+        lock, and two threads may both load a kernel.
+        """
+        key = kernel.hash, number
+        return self._functions.get(key) or self._functions.setdefault(key, self._load(kernel))
+
+    @contextlib.contextmanager
+    def entered(self, number: int) -> Iterator[None]:
+        leave = self.enter(number)
+        try:
+            yield
+        finally:
+            if leave:
+                leave()
 
     @abc.abstractmethod
     def describe(self, number: int) -> tuple[int | str, int, int, int]:
@@ -52,8 +62,8 @@ class Driver(abc.ABC):
         """Make a device current on this thread. If that changed anything, the result undoes it."""
 
     @abc.abstractmethod
-    def starter(self, kernel: Any, number: int, grid: Sequence[int], parameters: Any) -> Starter:
-        """`parameters` is an array of the arguments' addresses. One thread at a time may use the result."""
+    def starter(self, kernel: Any, number: int, grid: Sequence[int], parameters: Any) -> Action:
+        """`grid` and the arguments, whose addresses are `parameters`, change in place. It serves one thread."""
 
     @abc.abstractmethod
     def clear(self, address: int, size: int, stream: int) -> None: ...
@@ -110,18 +120,23 @@ class Cuda(Driver):
         self.library.cuCtxGetCurrent(byref(context))
         if context.value == self._contexts[number]:
             return None
+        # Stream 0 is the current context's own, and a green context's is not ordered with the primary one's.
+        if context.value and not self.library.cuCtxGetDevice(byref(device := c_int())) and device.value == number:
+            return None
         self.call("cuCtxPushCurrent_v2", c_void_p(self._contexts[number]))
         return lambda: self.call("cuCtxPopCurrent_v2", byref(context))
 
-    def starter(self, kernel: Any, number: int, grid: Sequence[int], parameters: Any) -> Starter:
+    def starter(self, kernel: Any, number: int, grid: Sequence[int], parameters: Any) -> Action:
         metadata = kernel.metadata
-        config = _LaunchConfig(tuple(grid), (32 * metadata.num_warps, 1, 1), metadata.shared)
+        config = _LaunchConfig((1, 1, 1), (32 * metadata.num_warps, 1, 1), metadata.shared)
         if metadata.launch_pdl:
             config.attributes = ctypes.pointer(_LaunchAttribute(self._PROGRAMMATIC_SERIALIZATION, 0, (1,)))
             config.attribute_count = 1
         launch, args = self.library.cuLaunchKernelEx, (byref(config), self.function(kernel, number), parameters, None)
 
-        def start(stream: int) -> None:
+        def start(stream: int, is_new: bool) -> None:
+            if is_new:
+                config.grid[:] = grid
             config.stream = stream
             if status := launch(*args):
                 self.fail("cuLaunchKernelEx", status)
@@ -131,33 +146,42 @@ class Cuda(Driver):
     def clear(self, address: int, size: int, stream: int) -> None:
         self.call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), c_void_p(stream))
 
-    def tensor_map_writer(self, destination: int, descriptor: Descriptor, metadata: Any) -> Callable[[int], None]:
-        """A function that points the tensor map at `destination` to an address."""
-        size, rank = itemsize(descriptor.pointer.dtype), len(descriptor.shape)
-        extent = size + size * sum((n - 1) * step for n, step in zip(descriptor.shape, descriptor.strides, strict=True))
-        # Triton numbers the types as the device does; the driver has these three in another order.
-        head = c_void_p(destination), {8: 10, 9: 8, 10: 9}.get(metadata["elem_type"], metadata["elem_type"]), rank
-        tail = (
-            (c_uint64 * rank)(*descriptor.shape[::-1]),
-            (c_uint64 * rank)(*(size * stride for stride in descriptor.strides[-2::-1])),
+    def tensor_map(self, cells: Any, pointer: int, shape: int, rank: int, metadata: Any) -> tuple[int, Action]:
+        """Its address, and what keeps it up with the cells of an array's address, and of its shape and then strides."""
+        memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        start = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
+        flags, destination = c_uint64.from_buffer(memory, start + 8), c_void_p(ctypes.addressof(memory) + start)
+        address, size = c_void_p.from_buffer(cells, 8 * pointer), metadata["elem_size"]
+        arguments = (
+            destination,
+            # Triton numbers the types as the device does; the driver has these three in another order.
+            {8: 10, 9: 8, 10: 9}.get(metadata["elem_type"], metadata["elem_type"]),
+            *(rank, address, byref(cells, 8 * shape), byref(cells, 8 * (shape + rank))),
             (c_uint32 * rank)(*metadata["block_size"][::-1]),
             (c_uint32 * rank)(*[1] * rank),
             *(0, metadata["swizzle"], self._L2_PROMOTION_128B, 0),
         )
-        encode, flags, current = self.library.cuTensorMapEncodeTiled, c_uint64.from_address(destination + 8), c_void_p()
+        encode, move = self.library.cuTensorMapEncodeTiled, self.library.cuTensorMapReplaceAddress
         # Drivers up to 13.1 set a bit that lets small tensors be read out of bounds; Triton and CUTLASS clear it too.
-        clears_bit = extent < 128 * 1024 and self._version <= 13010
+        has_bad_bit, known_address, known_sizes, kept_flags = self._version <= 13010, None, [0], -1
 
-        def write(address: int) -> None:
-            if address != current.value:
-                current.value = address
-                if status := encode(*head, current, *tail):
-                    current.value = None
-                    self.fail("cuTensorMapEncodeTiled", status)
-                if clears_bit:
-                    flags.value &= ~(1 << 21)
+        def write(stream: int, is_new: bool) -> None:
+            nonlocal known_address, known_sizes, kept_flags
+            if is_new and (sizes := cells[shape : shape + 2 * rank - 1]) != known_sizes:
+                status, known_sizes, extent = encode(*arguments), sizes, sizes[0] * size
+                for axis in range(1, rank):
+                    extent += (sizes[axis] - 1) * sizes[rank + axis - 1]
+                kept_flags = ~(1 << 21) if has_bad_bit and extent < 128 * 1024 else -1
+            elif address.value != known_address:
+                status = move(destination, address)
+            else:
+                return
+            if status:
+                self.fail("cuTensorMapEncodeTiled", status)
+            known_address = address.value
+            flags.value &= kept_flags
 
-        return write
+        return ctypes.addressof(memory) + start, write
 
     @functools.cached_property
     def _version(self) -> int:
@@ -202,10 +226,12 @@ class Hip(Driver):
         self.call("hipSetDevice", number)
         return lambda: self.call("hipSetDevice", previous)
 
-    def starter(self, kernel: Any, number: int, grid: Sequence[int], parameters: Any) -> Starter:
+    def starter(self, kernel: Any, number: int, grid: Sequence[int], parameters: Any) -> Action:
         threads = kernel.metadata.target.warp_size * kernel.metadata.num_warps
-        head = self.function(kernel, number), *grid, threads, 1, 1, kernel.metadata.shared
-        return lambda stream: self.call("hipModuleLaunchKernel", *head, c_void_p(stream), parameters, None)
+        function, block = self.function(kernel, number), (threads, 1, 1, kernel.metadata.shared)
+        return lambda stream, is_new: self.call(
+            "hipModuleLaunchKernel", function, *grid, *block, c_void_p(stream), parameters, None
+        )
 
     def clear(self, address: int, size: int, stream: int) -> None:
         self.call("hipMemsetAsync", c_void_p(address), 0, c_size_t(size), c_void_p(stream))

@@ -244,8 +244,8 @@ class Code:
         def value(kind: str, slot: int, detail: Any) -> Leaf:
             if kind == "scalar":
                 if detail == "tl.float32":
-                    return float(numbers[slot])
-                return Integer(int(numbers[slot]), 64 if detail == "tl.int64" else 32)
+                    return numbers[slot] * 1.0
+                return Integer(numbers[slot], 64 if detail == "tl.int64" else 32)
             pointer, spec = arrays[slot]
             return pointer if kind == "address" else spec.shape[detail] if kind == "size" else strides_of(spec)[detail]
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -16,25 +16,30 @@ import triton.language as tl
 from triton.language import core  # noqa: F401  (Triton patches the language modules that it finds among our globals)
 from triton.runtime import interpreter
 
-from attnloom.backends.gpu.arguments import Integer, Pointer, like, type_name
+from attnloom.backends.gpu.arguments import like, type_name
 from attnloom.backends.gpu.compiler import is_constant
+from attnloom.call.symbols import pinned
 
 _lock = threading.Lock()  # the interpreter works by patching modules
-_NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+_NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
 
 
-def run(function: Any, grid: tuple[int, ...], args: Sequence[Any], address: Callable[[Pointer], int]) -> None:
+def run(function: Any, grid: Sequence[int], args: Sequence[Any], words: Iterator[int]) -> None:
+    """`words` has one for each run-time leaf of `args`."""
+
     def convert(value: Any) -> Any:
         if isinstance(value, tuple):
             return like(value, [convert(item) for item in value])
         name = type_name(value)
         dtype = tl.str_to_ty(name, None)
-        number = address(value) if isinstance(value, Pointer) else value.value if isinstance(value, Integer) else value
-        return tl.tensor(interpreter.TensorHandle(np.array([number], _NUMPY_TYPES.get(name, np.uint64)), dtype), dtype)
+        number = np.array([next(words)], np.int64).view(_NUMPY_TYPES.get(name, np.uint64))[:1]
+        return tl.tensor(interpreter.TensorHandle(number, dtype), dtype)
 
     builder = interpreter.interpreter_builder
     with _lock, np.errstate(all="ignore"):
-        values = [arg if constant else convert(arg) for arg, constant in zip(args, is_constant(function), strict=True)]
+        values = [
+            pinned(arg) if constant else convert(arg) for arg, constant in zip(args, is_constant(function), strict=True)
+        ]
         scope = interpreter._patch_lang(run)
         try:
             _mend(scope, builder)

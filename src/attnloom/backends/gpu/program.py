@@ -1,22 +1,22 @@
-"""A sequence of kernels with every argument bound but the addresses: the GPU's kind of `Launch`."""
+"""A sequence of kernels and their arguments: the GPU's kind of `Launch`."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from attnloom.backends.gpu import driver
-from attnloom.backends.gpu.arguments import Descriptor, Integer, Leaf, Pointer, Region, itemsize
+from attnloom.backends.gpu.arguments import Descriptor, Leaf, Pointer, Region, itemsize, words
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import Signature, bind, compile_all
-from attnloom.backends.protocol import Context, KernelError
+from attnloom.backends.protocol import Context, KernelError, Shapes
 
 _SCRATCH_ALIGNMENT = 256
 
-Step = Callable[[Sequence[int], int], None]  # takes the addresses and a stream
+_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
 
 
 class Call(NamedTuple):
@@ -40,10 +40,16 @@ class Program:
         self._outputs: list[tuple[tuple[int, ...], str]] = []
         self._scratch = {Region.ZEROED: 0, Region.SCRATCH: 0}
         self._steps: list[Call | Clear] = []
+        self._schedules: list[GpuLaunch] = []
 
     def input(self, dtype: str, aligned: bool = True) -> Pointer:
         self._inputs += 1
         return Pointer(Region.INPUT, self._inputs - 1, dtype, aligned=aligned)
+
+    def kept(self, schedule: GpuLaunch) -> Pointer:
+        """The first output of another launch, which the front end keeps; see `Launch.schedules`."""
+        self._schedules.append(schedule)
+        return Pointer(Region.SCHEDULE, len(self._schedules) - 1, schedule.outputs[0][1])
 
     def output(self, shape: tuple[int, ...], dtype: str) -> Pointer:
         self._outputs.append((shape, dtype))
@@ -68,77 +74,97 @@ class Program:
         zeroed, size = self._scratch[Region.ZEROED], sum(self._scratch.values())
         first = [Clear(Pointer(Region.ZEROED, 0, "uint8"), zeroed)] if zeroed else []
         workspace = [((size // _SCRATCH_ALIGNMENT, _SCRATCH_ALIGNMENT), "uint8")] if size else []
-        places = _Places(self._inputs, self._inputs + len(self._outputs), zeroed)
-        return GpuLaunch(self.chip, [*self._outputs, *workspace], [*first, *self._steps], places)
+        first_output = self._inputs + len(self._schedules)
+        starts = {Region.INPUT: 0, Region.SCHEDULE: self._inputs, Region.OUTPUT: first_output}
+        constants, pointers = [0], []  # the first is a null pointer
+
+        def lay_out(leaf: Leaf) -> int:
+            cell = len(constants)
+            constants.extend(words(leaf))
+            if isinstance(pointer := leaf.pointer if isinstance(leaf, Descriptor) else leaf, Pointer):
+                pointers.append((cell, starts.get(pointer.region, first_output + len(self._outputs)) + pointer.index))
+                constants[cell + 1] += zeroed if pointer.region is Region.SCRATCH else 0
+            return cell
+
+        steps = [
+            _Step(step, [*map(lay_out, step if isinstance(step, Clear) else (*step.grid, *step.leaves))])
+            for step in (*first, *self._steps)
+        ]
+        return GpuLaunch(self.chip, [*self._outputs, *workspace], constants, self._schedules, steps, pointers)
 
 
-@dataclass(frozen=True, slots=True)
-class _Places:
-    first_output: int
-    workspace: int
-    zeroed_size: int
+class _Step(NamedTuple):
+    """Its numbers are the first call's. Each call's own are in the constants."""
 
-    def __call__(self, pointer: Pointer) -> tuple[int, int]:
-        """Which of a launch's addresses a pointer is relative to, and by how many bytes."""
-        if pointer.region is Region.INPUT:
-            return pointer.index, pointer.offset
-        if pointer.region is Region.OUTPUT:
-            return self.first_output + pointer.index, pointer.offset
-        return self.workspace, pointer.offset + (self.zeroed_size if pointer.region is Region.SCRATCH else 0)
+    action: Call | Clear
+    cells: list[int]  # where the words start: of a pointer and a size, or of the grid's axes and each leaf
 
 
 class GpuLaunch:
     """Queues its steps on a stream and waits for nothing. It keeps no device memory, so streams can share it."""
 
+    reports_status = False
+
     def __init__(
-        self, chip: Chip, outputs: Sequence[tuple[tuple[int, ...], str]], steps: Sequence[Call | Clear], places: _Places
+        self,
+        chip: Chip,
+        outputs: Shapes,
+        constants: Sequence[int],
+        schedules: Sequence[GpuLaunch],
+        steps: Sequence[_Step],
+        pointers: Sequence[tuple[int, int]],
     ) -> None:
-        self.chip, self.outputs = chip, outputs
-        self.signatures = [step.signature for step in steps if isinstance(step, Call)]
-        self._steps, self._places = steps, places
-        self._idle: list[list[Step]] = []  # a call writes its addresses into parameter blocks, so it borrows a set
+        """Each of `pointers` is a cell, and which of a call's addresses it is relative to."""
+        self.chip, self.outputs, self.constants, self.schedules = chip, outputs, constants, schedules
+        self.signatures = [action.signature for action, _ in steps if isinstance(action, Call)]
+        self._steps, self._pointers = steps, pointers
+        self._idle: list[_Parameters] = []  # a call writes into a block of parameters, so it borrows one
 
     def compile(self) -> list[Any]:
-        """Triton's compiled kernels, in order. This needs no GPU."""
-        return compile_all(self.signatures, self.chip)
+        """Triton's compiled kernels, in order. The schedules' compile beside them. This needs no GPU."""
+        others = [signature for schedule in self.schedules for signature in schedule.signatures]
+        return compile_all([*self.signatures, *others], self.chip)[: len(self.signatures)]
 
-    def fingerprint(self) -> str:
-        """Text that two launches share, in any process, only if they do the same."""
-        codes = iter(kernel.hash if kernel else id(self) for kernel in self.compile())
-        steps = [step if isinstance(step, Clear) else (next(codes), step.grid, step.leaves) for step in self._steps]
-        return repr((steps, self._places))
+    def load(self) -> GpuLaunch:
+        """Compile and load now, so that a `KernelError` comes while another back end can still take over."""
+        self.compile()
+        if self.chip.is_present:
+            for launch in (self, *self.schedules):
+                with launch._driver.entered(launch.chip.number):
+                    launch._idle.append(_Parameters(launch))
+        return self
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The same in any process."""
+        kernels = zip(self.compile(), self.signatures, strict=True)
+        codes = [kernel.hash if kernel else hash(signature) for kernel, signature in kernels]
+        return hashlib.sha256(repr((codes, [x.cells for x in self._steps], self._pointers)).encode()).hexdigest()
 
     def on(self, number: int) -> GpuLaunch:
         """The same launch for another device of the same kind."""
-        if number == self.chip.number:
-            return self
-        return GpuLaunch(self.chip._replace(number=number), self.outputs, self._steps, self._places)
+        chip = self.chip._replace(number=number)
+        return GpuLaunch(chip, self.outputs, self.constants, self.schedules, self._steps, self._pointers)
 
-    def load(self) -> None:
-        """Compile and load now, so that a `KernelError` comes while another back end can still take over."""
-        if not self._idle:
-            kernels = self.compile()
-            if self.chip.kind != "interpreter":
-                leave = self._driver.enter(self.chip.number)
-                try:
-                    self._idle.append(self._bind(kernels))
-                finally:
-                    if leave:
-                        leave()
-
-    def __call__(self, addresses: Sequence[int], context: Context) -> None:
+    def __call__(self, constants: bytes, addresses: Sequence[int], context: Context) -> None:
         if self.chip.kind == "interpreter":
-            self._interpret(addresses)
+            self._interpret(constants, addresses)
             return
         leave = self._driver.enter(self.chip.number)
         try:
             try:
-                steps = self._idle.pop()
+                parameters = self._idle.pop()
             except IndexError:
-                steps = self._bind(self.compile())
-            for step in steps:
-                step(addresses, context.stream)
-            self._idle.append(steps)
+                parameters = _Parameters(self)
+            if is_new := constants != parameters.constants:
+                parameters.constants, parameters.bytes[:] = None, constants
+            cells = parameters.cells
+            for cell, index in self._pointers:
+                cells[cell] = addresses[index] + cells[cell + 1]
+            for action in parameters.actions:
+                action(context.stream, is_new)
+            parameters.constants = constants
+            self._idle.append(parameters)
         finally:
             if leave:
                 leave()
@@ -147,95 +173,54 @@ class GpuLaunch:
     def _driver(self) -> driver.Driver:
         return driver.load(self.chip.kind)
 
-    def _interpret(self, addresses: Sequence[int]) -> None:
+    def _interpret(self, constants: bytes, addresses: Sequence[int]) -> None:
         from attnloom.backends.gpu import interpreter
 
-        def address(pointer: Pointer) -> int:
-            index, offset = self._places(pointer)
-            return addresses[index] + offset
-
-        self.compile()
-        for step in self._steps:
-            if isinstance(step, Clear):
-                ctypes.memset(address(step.pointer), 0, step.size)
+        cells = memoryview(constants).cast("q").tolist()
+        for cell, index in self._pointers:
+            cells[cell] = addresses[index] + cells[cell + 1]
+        for action, places in self._steps:
+            values = [cells[place] for place in places]
+            if isinstance(action, Clear):
+                ctypes.memset(values[0], 0, values[1])
             else:
-                interpreter.run(step.signature.function, step.grid, step.args, address)
+                interpreter.run(action.signature.function, values[:3], action.args, iter(values[3:]))
 
-    def _bind(self, kernels: list[Any]) -> list[Step]:
-        remaining = iter(kernels)
-        return [
-            self._bind_clear(step) if isinstance(step, Clear) else self._bind_call(step, next(remaining))
-            for step in self._steps
-        ]
 
-    def _bind_clear(self, step: Clear) -> Step:
-        (index, offset), clear = self._places(step.pointer), self._driver.clear
-        return lambda addresses, stream: clear(addresses[index] + offset, step.size, stream)
+class _Parameters:
+    """A launch's constants and tensor maps in host memory, and the driver's calls, which read them from there."""
 
-    def _bind_call(self, step: Call, kernel: Any) -> Step:
+    def __init__(self, launch: GpuLaunch) -> None:
+        self._driver, self._number = launch._driver, launch.chip.number
+        self._memory = (ctypes.c_int64 * len(launch.constants))()
+        self.bytes = memoryview(self._memory).cast("B")
+        self.cells = self.bytes.cast("q")
+        self.constants: bytes | None = None  # those that the cells hold
+        self.actions: list[driver.Action] = []
+        kernels = iter(launch.compile())
+        for action, places in launch._steps:
+            if isinstance(action, Clear):
+                self.actions.append(functools.partial(self._clear, *places))
+            else:
+                self._add_call(action.leaves, places, next(kernels))
+
+    def _clear(self, address: int, size: int, stream: int, is_new: bool) -> None:
+        self._driver.clear(self.cells[address], self.cells[size], stream)
+
+    def _add_call(self, leaves: Sequence[Leaf], places: Sequence[int], kernel: Any) -> None:
         if getattr(kernel.metadata, "global_scratch_size", 0) or kernel.metadata.profile_scratch_size:
             raise KernelError(f"the kernel {kernel.name} needs Triton's scratch memory; turn its instrumentation off")
-        block = _ParameterBlock(step.leaves)
-        maps = iter(getattr(kernel.metadata, "tensordesc_meta", None) or ())
-        pointers, writers = [], []
-        for leaf in step.leaves:
-            if isinstance(leaf, Pointer):
-                pointers.append((block.add(0), *self._places(leaf)))
-            elif isinstance(leaf, Descriptor):
+        base, maps = ctypes.addressof(self._memory), iter(getattr(kernel.metadata, "tensordesc_meta", None) or ())
+        table = []
+        for leaf, cell in zip(leaves, places[3:], strict=True):
+            if isinstance(leaf, Descriptor):
                 assert isinstance(self._driver, driver.Cuda)
-                write = self._driver.tensor_map_writer(block.add_tensor_map(), leaf, next(maps))
-                writers.append((write, *self._places(leaf.pointer)))
-                for number in (*leaf.shape, *leaf.strides):
-                    block.add(number)
+                rank = len(leaf.shape)
+                address, write = self._driver.tensor_map(self._memory, cell, cell + 2 + 2 * rank, rank, next(maps))
+                self.actions.append(write)
+                table += [address, *(base + 8 * (cell + 2 + i) for i in range(2 * rank))]
             else:
-                block.add(leaf.value if isinstance(leaf, Integer) else leaf)
-        start = self._driver.starter(kernel, self.chip.number, step.grid, block.table())
-        cells = block.cells
-
-        def run(addresses: Sequence[int], stream: int) -> None:
-            for cell, index, offset in pointers:
-                cells[cell] = addresses[index] + offset
-            for write, index, offset in writers:
-                write(addresses[index] + offset)
-            start(stream)
-
-        return run
-
-
-class _ParameterBlock:
-    """A kernel's arguments in host memory. Each number has eight bytes, of which a narrower type reads the first."""
-
-    _SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
-
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
-        descriptors = [leaf for leaf in leaves if isinstance(leaf, Descriptor)]
-        count = len(leaves) + sum(2 * len(leaf.shape) for leaf in descriptors) + self._SCRATCH_POINTERS
-        memory = ctypes.create_string_buffer(8 * count + driver.TENSOR_MAP_BYTES * (len(descriptors) + 1))
-        self.cells = memoryview(memory).cast("B").cast("q")  # also keeps the memory alive
-        self._base = ctypes.addressof(memory)
-        self._next_map = self._base + 8 * count + -(self._base + 8 * count) % driver.TENSOR_MAP_BYTES
-        self._addresses: list[int] = []
-
-    def add(self, number: int | float) -> int:
-        cell = len(self._addresses)
-        self._addresses.append(self._base + 8 * cell)
-        if isinstance(number, float):
-            ctypes.c_float.from_address(self._addresses[cell]).value = number
-        else:
-            self.cells[cell] = number
-        return cell
-
-    def add_tensor_map(self) -> int:
-        self._addresses.append(self._next_map)
-        self._next_map += driver.TENSOR_MAP_BYTES
-        return self._addresses[-1]
-
-    def table(self) -> Any:
-        for _ in range(self._SCRATCH_POINTERS):
-            self.add(0)
-        return (ctypes.c_void_p * len(self._addresses))(*self._addresses)
-
-
-def compile_together(*launches: GpuLaunch) -> None:
-    """Compile the kernels of several launches for one chip, side by side."""
-    compile_all([signature for launch in launches for signature in launch.signatures], launches[0].chip)
+                table.append(base + 8 * cell)
+        parameters = (ctypes.c_void_p * (len(table) + _SCRATCH_POINTERS))(*table, *[base] * _SCRATCH_POINTERS)
+        grid = self.cells[places[0] : places[0] + 3]
+        self.actions.append(self._driver.starter(kernel, self._number, grid, parameters))

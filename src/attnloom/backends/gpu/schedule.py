@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from attnloom.arrays import AnyArray
 from attnloom.backends.gpu import schedule_kernels as kernels
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
@@ -16,10 +15,8 @@ from attnloom.backends.gpu.emitter import Captured
 from attnloom.backends.gpu.plan_code import plan_code
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.variant import capture_inputs
-from attnloom.backends.protocol import Runtime
-from attnloom.call.arguments import Inputs
 from attnloom.call.problem import Problem, Spec
-from attnloom.expr.nodes import Node, Op, walk
+from attnloom.expr.nodes import Node, Op
 from attnloom.schedule.plan import plan
 
 # The runs of each class that a row holds, which keeps memory linear. Any more become one partial run.
@@ -75,7 +72,7 @@ class Scheduler:
     def __init__(
         self, problem: Problem, chip: Chip, tile_q: int, tile_kv: int, by_keys: bool = False, ordered: bool = False
     ) -> None:
-        self._problem, self._chip, self._ordered = problem, chip, ordered
+        self._problem, self._chip, self._ordered = replace(problem, scale=1.0), chip, ordered  # layers differ in that
         self._plan = plan(problem.variant.mask, len(problem.captures))
         self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
         self._keys = _Side(True, problem.kv_len, tile_kv, _Kinds.of(self._plan.kv_summaries))
@@ -84,8 +81,13 @@ class Scheduler:
         copies = self._plan.copies(problem.batch, problem.heads)
         self.shape = *copies, self._own.tiles, kernels.RUNS.value + 4 * self._capacity
 
-    def add_to(self, program: Program, captures: Sequence[Pointer], rows: Pointer | None = None) -> Schedule:
-        """Make building the schedule a program's next steps. The rows go in its scratch memory by default."""
+    def add_to(self, program: Program, captures: Sequence[Pointer]) -> Schedule:
+        """Make building the schedule a program's next steps, unless it is a frozen mask's, which is kept."""
+        if self._problem.is_frozen:
+            return self.argument(program.kept(self.launch))
+        return self._build(program, captures, program.scratch(math.prod(self.shape), "int32"))
+
+    def _build(self, program: Program, captures: Sequence[Pointer], rows: Pointer) -> Schedule:
         problem, own, other, overlaps = self._problem, self._own, self._other, self._chip.overlaps_launches
         code, head_copies, copies = plan_code(self._plan), self.shape[1], self.shape[0] * self.shape[1]
         tables = []
@@ -93,7 +95,7 @@ class Scheduler:
             spec = Spec.contiguous(span.shape(problem.batch, problem.heads, problem.kv_len), "int32")
             tables.append(Captured(program.scratch(math.prod(spec.shape), "int32", zeroed=True), spec))
         operands = code.operands(problem, captures, *tables)
-        schedule = self.argument(rows or program.scratch(math.prod(self.shape), "int32"))
+        schedule = self.argument(rows)
         lines, is_coarse = copies * other.kinds.count, other.tiles > kernels.COARSE_TILES.value
         summaries = lines and _Summaries(
             program.scratch(lines * other.tiles, "int64"),
@@ -124,27 +126,11 @@ class Scheduler:
         """From q, which only tells the front end where to allocate, and the captures, to the rows."""
         program = Program(self._chip)
         program.input(self._problem.dtype)
-        self.add_to(program, capture_inputs(program, self._problem), program.output(self.shape, "int32"))
+        self._build(program, capture_inputs(program, self._problem), program.output(self.shape, "int32"))
         return program.finish()
-
-    @functools.cached_property
-    def _key(self) -> Hashable:
-        """All that shapes the rows, but for the values of the mask's arrays."""
-        slots = [node.attr.slot for node in walk(self._plan.mask) if node.op is Op.SCALAR]
-        numbers = tuple(self._problem.scalars[slot] for slot in slots)
-        return self._plan.mask, numbers, self._own, self._other, self._ordered, self.shape, self._chip
 
     def argument(self, rows: Pointer) -> Schedule:
         _, _, tiles, row_length = self.shape
         batch_stride = self.shape[1] * tiles * row_length * (self.shape[0] > 1)
         head_stride = tiles * row_length * (self.shape[1] > 1)
         return Schedule(rows, Integer(batch_stride), Integer(head_stride), Integer(row_length), self._capacity)
-
-    def build(self, runtime: Runtime, inputs: Inputs) -> AnyArray:
-        context = None if inputs.memo is None else runtime.context(inputs.q)
-        if inputs.memo is None or context is None:
-            return runtime.run(self.launch, (inputs.q, *inputs.captures))[0]
-        key = self._key, context.stream  # nothing orders one stream after another
-        if (rows := inputs.memo.get(key)) is None:
-            rows = inputs.memo[key] = runtime.run(self.launch, (inputs.q, *inputs.captures))[0]
-        return rows

@@ -1,6 +1,7 @@
 """Attention in the framework's own array operations, a tile at a time: any device, any dtype, linear memory."""
 
 from attnloom.backends.portable.blockwise import Blockwise
+from attnloom.backends.portable.paged import PagedBlockwise
 from attnloom.backends.protocol import Kernels
 from attnloom.call.problem import Problem
 
@@ -8,8 +9,8 @@ __all__ = ["prepare", "refusal"]
 
 
 def refusal(problem: Problem) -> str | None:
-    return None
+    return "it cannot promise invariant=True" if problem.invariant else None
 
 
 def prepare(problem: Problem) -> Kernels:
-    return Blockwise(problem)
+    return Blockwise(problem) if problem.paging is None else PagedBlockwise(problem)

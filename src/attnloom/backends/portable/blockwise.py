@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from attnloom.arrays import AnyArray
+from attnloom.arrays import AnyArray, Library
 from attnloom.backends.portable.steps import Keys, Queries, Steps, Upstream
-from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
+from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.call.arguments import Inputs
 from attnloom.call.problem import Layout, Problem
 from attnloom.expr.derivative import read_slopes
@@ -36,7 +36,7 @@ class Blockwise:
         variant = self.problem.variant
         return "\n".join(f"{name} = {show(getattr(variant, name))}" for name in ("mask", "score", "keep"))
 
-    def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
+    def forward(self, runtime: Library, inputs: Inputs) -> Result:
         if runtime.name == "jax":
             return self._traced(runtime, inputs).forward()
         walk = _Walk(self.problem, self.tile, runtime, inputs)
@@ -47,11 +47,11 @@ class Blockwise:
                 for kv_tile, is_partial in visits:
                     state = walk.steps.forward(state, queries, walk.keys(kv_tile), is_partial)
                 results.append(walk.steps.finish(state))
-        outs, lses = zip(*results, strict=True)
-        return Result(walk.joined(outs, self.problem.dtype), walk.joined(lses, self.problem.compute_dtype))
+        dtypes = self.problem.dtype, self.problem.compute_dtype, self.problem.compute_dtype
+        return Result(*map(walk.joined, zip(*results, strict=True), dtypes))
 
     def backward(
-        self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
+        self, runtime: Library, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
     ) -> Gradients:
         if runtime.name == "jax":
             return self._traced(runtime, inputs).backward(result, cotangents, slots)
@@ -62,9 +62,9 @@ class Blockwise:
         d_captures = {slot: walk.zeros(problem.captures[slot].shape) for slot in slots}
         with np.errstate(all="ignore"):
             for q_tile, (queries, visits) in enumerate(walk.rows()):
-                out, lse, d_out = (walk.part(x, 0, q_tile) for x in (result.out, result.lse, cotangents.out))
+                out, lse, lse_error, d_out = (walk.part(x, 0, q_tile) for x in (*result, cotangents.out))
                 d_lse = 0.0 if cotangents.lse is None else walk.part(cotangents.lse, 0, q_tile)
-                upstream = Upstream(lse, d_out, (out * d_out).sum(axis=-1) - d_lse)
+                upstream = Upstream(lse, lse_error, d_out, (out * d_out).sum(axis=-1) - d_lse)
                 d_q.append(walk.zeros(tuple(queries.q.shape)))
                 for kv_tile, is_partial in visits:
                     step = walk.steps.backward(upstream, queries, walk.keys(kv_tile), reads, is_partial)
@@ -75,7 +75,7 @@ class Blockwise:
         q, k, v = (walk.joined(tiles, problem.dtype) for tiles in (d_q, d_k, d_v))
         return Gradients(q, k, v, tuple(d_captures.values()))
 
-    def _traced(self, runtime: Runtime, inputs: Inputs) -> TracedWalk:
+    def _traced(self, runtime: Library, inputs: Inputs) -> TracedWalk:
         from attnloom.backends.portable.traced import TracedWalk
 
         return TracedWalk(self.problem, self.tile, runtime, inputs)
@@ -84,7 +84,7 @@ class Blockwise:
 class _Walk:
     """One pass over a call's arrays."""
 
-    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Runtime, inputs: Inputs) -> None:
+    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Library, inputs: Inputs) -> None:
         self.problem, self.tile, self.runtime, self.inputs = problem, tile, runtime, inputs
         self.steps = Steps(
             problem, Evaluator(problem.scalars, inputs.captures, runtime, inputs.q, problem.compute_dtype)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnloom.arrays import AnyArray
+from attnloom.arrays import AnyArray, Library
 from attnloom.backends.portable.blockwise import Blockwise
 from attnloom.backends.portable.steps import Keys, Queries, SoftmaxState, Steps
-from attnloom.backends.protocol import Kernels, Result, Runtime
+from attnloom.backends.protocol import Result
 from attnloom.call.arguments import Inputs
 from attnloom.call.pages import check_values
 from attnloom.call.problem import Problem, Scale
@@ -18,14 +18,6 @@ from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node
 
 _QUERIES_AT_ONCE, _KEYS_AT_ONCE = 32, 256
-
-
-def refusal(problem: Problem) -> str | None:
-    return None
-
-
-def prepare(problem: Problem) -> Kernels:
-    return PagedBlockwise(problem)
 
 
 class PagedBlockwise(Blockwise):
@@ -36,7 +28,7 @@ class PagedBlockwise(Blockwise):
         is_uniform = problem.paged.q_lengths is None and not problem.deterministic
         self.tile = (1 if is_uniform else _QUERIES_AT_ONCE, _KEYS_AT_ONCE)
 
-    def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
+    def forward(self, runtime: Library, inputs: Inputs) -> Result:
         if runtime.name == "jax":
             from attnloom.backends.portable.traced import walk_pages
 
@@ -74,7 +66,7 @@ class _RaggedSteps(Steps):
 class PagedWalk:
     """One pass over a call's arrays. Every index is clamped, since an accelerator cannot raise."""
 
-    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Runtime, inputs: Inputs) -> None:
+    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Library, inputs: Inputs) -> None:
         self.problem, self.tile, self.runtime, self.inputs = problem, tile, runtime, inputs
         xp, paging, tokens = runtime.xp, problem.paged, problem.q.shape[2]
         if paging.q_lengths is None:
@@ -139,10 +131,11 @@ class PagedWalk:
 
     def finish(self, state: SoftmaxState) -> Result:
         runtime, sinks = self.runtime, self.inputs.sinks
-        out, lse = (runtime.take(x.swapaxes(1, 2), self.places) for x in self.steps.finish(state))
+        out, lse, error = (runtime.take(x.swapaxes(1, 2), self.places) for x in self.steps.finish(state))
         out = runtime.cast(runtime.xp.where(self.has_request[:, None, None], out, 0.0), self.problem.dtype)
         lse = runtime.xp.where(self.has_request[:, None], lse, -math.inf if sinks is None else sinks)
-        return Result(runtime.contiguous(out[None]), runtime.contiguous(lse[None]))
+        error = runtime.xp.where(self.has_request[:, None], error, 0.0)
+        return Result(*(runtime.contiguous(x[None]) for x in (out, lse, error)))
 
     def _range(self, count: int) -> AnyArray:
         return self.runtime.arange(0, count, self.inputs.q)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnloom.arrays import AnyArray, Library
+from attnloom.backends.protocol import Result
 from attnloom.call.problem import Problem
 from attnloom.expr.derivative import ReadSlope, score_slope
 from attnloom.expr.evaluate import Evaluator
@@ -37,6 +38,7 @@ class Upstream(NamedTuple):
     """What the backward step needs to know of a tile of queries."""
 
     lse: AnyArray
+    lse_error: AnyArray
     d_out: AnyArray
     delta: AnyArray  # sum(out * d_out) - d_lse
 
@@ -46,6 +48,12 @@ class TileGradients(NamedTuple):
     k: AnyArray
     v: AnyArray
     reads: list[tuple[tuple[AnyArray, ...], AnyArray]]  # for each read of a capture: where to add, and what
+
+
+def log_sum(library: Library, row_max: AnyArray, row_sum: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """lse, and what rounding took from it."""
+    lse = row_max + (rest := library.xp.log(row_sum))
+    return lse, library.detach(library.xp.where(lse == -math.inf, 0.0, row_max - lse + rest))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,11 +85,9 @@ class Steps:
         acc = decay[..., None] * state.acc + self._times(self._dropped(weights, known), keys.v)
         return SoftmaxState(row_max, decay * state.row_sum + weights.sum(axis=-1), acc)
 
-    def finish(self, state: SoftmaxState) -> tuple[AnyArray, AnyArray]:
-        """The output and lse."""
-        xp = self.library.xp
-        row_sum = xp.where(state.row_sum == 0, 1.0, state.row_sum)
-        return state.acc / row_sum[..., None], state.row_max + xp.log(row_sum)
+    def finish(self, state: SoftmaxState) -> Result:
+        row_sum = self.library.xp.where(state.row_sum == 0, 1.0, state.row_sum)
+        return Result(state.acc / row_sum[..., None], *log_sum(self.library, state.row_max, row_sum))
 
     def backward(
         self, upstream: Upstream, queries: Queries, keys: Keys, reads: tuple[ReadSlope, ...], is_partial: bool = True
@@ -89,7 +95,7 @@ class Steps:
         xp = self.library.xp
         known = self._leaves(queries, keys)
         scores = self._scores(known, keys, is_partial)
-        weights = xp.exp(scores - self._shift(upstream.lse)[..., None])
+        weights = xp.exp(scores - self._shift(upstream.lse)[..., None] - upstream.lse_error[..., None])
         d_weights = self._dropped(self._times(upstream.d_out, keys.v.swapaxes(-1, -2)), known)
         d_scores = weights * (d_weights - upstream.delta[..., None])
         roots = [score_slope(self.problem.variant.score), *(read.slope for read in reads)]

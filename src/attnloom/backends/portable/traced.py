@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from attnloom.arrays import Library
 from attnloom.backends.portable.steps import Keys, Queries, SoftmaxState, Steps, Upstream
-from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
+from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.backends.traced_schedule import KEYS, QUERIES, TracedSchedule, padded, trimmed, with_ends
 from attnloom.call.arguments import Inputs
 from attnloom.call.problem import Problem
@@ -22,11 +23,6 @@ if TYPE_CHECKING:
     from attnloom.backends.portable.paged import PagedWalk
 
 T = TypeVar("T")
-
-
-def lse_residual(state: SoftmaxState, lse: Array) -> Array:
-    """What rounding took from lse. It is all of `log(row_sum)` under a huge bias, such as `finfo.min`."""
-    return jnp.where(jnp.isfinite(lse), state.row_max - lse + jnp.log(state.row_sum), 0.0)
 
 
 def row_deltas(result: Result, cotangents: Cotangents) -> Array:
@@ -48,7 +44,7 @@ def walk_pages(walk: PagedWalk) -> Result:
 class TracedWalk:
     """One pass. All batch entries and heads take each step together, so a tile is visited if any needs it."""
 
-    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Runtime, inputs: Inputs) -> None:
+    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Library, inputs: Inputs) -> None:
         self.lengths = problem.q_len, problem.kv_len
         self.tile = min(tile[0], problem.q_len), min(tile[1], problem.kv_len)
         self.problem, self.runtime, self.sinks = with_ends(problem, self.tile), runtime, inputs.sinks
@@ -61,25 +57,22 @@ class TracedWalk:
             queries = self._queries(tile)
             state = self.steps.start(queries, self.sinks)
             state = self._over_keys(tile, lambda _, keys, state: self.steps.forward(state, queries, keys), state)
-            out, lse = self.steps.finish(state)
-            return out.astype(self.q.dtype), lse, lse_residual(state, lse)
+            out, lse, lse_error = self.steps.finish(state)
+            return out.astype(self.q.dtype), lse, lse_error
 
         rows = jax.lax.map(row, jnp.arange(len(self.q), dtype=jnp.int32))
-        out, lse, residual = (self._joined(x, QUERIES) for x in rows)
-        return Result(out, lse, (residual,))
+        return Result(*(self._joined(x, QUERIES) for x in rows))
 
     def backward(self, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
         problem, dtype = self.problem, self.problem.compute_dtype
         reads = read_slopes(problem.variant.score, slots)
-        delta = row_deltas(result, cotangents)
-        # The weights are too large by this factor, and every gradient is linear in both them and the cotangents.
-        correction = jnp.exp(-result.kept[0]) if result.kept else jnp.ones_like(delta)
-        saved = [self._cut(x, QUERIES) for x in (result.lse, cotangents.out, delta, correction)]
+        rows = result.lse, result.lse_error, cotangents.out, row_deltas(result, cotangents)
+        saved = [self._cut(x, QUERIES) for x in rows]
 
         def row(totals: Any, tile: Array) -> tuple[Any, Array]:
             queries = self._queries(tile)
-            lse, d_out, delta, correction = (x[tile] for x in saved)
-            upstream = Upstream(lse, d_out * correction[..., None], delta * correction)
+            lse, lse_error, d_out, delta = (x[tile] for x in saved)
+            upstream = Upstream(lse, lse_error, d_out.astype(dtype), delta)
 
             def add(kv_tile: Array, keys: Keys, sums: Any) -> Any:
                 d_q, (d_k, d_v, d_captures) = sums

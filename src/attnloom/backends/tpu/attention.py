@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from attnloom.backends.portable.steps import SoftmaxState
-from attnloom.backends.portable.traced import lse_residual, row_deltas
-from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
+from attnloom.arrays import Library
+from attnloom.backends.portable.steps import log_sum
+from attnloom.backends.portable.traced import row_deltas
+from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.backends.tpu.kernels import Tiles
 from attnloom.backends.tpu.runs import build_rows
 from attnloom.backends.tpu.sweep import Sweep, Tokens
@@ -41,17 +42,17 @@ class TpuKernels:
             lines + [f"{name} = {show(getattr(variant.pairs, name))}" for name in ("mask", "score", "keep")]
         )
 
-    def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
+    def forward(self, runtime: Library, inputs: Inputs) -> Result:
         return _Pass(self._problem, self.tile, runtime, inputs).forward()
 
     def backward(
-        self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
+        self, runtime: Library, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
     ) -> Gradients:
         return _Pass(self._problem, self.tile, runtime, inputs).backward(result, cotangents, slots)
 
 
 class _Pass:
-    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Runtime, inputs: Inputs) -> None:
+    def __init__(self, problem: Problem, tile: tuple[int, int], runtime: Library, inputs: Inputs) -> None:
         self.problem, self.tile, self.runtime, self.inputs = problem, tile, runtime, inputs
         self.dtype = jnp.bfloat16 if problem.dtype == "bfloat16" else jnp.float32  # a TPU has no float16 arithmetic
         self.variant = tile_variant(problem.variant)
@@ -69,14 +70,12 @@ class _Pass:
         sides = self._tokens(QUERIES, inputs.q), self._tokens(KEYS, inputs.k, inputs.v)
         kernel = self._tiles(QUERIES).forward
         out, totals = self._sweep(QUERIES).run(kernel, *sides, inputs.sinks, outputs, (1, 1, problem.v_dim))
-        state = SoftmaxState(totals[..., 0], totals[..., 1], None)
-        lse = state.row_max + jnp.log(state.row_sum)
-        out, lse, residual = (trimmed(x, problem.layout, problem.q_len) for x in (out, lse, lse_residual(state, lse)))
-        return Result(out.astype(inputs.q.dtype), lse, (residual,))
+        rows = out.astype(inputs.q.dtype), *log_sum(self.runtime, totals[..., 0], totals[..., 1])
+        return Result(*(trimmed(x, problem.layout, problem.q_len) for x in rows))
 
     def backward(self, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
         problem, inputs = self.problem, self.inputs
-        rows = result.lse, result.kept[0] if result.kept else jnp.zeros_like(result.lse), row_deltas(result, cotangents)
+        rows = result.lse, result.lse_error, row_deltas(result, cotangents)
         saved = jnp.stack([padded(x, problem.layout, self.tile[QUERIES]) for x in rows], 2)
         sides = self._tokens(QUERIES, inputs.q, cotangents.out)._replace(saved=saved), self._tokens(KEYS, *inputs[1:3])
         gradients: list[Array] = []

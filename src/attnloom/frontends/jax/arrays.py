@@ -1,4 +1,4 @@
-"""JAX arrays as the core sees them: array operations, specs, devices and launches."""
+"""JAX arrays as the core sees them: array operations, measurements and launches."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from attnloom.arrays import AnyArray, dtype_name
-from attnloom.backends.protocol import Launch
+from attnloom.arrays import AnyArray
+from attnloom.backends.prepared import Bound, Forms, Sizes
+from attnloom.call.arguments import Setting
 from attnloom.call.problem import Device, Spec
-from attnloom.frontends.base import Frontend, Settings
+from attnloom.frontends.base import Frontend
 from attnloom.frontends.cores import usable_cores
 from attnloom.frontends.jax import ffi
 
@@ -32,6 +33,11 @@ def numpy_rules() -> Iterator[None]:
     """Our own array code broadcasts and promotes as NumPy does, however strict the caller has made JAX."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+def allows_tf32(like: AnyArray) -> bool:
+    precision: Any = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return bool(like.dtype == jnp.float32 and precision in _REDUCED_PRECISIONS)
 
 
 def device_for(platform: str) -> Device:
@@ -65,7 +71,7 @@ class Arrays(Frontend):
         return jax.lax.erf(array)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        return jnp.matmul(a, b, precision=None if self.settings(a).allow_tf32 else "highest")
+        return jnp.matmul(a, b, precision=None if self.setting(a).allow_tf32 else "highest")
 
     def take(self, array: Array, index: tuple[AnyArray, ...]) -> Array:
         return array.at[index].get(mode="promise_in_bounds")
@@ -91,35 +97,33 @@ class Arrays(Frontend):
     def adopt(self, array: AnyArray, like: Array, role: str) -> Array:
         return array if isinstance(array, Array) else jnp.asarray(super().adopt(array, like, role))
 
-    def describe(self, array: Array) -> Spec:
+    def measure(self, arrays: Sequence[Array]) -> tuple[Forms, Sizes, bool]:
         """XLA hands a custom call its operands in row-major order."""
-        return Spec.contiguous(tuple(array.shape), dtype_name(array.dtype))
+        forms = tuple((x.dtype, x.ndim, True) for x in arrays)
+        return forms, tuple(Spec.contiguous(tuple(x.shape), "")[:2] for x in arrays), arrays[1] is arrays[2]
 
-    def device(self, array: Array) -> Device:
+    def setting(self, like: AnyArray) -> Setting:
         """A traced array has no device yet; the default one is the best guess."""
-        is_placed = isinstance(array, Array) and not is_traced(array)
-        return device_for(next(iter(array.devices())).platform if is_placed else jax.default_backend())
-
-    def settings(self, like: AnyArray) -> Settings:
-        precision: Any = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        return Settings(allow_tf32=like.dtype == jnp.float32 and precision in _REDUCED_PRECISIONS)
+        is_placed = isinstance(like, Array) and not is_traced(like)
+        device = device_for(next(iter(like.devices())).platform if is_placed else jax.default_backend())
+        return Setting(device, allow_tf32=allows_tf32(like))
 
     def context(self, like: AnyArray) -> None:
         return None
 
-    def run(self, launch: Launch, inputs: Sequence[Array]) -> Sequence[Array]:
-        outputs = [jax.ShapeDtypeStruct(shape, self.dtype(dtype)) for shape, dtype in launch.outputs]
-        return ffi.stage(launch, inputs, outputs)
+    def run(self, bound: Bound, inputs: Sequence[Array]) -> Sequence[Array]:
+        launch, constants, allocations, _ = bound
+        return ffi.stage(launch, constants, inputs, [jax.ShapeDtypeStruct(x[0], x[2]) for x in allocations])
+
+
+ARRAYS = Arrays()
 
 
 class Placed(Arrays):
-    """The arrays of a program whose device is settled, with the settings under which it was traced."""
+    """The arrays of a program whose device is settled, with the precision under which it was traced."""
 
-    def __init__(self, device: Device, settings: Settings) -> None:
-        self._device, self._settings = device, settings
+    def __init__(self, device: Device, allow_tf32: bool) -> None:
+        self._setting = Setting(device, allow_tf32=allow_tf32, obstacle=ffi.obstacle())
 
-    def device(self, array: Array) -> Device:
-        return self._device
-
-    def settings(self, like: AnyArray) -> Settings:
-        return self._settings
+    def setting(self, like: AnyArray) -> Setting:
+        return self._setting

@@ -38,17 +38,18 @@ def _differentiate(
     call = static.call
     if call.options.paging is not None:
         raise UnsupportedError(NO_GRADIENT)
-    out, lse, residual = FORWARD.bind(*primals, static=static, tree=tree, slots=slots)
+    static = static.for_backward()
+    out, lse, lse_error = FORWARD.bind(*primals, static=static, tree=tree, slots=slots)
     (given,) = tree.unflatten([None if type(x) is ad.Zero else x for x in tangents])
     # An array that only the mask reads has no gradient, and a kernel need not be compiled to say so.
     varied = tuple(slot for slot, tangent in enumerate(given.captures) if tangent is not None)
     reads = read_slopes(lower(call.variant, wide_slots(call.scalars)).score, varied)
     slots = tuple(sorted({read.load.attr.slot for read in reads}))
     linear = Tangents(given.q, given.k, given.v, given.sinks, tuple(given.captures[slot] for slot in slots))
-    results: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in (out, lse, residual)]
+    results: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in (out, lse, lse_error)]
     if jax.tree.leaves(linear):
-        results[:2] = bind(TANGENT, static, (*tree.unflatten(primals), Result(out, lse, (residual,)), linear), slots)
-    return (out, lse, residual), results
+        results[:2] = bind(TANGENT, static, (*tree.unflatten(primals), Result(out, lse, lse_error), linear), slots)
+    return (out, lse, lse_error), results
 
 
 def _transpose(given: Sequence[Any], *operands: Any, static: Static, tree: Any, slots: tuple[int, ...]) -> list[Any]:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from attnloom.backends.protocol import Context, KernelError, Launch
+from attnloom.backends.protocol import Context, Launch
 from attnloom.frontends.jax import frames
 
 if TYPE_CHECKING:
@@ -25,27 +25,32 @@ _PLATFORMS = {"cuda": "CUDA", "hip": "ROCM", "interpreter": "cpu"}
 _gpu_launches: dict[int, GpuLaunch] = {}
 
 
-def stage(launch: Launch, inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]) -> Sequence[Array]:
-    """The call's one attribute is an array of words, of which the first is the digest."""
-    if (found := frames.version()) not in frames.KNOWN_VERSIONS:
-        raise KernelError(
-            f"JAX {jax.__version__} has version {found and '.'.join(map(str, found))} of XLA's interface for custom "
-            "calls, which this attnloom does not know; upgrade attnloom"
-        )
+def obstacle() -> str | None:
+    if (found := frames.version()) in frames.KNOWN_VERSIONS:
+        return None
+    return (
+        f"JAX {jax.__version__} has version {found and '.'.join(map(str, found))} of XLA's interface for custom "
+        "calls, which this attnloom does not know; upgrade attnloom"
+    )
+
+
+def stage(
+    launch: Launch, constants: bytes, inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]
+) -> Sequence[Array]:
+    """The call's one attribute is the digest followed by the constants, so a new shape adds nothing to the table."""
     if hasattr(launch, "entry"):
         from attnloom.frontends.jax import native
 
-        target, words = native.enrol(cast(Any, launch))
+        target, key = native.enrol(cast(Any, launch))
     else:
-        target, words = _enrol(cast("GpuLaunch", launch))
-    return jax.ffi.ffi_call(target, outputs)(*inputs, words=np.array(words, np.int64))
+        target, key = _enrol(cast("GpuLaunch", launch))
+    words = np.array([key, *np.frombuffer(constants, np.int64)], np.int64)
+    return jax.ffi.ffi_call(target, outputs)(*inputs, words=words)
 
 
-def _enrol(launch: GpuLaunch) -> tuple[str, Sequence[int]]:
-    launch.load()
-    key = frames.digest(launch.fingerprint())
-    _gpu_launches.setdefault(key, launch)
-    return _gpu_target(_PLATFORMS[launch.chip.kind]), [key]
+def _enrol(launch: GpuLaunch) -> tuple[str, int]:
+    _gpu_launches.setdefault(key := frames.digest(launch.identity), launch)
+    return _gpu_target(_PLATFORMS[launch.chip.kind]), key
 
 
 @functools.cache
@@ -90,7 +95,7 @@ def _ask(frame: Any, function: int) -> int:
     return answer
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _launch_on(key: int, number: int) -> GpuLaunch:
     return _gpu_launches[key].on(number)
 
@@ -100,12 +105,14 @@ def _start(frame: Any) -> None:
     key = _at(attribute[frames.ARRAY_DATA])[0]
     if key not in _gpu_launches:
         raise LookupError(frames.NOT_LOWERED_HERE)
+    constants = ctypes.string_at(attribute[frames.ARRAY_DATA] + 8, 8 * (attribute[frames.ARRAY_COUNT] - 1))
     addresses = [
         _at(buffer)[frames.BUFFER_DATA]
         for count, buffers in (frames.ARGUMENTS, frames.RESULTS)
         for buffer in _at(frame[buffers])[: frame[count]]
     ]
     if _gpu_launches[key].chip.kind == "interpreter":
-        _gpu_launches[key](addresses, Context())
+        _gpu_launches[key](constants, addresses, Context())
     else:
-        _launch_on(key, _ask(frame, frames.GET_DEVICE))(addresses, Context(_ask(frame, frames.GET_STREAM)))
+        launch = _launch_on(key, _ask(frame, frames.GET_DEVICE))
+        launch(constants, addresses, Context(_ask(frame, frames.GET_STREAM)))

@@ -12,16 +12,16 @@ import numpy as np
 from jax import Array
 
 from attnloom.arrays import AnyArray, dtype_name
+from attnloom.backends.protocol import Result
 from attnloom.call.arguments import Call, Inputs
 from attnloom.call.pages import check_values
 from attnloom.call.parallel import DEFAULT, Parallel
-from attnloom.call.problem import Problem
 from attnloom.expr import nodes
 from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rewrite
 from attnloom.expr.variant import Traced, Variant
 from attnloom.frontends.jax import primitives, sharding
-from attnloom.frontends.jax.arrays import Arrays, is_traced
-from attnloom.frontends.jax.primitives import Static, on_portable
+from attnloom.frontends.jax.arrays import Arrays, allows_tf32, is_traced
+from attnloom.frontends.jax.primitives import Static
 
 
 class JaxFrontend(Arrays):
@@ -35,10 +35,10 @@ class JaxFrontend(Arrays):
             return None
         return Traced(_read_words(0, ()), (), (words,))
 
-    def attend(self, call: Call, inputs: Inputs) -> tuple[Array, Array]:
+    def attend(self, call: Call, inputs: Inputs) -> Result:
         return self.attend_parallel(call, inputs, DEFAULT)
 
-    def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Array, Array]:
+    def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> Result:
         static, inputs = self.staging(call, inputs)
         order = parallel.order
         if is_traced(order):
@@ -50,23 +50,19 @@ class JaxFrontend(Arrays):
             if not (array is None or isinstance(array, np.ndarray)):
                 self.adopt(array, inputs.q, "sinks, or an array that a mask, score, offset or seed reads,")
         if call.options.paging is not None:
-            check_values(self._checked(call, inputs), self, inputs.captures)
+            check_values(self.problem(call, inputs), self, inputs.captures)
         call, captures = _narrowed(call, inputs.captures)
-        return Static.now(call, self.settings(inputs.q)), inputs._replace(captures=captures, memo=None)
+        return Static.now(call, allows_tf32(inputs.q)), inputs._replace(captures=captures, memo=None)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-    def _staged(self, static: Static, parallel: Parallel, inputs: Inputs, order: Array | None) -> tuple[Array, Array]:
+    def _staged(self, static: Static, parallel: Parallel, inputs: Inputs, order: Array | None) -> Result:
         inputs = self.gather(inputs)
         if static.call.options.paging is None:
             result = sharding.forward(sharding.Request(static, parallel, order), inputs)
         else:
-            self._checked(static.call, inputs)
+            self.problem(static.call, inputs)
             result = primitives.forward(static, inputs)
-        return result.out, result.lse
-
-    def _checked(self, call: Call, inputs: Inputs) -> Problem:
-        """Raises for what no back end would take. The choice among them waits until the platform is known."""
-        return self.prepare(on_portable(call), inputs).problem
+        return result
 
 
 def _is_key(seed: Array) -> bool:
@@ -106,7 +102,7 @@ def _narrowed(call: Call, captures: tuple[Any, ...]) -> tuple[Call, tuple[Any, .
     return call, tuple(arrays)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _retyped(variant: Variant, dtypes: tuple[tuple[int, str | None], ...]) -> Variant:
     """A dtype of None marks an array that has been split into words."""
     by_slot = dict(dtypes)

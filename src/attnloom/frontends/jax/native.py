@@ -1,17 +1,12 @@
-"""The handler for CPU launches, in native code: XLA's buffers reach a kernel with no copy and no Python.
-
-The call's words are the kernel's digest followed by the launch's constants, so a new shape adds nothing to the table.
-"""
+"""The handler for CPU launches, in native code: XLA's buffers reach a kernel with no copy and no Python."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from attnloom.backends.cpu import jit, threads
 from attnloom.backends.cpu.launch import Kernel, NativeLaunch
@@ -28,17 +23,17 @@ _HEAD, _RUNNER = range(2)
 _entries: dict[Kernel[Any], Any] = {}
 
 
-def enrol(launch: NativeLaunch) -> tuple[str, Sequence[int]]:
-    """The name of the custom call's target, and its words."""
+def enrol(launch: NativeLaunch) -> tuple[str, int]:
+    """The name of the custom call's target, and the kernel's digest."""
     with jit.LOCK:
         state = _registered()
         if launch.threads > 1:
             state[_RUNNER] = threads.runner(launch.threads)
-        if launch.kernel not in _entries:
-            key = frames.digest(str(launch.kernel.program.module))
-            _entries[launch.kernel] = (ctypes.c_int64 * 3)(key, launch.entry, state[_HEAD])
-            state[_HEAD] = ctypes.addressof(_entries[launch.kernel])
-    return _TARGET, [_entries[launch.kernel][_KEY], *np.frombuffer(launch.constants, np.int64)]
+        if launch.identity not in _entries:
+            key = frames.digest(str(launch.identity.program.module))
+            _entries[launch.identity] = (ctypes.c_int64 * 3)(key, launch.entry, state[_HEAD])
+            state[_HEAD] = ctypes.addressof(_entries[launch.identity])
+    return _TARGET, _entries[launch.identity][_KEY]
 
 
 @functools.cache

@@ -20,29 +20,31 @@ from jax.sharding import PartitionSpec
 from attnloom.arrays import AnyArray
 from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.call.arguments import Call, Inputs
-from attnloom.frontends.base import Forward, Settings
 from attnloom.frontends.jax.arrays import Placed, device_for, enable_x64, numpy_rules
 from attnloom.frontends.jax.interpreter import Interpreter, tpu_interpreter
 
 
 def on_portable(call: Call) -> Call:
-    return call._replace(options=call.options._replace(backend="portable"))
+    return call.with_options(backend="portable", invariant=False)
 
 
 class Static(NamedTuple):
     """All that shapes a call beside its arrays' types."""
 
     call: Call
-    settings: Settings
+    allow_tf32: bool
     interpreter: Interpreter | None = None
     partitioner: Any = None  # a `sharding.automatic.Partitioner`, where the compiler may spread the call over devices
 
     @staticmethod
-    def now(call: Call, settings: Settings) -> Static:
-        return Static(call, settings, tpu_interpreter() if call.options.backend == "tpu" else None)
+    def now(call: Call, allow_tf32: bool) -> Static:
+        return Static(call, allow_tf32, tpu_interpreter() if call.options.backend == "tpu" else None)
+
+    def for_backward(self) -> Static:
+        return self._replace(call=self.call.with_options(for_backward=True))
 
     def runtime(self, platform: str) -> Placed:
-        return Placed(device_for("tpu" if self.interpreter else platform), self.settings)
+        return Placed(device_for("tpu" if self.interpreter else platform), self.allow_tf32)
 
 
 class Tangents(NamedTuple):
@@ -56,9 +58,7 @@ class Tangents(NamedTuple):
 
 
 def forward(static: Static, inputs: Inputs) -> Result:
-    """`kept` is one array like lse: what rounding took from it, or zeros if the back end does not say."""
-    out, lse, residual = bind(FORWARD, static, (inputs,))
-    return Result(out, lse, (residual,))
+    return Result(*bind(FORWARD, static, (inputs,)))
 
 
 def backward(
@@ -74,10 +74,8 @@ def bind(primitive: Primitive, static: Static, operands: tuple[Any, ...], slots:
 
 
 def sinks_gradient(static: Static, inputs: Inputs, result: Result, cotangents: Cotangents) -> AnyArray:
-    runtime = static.runtime("cpu")
-    problem = runtime.prepare(on_portable(static.call), inputs).problem
     with numpy_rules():
-        return runtime.sinks_gradient(problem, inputs.sinks, result, cotangents)
+        return static.runtime("cpu").sinks_gradient(static.call.options.layout, inputs.sinks, result, cotangents)
 
 
 def varying_axes(array: Array) -> frozenset[str]:
@@ -95,23 +93,13 @@ def equally_varying(arrays: Sequence[Array]) -> list[Array]:
 
 
 def _run_forward(runtime: Placed, call: Call, slots: tuple[int, ...], inputs: Inputs) -> Sequence[Array]:
-    result = runtime.forward(runtime.prepare(call, inputs), inputs).result
-    return result.out, result.lse, result.kept[0] if _keeps_residual(result) else jnp.zeros_like(result.lse)
-
-
-def _keeps_residual(result: Result) -> bool:
-    """Anything else that a back end keeps has a shape that is unknown while tracing, and is built again."""
-    return [(x.shape, x.dtype) for x in result.kept] == [(result.lse.shape, result.lse.dtype)]
+    return runtime.forward(call, inputs)
 
 
 def _run_backward(
     runtime: Placed, call: Call, slots: tuple[int, ...], inputs: Inputs, result: Result, cotangents: Cotangents
 ) -> Sequence[Array]:
-    prepared = runtime.prepare(call, inputs)
-    if not _keeps_residual(jax.eval_shape(lambda: runtime.forward(prepared, inputs).result)):
-        result = result._replace(kept=())
-    kernels = None if prepared.choice is None else prepared.choice.kernels
-    found = runtime.backward(prepared, inputs, Forward(result, kernels), cotangents, slots)
+    found = runtime.backward(call, inputs, result, cotangents, slots)
     return found.q, found.k, found.v, *found.captures
 
 

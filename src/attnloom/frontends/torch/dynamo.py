@@ -125,11 +125,17 @@ def _pack(value: Any, role: str | None, q: Tensor) -> tuple[Any, ...]:
     if isinstance(value, list | tuple):
         return "tuple", [_pack(x, role, q) for x in value]
     if isinstance(value, np.ndarray | Table):
-        return "plain", torch.as_tensor(value.array if isinstance(value, Table) else value).to(q.device)
+        return "plain", _from_numpy(value.array if isinstance(value, Table) else value).to(q.device)
     if role is not None and callable(value):
         leaves = _begin(role, q)
         return "function", role, leaves[0], value(*leaves)
     return "plain", value
+
+
+def _from_numpy(array: Any) -> Tensor:
+    """Autograd cannot see a NumPy array being refilled before the backward pass, so that gets a copy."""
+    tensor = torch.as_tensor(array)
+    return tensor if isinstance(array, Tensor) or not torch.is_grad_enabled() else torch.ops.attnloom.snapshot(tensor)
 
 
 def _unpack(packed: Any) -> Any:
@@ -265,7 +271,7 @@ def _table(array: Any) -> Any:
 
 @_instead_of(values.read_table)
 def _read_table(array: Any, key: Any) -> Any:
-    part = _read(torch.as_tensor(array), key, not isinstance(array, Tensor))
+    part = _read(_from_numpy(array), key, not isinstance(array, Tensor))
     return Table(part) if isinstance(key, int) and part.ndim else part
 
 

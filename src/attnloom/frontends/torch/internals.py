@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,15 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
+# Inductor's own code calls these. They skip the dispatcher, which would be a quarter of a small call's time.
+empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_current_gpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+
+
+def unbound_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` outside torch.func. It skips binding the arguments to a signature, which takes 15 us."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
 def is_forward_mode() -> bool:
@@ -43,20 +52,14 @@ def unbatch(cotangent: torch.Tensor) -> tuple[torch.Tensor, Callable[[torch.Tens
     raise UnsupportedError("is_grads_batched cannot be nested around attention. Use torch.func.vmap.")
 
 
-def is_symbolic_zero(array: torch.Tensor) -> bool:
+def is_symbolic_zero(array: torch.Tensor | None) -> bool:
     """Autograd's zeros that have no memory."""
-    return array._is_zerotensor()
+    return array is not None and array._is_zerotensor()
 
 
 def example_size(size: int | torch.SymInt) -> int:
     """The value that a size had when it was traced, or 1 if it depends on data. The graph stays valid for others."""
     return size if isinstance(size, int) else size.node.hint or 1
-
-
-def likeness(arrays: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
-    """A test for tensors with these types, shapes, strides, dtypes and dispatch keys; None if this release has none."""
-    guards = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
-    return guards and guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def ragged_axis(nested: Any) -> int:

@@ -1,12 +1,14 @@
 """Attention as torch operators, for compilers, export, transforms, dispatch modes and tensor subclasses.
 
-Exported models name `attnloom::attention` and its arguments, so that schema may only gain arguments with defaults.
+Exported models name these operators and their arguments, so a schema may only gain arguments with defaults.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -14,14 +16,13 @@ from torch import Tensor
 
 from attnloom.arrays import dtype_name
 from attnloom.backends.protocol import Cotangents, Result
-from attnloom.call.arguments import Call, Inputs
+from attnloom.call.arguments import Call, Inputs, Options
 from attnloom.call.checks import check_arrays
 from attnloom.call.problem import Spec
 from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
-from attnloom.frontends.base import Forward
-from attnloom.frontends.torch import derivatives, internals
+from attnloom.frontends.torch import autograd, derivatives, internals
 from attnloom.frontends.torch.stored import Stored, read
-from attnloom.frontends.torch.tensors import Tensors, autocast, is_small, needs_gradient
+from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, needs_gradient
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor[] captures, SymInt[] integers, str call"
 _RUNTIME = Tensors()
@@ -58,68 +59,81 @@ def _split(args: Sequence[Any]) -> tuple[Stored, Inputs]:
     return Stored(integers, text), Inputs(q, k, v, sinks, tuple(captures or ()))  # AOTInductor's empty list is None
 
 
-def _joined(stored: Stored, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    """The operators' arguments, from q, k, v, the sinks and the captures in a row."""
-    return *arrays[:4], list(arrays[4:]), stored.integers, stored.text
+def _joined(stored: Stored, inputs: Inputs) -> tuple[Any, ...]:
+    return *inputs[:4], list(inputs.captures), stored.integers, stored.text
 
 
-def _forward(*args: Any) -> tuple[Tensor, Tensor]:
+def _forward(*args: Any) -> tuple[Tensor, ...]:
     stored, inputs = _split(args)
-    call, inputs = stored.call(inputs.captures), _RUNTIME.gather(inputs)
-    result = _RUNTIME.forward(_RUNTIME.prepare(call, inputs), inputs).result
-    return result.out, result.lse
+    return (*_RUNTIME.forward(stored.call(inputs.captures), _RUNTIME.gather(inputs)),)
 
 
-def _fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
     """Symbolic sizes are checked when the graph runs: here that would tie it to them, and some are not known yet."""
     stored, (q, k, v, _, captures, _) = _split(args)
     options = read(stored.text, len(stored.integers), len(captures)).options
     specs = [Spec(tuple(x.shape), (), dtype_name(x.dtype)) for x in (q, k, v)]
     is_static = all(type(size) is int for spec in specs for size in spec.shape)
     if options.paging is None and (is_static or any(len(spec.shape) != 4 for spec in specs)):
-        check_arrays((specs[0], specs[1], specs[2]), None, options.layout)
-    rows = q.shape[:3]
-    return q.new_empty((*rows, v.shape[-1])), q.new_empty(rows, dtype=torch.promote_types(q.dtype, torch.float32))
+        check_arrays(specs, None, options.layout)
+    rows, wide = q.shape[:3], torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty((*rows, v.shape[-1])), q.new_empty(rows, dtype=wide), q.new_empty(rows, dtype=wide)
 
 
 def _backward(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *args: Any
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, lse_error: Tensor, wanted: list[bool], *args: Any
 ) -> list[Tensor]:
     stored, inputs = _split(args)
-    call = stored.call(inputs.captures)
-    found = _RUNTIME.gradients(call, inputs, Forward(Result(out, lse)), Cotangents(d_out, d_lse), wanted)
-    return [x.contiguous() for x in found]
+    call, result = stored.call(inputs.captures), Result(out, lse, lse_error)
+    found = _RUNTIME.gradients(call, _RUNTIME.gather(inputs), result, Cotangents(d_out, d_lse), wanted)
+    # A stored call's arrays may be of any dtype, and on the CPU, where `gather` had to convert them.
+    return [x.to(like).contiguous() for x, like in zip(found, _differentiated(inputs, wanted), strict=True)]
 
 
-def _fake_backward(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *args: Any
-) -> list[Tensor]:
-    q, k, v, sinks, captures, *_ = args
-    others = (x for x, is_wanted in zip((sinks, *captures), wanted, strict=True) if is_wanted)
-    return [x.new_empty(x.shape) for x in (q, k, v, *others)]
+def _fake_backward(*args: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in _differentiated(_split(args[6:])[1], args[5])]
 
 
-attention = _define("attention", f"({_ARGUMENTS}) -> (Tensor out, Tensor lse)", _forward, _fake_forward)
+def _differentiated(inputs: Inputs, wanted: Sequence[bool]) -> list[Tensor]:
+    return [*inputs[:3], *itertools.compress((inputs.sinks, *inputs.captures), wanted)]
+
+
+_RESULT, _COTANGENTS = "Tensor out, Tensor lse, Tensor lse_error", "Tensor d_out, Tensor? d_lse"
+attention = _define("attention_v2", f"({_ARGUMENTS}) -> ({_RESULT})", _forward, _fake_forward)
 attention_backward = _define(
-    "attention_backward",
-    f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
+    "attention_v2_backward",
+    f"({_COTANGENTS}, {_RESULT}, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
     _backward,
     _fake_backward,
 )
-# A copy that compilers cannot see through, and so cannot drop or put off until the backward pass.
-_snapshot = _define("snapshot", "(Tensor capture) -> Tensor", torch.clone, torch.empty_like)
+_define("snapshot", "(Tensor capture) -> Tensor", torch.clone, torch.empty_like)
 
 
-def attend(call: Call, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _first_backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *args: Any
+) -> Any:
+    """It is not given lse's error, so it runs the forward pass again."""
+    stored, inputs = _split(args)
+    call = stored.call(inputs.captures).with_options(for_backward=True)
+    return attention_backward(d_out, d_lse, *attention(*_joined(Stored.of(call), inputs)), wanted, *args)
+
+
+# The operators of format version 1.
+_LIBRARY.define(f"attention({_ARGUMENTS}) -> (Tensor out, Tensor lse)")
+_LIBRARY.impl("attention", lambda *args: attention(*args)[:2], "CompositeImplicitAutograd")
+_LIBRARY.define(f"attention_backward({_COTANGENTS}, Tensor out, Tensor lse, bool[] wanted, {_ARGUMENTS}) -> Tensor[]")
+_LIBRARY.impl("attention_backward", _first_backward, "CompositeImplicitAutograd")
+
+
+def attend(call: Call, inputs: Inputs) -> Result:
+    """For a call that something records or wraps."""
     if internals.is_forward_mode():
         return derivatives.forward(call, inputs)
     if any(isinstance(x, torch.SymFloat) for x in call.scalars):
         call, inputs = _with_floats_in_arrays(call, inputs)
-    stored, arrays = Stored.of(call), (*inputs[:4], *inputs.captures)
-    # torch.func can differentiate a Function, but not one that an operator applies.
-    is_transformed = internals.is_taking_gradient()
-    out, lse = _differentiable(stored, arrays) if is_transformed else attention(*_joined(stored, arrays))
-    return out, lse
+    if internals.is_taking_gradient():  # torch.func can differentiate a Function, but not one that an operator applies
+        return autograd.attend(OneDevice(call), inputs._replace(memo=None))
+    return Result(*attention(*_joined(Stored.of(call), inputs)))
 
 
 def _with_floats_in_arrays(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
@@ -140,73 +154,59 @@ def _with_floats_in_arrays(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
 
 def _with_autograd(*args: Any) -> Any:
     stored, inputs = _split(args)
-    arrays = (*inputs[:4], *inputs.captures)
     if internals.is_forward_mode() or internals.is_taking_gradient():
-        return derivatives.forward(stored.call(inputs.captures), inputs)
-    return _differentiable(stored, arrays) if needs_gradient(arrays) else _Attend.forward(stored, *arrays)
+        return (*derivatives.forward(stored.call(inputs.captures), inputs),)
+    if needs_gradient((*inputs[:4], *inputs.captures)):
+        return (*autograd.attend(OneDevice(stored.call(inputs.captures)), inputs),)
+    with internals.below_autograd():
+        return attention(*args)
 
 
 def _with_autocast(*args: Any) -> Any:
-    stored, (q, k, v, sinks, captures, _) = _split(args)
-    arrays = *autocast(q, k, v), sinks, *captures
-    with torch.autocast(q.device.type, enabled=False):
-        return attention(*_joined(stored, arrays))
+    with_dtype = autocast(*args[:3])
+    with torch.autocast(args[0].device.type, enabled=False):
+        return attention(*with_dtype, *args[3:])
 
 
 for _key, _kernel in ("Autograd", _with_autograd), ("AutocastCPU", _with_autocast), ("AutocastCUDA", _with_autocast):
-    _LIBRARY.impl("attention", _kernel, _key)
+    _LIBRARY.impl("attention_v2", _kernel, _key)
 
 
-def _differentiable(stored: Stored, arrays: Sequence[Any]) -> Any:
-    captures = (_Snapshot.apply(x) if is_small(x, arrays[0]) else x for x in arrays[4:])  # type: ignore[no-untyped-call]
-    return _Attend.apply(stored, *arrays[:4], *captures)  # type: ignore[no-untyped-call]
+@functools.lru_cache(maxsize=256)
+def _for_backward(options: Options) -> Options:
+    return options._replace(for_backward=options.paging is None)
 
 
-class _Snapshot(torch.autograd.Function):
-    generate_vmap_rule = True
+@dataclass(slots=True)
+class OneDevice:
+    """The `Passes` of a plain call: straight to the kernels if nothing is watching, and else through the operators."""
 
-    @staticmethod
-    def forward(capture: Tensor) -> Any:
-        return _snapshot(capture)
+    call: Call
+    memo: dict[Any, Any] | None = None
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
+    def __post_init__(self) -> None:
+        self.call = Call(self.call.variant, self.call.scalars, _for_backward(self.call.options))
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-class _Attend(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(stored: Stored, *arrays: Any) -> Any:
+    def forward(self, inputs: Inputs) -> Result:
+        if is_direct((*inputs[:4], *inputs.captures)):
+            return _RUNTIME.forward(self.call, _RUNTIME.gather(Inputs(*inputs[:5], self.memo)))
         with internals.below_autograd():
-            return attention(*_joined(stored, arrays))
+            return Result(*attention(*_joined(Stored.of(self.call), inputs)))
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.stored = inputs[0]
-        ctx.save_for_backward(*output, *inputs[1:])
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
-        cotangents = Cotangents(torch.zeros_like(saved[0]) if d_out is None else d_out, d_lse)
-        return None, *in_places(differentiate(ctx.stored, wanted, cotangents, saved), wanted)
-
-
-def differentiate(stored: Stored, wanted: Sequence[bool], cotangents: Cotangents, saved: Sequence[Any]) -> Any:
-    """The backward pass, itself differentiable. `saved` is out, lse, q, k, v, the sinks and the captures."""
-    if any(map(internals.is_batched_cotangent, cotangents)):
-        return _each_cotangent(functools.partial(differentiate, stored, wanted, saved=saved), cotangents)
-    if internals.is_forward_mode():
-        return _plain_backward(stored, wanted, *cotangents, *saved)
-    flags = sum(is_wanted << place for place, is_wanted in enumerate(wanted))  # one value, for torch.func's sake
-    return _Backward.apply(stored, flags, *cotangents, *saved)  # type: ignore[no-untyped-call]
+    def backward(
+        self, inputs: Inputs, result: Result, cotangents: Cotangents, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        """Itself differentiable."""
+        arrays = *cotangents, *result, *inputs[:4], *inputs.captures
+        if any(map(internals.is_batched_cotangent, cotangents)):
+            return _each_cotangent(functools.partial(self.backward, inputs, result, wanted=wanted), cotangents)
+        if not torch.is_grad_enabled() and is_direct(arrays) and not any(map(internals.is_symbolic_zero, cotangents)):
+            inputs = _RUNTIME.gather(Inputs(*inputs[:5], self.memo))
+            return _RUNTIME.gradients(self.call, inputs, result, cotangents, wanted)
+        if internals.is_forward_mode():
+            return derivatives.backward(self.call, inputs, result, cotangents, wanted)
+        flags = sum(is_wanted << place for place, is_wanted in enumerate(wanted))  # one value, for torch.func's sake
+        return _Backward.apply(self, flags, *arrays)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _each_cotangent(pull_back: Callable[[Cotangents], Sequence[Tensor]], cotangents: Cotangents) -> list[Tensor]:
@@ -218,34 +218,25 @@ def _each_cotangent(pull_back: Callable[[Cotangents], Sequence[Tensor]], cotange
     return [rebatch(torch.stack(column)) for column in zip(*results, strict=True)]
 
 
-def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """The gradients to q, k, v and the wanted arrays, with None for each of the others."""
-    others = iter(gradients[3:])
-    return [*gradients[:3], *(next(others) if is_wanted else None for is_wanted in wanted)]
-
-
-def _plain_backward(stored: Stored, wanted: Sequence[bool], *arrays: Any) -> list[Tensor]:
-    d_out, d_lse, out, lse, q, k, v, sinks, *captures = arrays
-    inputs = Inputs(q, k, v, sinks, tuple(captures))
-    return derivatives.backward(stored.call(captures), inputs, Result(out, lse), Cotangents(d_out, d_lse), wanted)
-
-
-def _wanted(flags: int, arrays: Sequence[Any]) -> list[bool]:
-    return [bool(flags >> place & 1) for place in range(len(arrays) - 7)]
+def _unflattened(flags: int, arrays: Sequence[Any]) -> tuple[Inputs, Result, Cotangents, list[bool]]:
+    d_out, d_lse, out, lse, lse_error, q, k, v, sinks, *captures = arrays
+    wanted = [bool(flags >> place & 1) for place in range(1 + len(captures))]
+    return Inputs(q, k, v, sinks, tuple(captures)), Result(out, lse, lse_error), Cotangents(d_out, d_lse), wanted
 
 
 class _Backward(torch.autograd.Function):
-    """Its arrays are d_out, d_lse, out, lse, q, k, v, the sinks and the captures."""
+    """The backward operator, for second derivatives. Its arrays are the cotangents, the result and the inputs."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(stored: Stored, flags: int, *arrays: Any) -> Any:
-        return tuple(attention_backward(*arrays[:4], _wanted(flags, arrays), *_joined(stored, arrays[4:])))
+    def forward(passes: OneDevice, flags: int, *arrays: Any) -> Any:
+        inputs, result, cotangents, wanted = _unflattened(flags, arrays)
+        return tuple(attention_backward(*cotangents, *result, wanted, *_joined(Stored.of(passes.call), inputs)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.stored, ctx.flags = inputs[:2]
+        ctx.passes, ctx.flags = inputs[:2]
         ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
@@ -253,8 +244,8 @@ class _Backward(torch.autograd.Function):
         arrays = ctx.saved_tensors
 
         def gradients(varied: dict[int, Tensor]) -> list[Tensor]:
-            chosen = (varied.get(place, x) for place, x in enumerate(arrays))
-            return _plain_backward(ctx.stored, _wanted(ctx.flags, arrays), *chosen)
+            chosen = [varied.get(place, x) for place, x in enumerate(arrays)]
+            return derivatives.backward(ctx.passes.call, *_unflattened(ctx.flags, chosen))
 
         varied = {place: x for place, x in enumerate(arrays) if ctx.needs_input_grad[place + 2]}
         (found,) = torch.func.vjp(gradients, varied)[1](list(cotangents))

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from attnloom.backends.registry import BACKENDS
-from attnloom.call.arguments import Call, Options
+from attnloom.call.arguments import BACKEND_NAMES, Call, Options
 from attnloom.call.problem import Layout, PagedSlots
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import FLOAT_DTYPES, Axes, Type
@@ -21,7 +20,7 @@ from attnloom.expr.serial import FormatError, from_rows, is_slot, to_rows
 from attnloom.expr.variant import Variant
 
 # A new field or operation takes a new version, and a new fixture in tests/torch_frontend/fixtures.
-VERSION = 1
+VERSION = 2
 _MAX_CHARACTERS = 2**20
 
 # The type of each part of a variant, and what it must not vary with.
@@ -32,7 +31,8 @@ _PARTS = {
     "q_offset": (Type.INT, ~Axes.BATCH),
     "kv_offset": (Type.INT, ~Axes.BATCH),
 }
-_OPTIONS = ("layout", "scale", "dropout", "deterministic", "backend", "has_q_offset", "paging")
+_OPTIONS = Options._fields
+_SINCE_VERSION_2 = {"invariant": False, "for_backward": False}
 _INDICES, _FLOATS = (torch.int32, torch.int64), tuple(getattr(torch, name) for name in FLOAT_DTYPES)
 _PAGE_ARRAYS = {
     "kv_lengths": (_INDICES, [1]),
@@ -60,7 +60,9 @@ class Stored:
         return Stored(integers, _write(call.variant, floats, call.options))
 
     def call(self, captures: Sequence[Tensor]) -> Call:
-        call = _call(self.text, tuple(map(int, self.integers)), len(captures))
+        variant, floats, options = read(self.text, len(self.integers), len(captures))
+        integers = iter(self.integers)
+        call = Call(variant, tuple([next(integers) if x is None else x for x in floats]), options)
         if call.options.paging is not None:
             _check_page_arrays(call.options.paging, captures)
         return call
@@ -74,13 +76,6 @@ def _write(variant: Variant, floats: tuple[str | None, ...], options: Options) -
     scalars = [digits and float(digits) for digits in floats]
     parts = dict(zip(Variant._fields, places, strict=True))
     return json.dumps({"version": VERSION, **fields, "scalars": scalars, **parts, "nodes": rows}, separators=(",", ":"))
-
-
-@functools.lru_cache(maxsize=1024)
-def _call(text: str, integers: tuple[int, ...], capture_count: int) -> Call:
-    variant, floats, options = read(text, len(integers), capture_count)
-    remaining = iter(integers)
-    return Call(variant, tuple(next(remaining) if x is None else x for x in floats), options)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,6 +125,8 @@ def _fields(text: str) -> dict[str, Any]:
             f"This model stores its attention in format version {fields['version']}, but this release of attnloom "
             f"reads versions up to {VERSION}. Upgrade attnloom."
         )
+    if fields["version"] == 1:
+        fields = _SINCE_VERSION_2 | fields
     if odd := fields.keys() ^ {"version", "scalars", "nodes", *_PARTS, *_OPTIONS}:
         raise FormatError(f"the field {min(odd)[:64]!r} is unknown or missing")
     return fields
@@ -140,21 +137,22 @@ def _is_finite(value: Any) -> bool:
 
 
 def _options(fields: dict[str, Any], capture_count: int) -> Options:
-    layout, scale, dropout, deterministic, backend, has_q_offset, paging = (fields[name] for name in _OPTIONS)
+    options = Options(*(fields[name] for name in _OPTIONS))
+    layout, scale, dropout, backend, paging = map(
+        fields.__getitem__, ("layout", "scale", "dropout", "backend", "paging")
+    )
     is_valid = {
         "layout": layout in [x.value for x in Layout],
         "scale": scale is None or (_is_finite(scale) and 1e-20 < scale < 1e20),
         "dropout": _is_finite(dropout) and 0 <= dropout < 1,
-        "deterministic": type(deterministic) is bool,
-        "backend": backend in (None, *BACKENDS),
-        "has_q_offset": type(has_q_offset) is bool,
+        "backend": backend in (None, *BACKEND_NAMES),
         "paging": paging is None or (_is_paging(paging, capture_count) and layout == "bshd" and dropout == 0),
     }
     for name in _OPTIONS:
-        if not is_valid[name]:
+        if not is_valid.get(name, type(fields[name]) is bool):  # the others are flags
             raise FormatError(f"{name} is invalid")
     slots = None if paging is None else PagedSlots(**paging)
-    return Options(Layout(layout), scale, dropout, deterministic, backend, has_q_offset, slots)
+    return options._replace(layout=Layout(layout), paging=slots)
 
 
 def _is_paging(fields: Any, capture_count: int) -> bool:

@@ -1,9 +1,11 @@
-"""torch tensors as the core sees them: array operations, specs, devices and launches."""
+"""torch tensors as the core sees them: array operations, measurements and launches."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,17 @@ import torch
 from torch import Tensor
 
 from attnloom.arrays import NUMPY, AnyArray, dtype_name
-from attnloom.backends.protocol import Context, Cotangents, Launch, Result
-from attnloom.call.arguments import Call, Inputs
-from attnloom.call.problem import Device, Spec
-from attnloom.frontends.base import Forward, Frontend, Prepared, Settings
-from attnloom.frontends.torch.allocation import Allocation, allocate
+from attnloom.backends.prepared import Bound, Forms, Sizes
+from attnloom.backends.protocol import Context
+from attnloom.call.arguments import Inputs, Setting
+from attnloom.call.problem import Device
+from attnloom.frontends.base import Frontend
 from attnloom.frontends.torch.internals import (
     dispatch_modes,
-    example_size,
+    empty_on_cpu,
+    empty_on_current_gpu,
     has_storage,
+    is_deterministic,
     is_forward_mode,
     is_jit_tracing,
     is_transforming,
@@ -29,14 +33,14 @@ _GPU_KIND = "hip" if torch.version.hip else "cuda"
 _WITH_OPENMP = Context(openmp=torch.backends.openmp.is_available())
 _on_stream = functools.lru_cache(maxsize=64)(Context)
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
-_ALWAYS_COPIED = 2**20  # elements
 
 
 class Tensors(Frontend):
     name = "torch"
     xp = torch
 
-    def dtype(self, name: str) -> Any:
+    @staticmethod
+    def dtype(name: str) -> Any:
         return getattr(torch, name)
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
@@ -96,76 +100,81 @@ class Tensors(Frontend):
         return torch.full((), array.item(), dtype=array.dtype, device=like.device)  # a CUDA graph can record this
 
     def gather(self, inputs: Inputs) -> Inputs:
-        device = inputs.q.device
-        if inputs.k.device != device or inputs.v.device != device:
-            name, other = ("k", inputs.k.device) if inputs.k.device != device else ("v", inputs.v.device)
+        q, k, v = inputs[:3]
+        if not (device := q.device) == k.device == v.device:
+            name, other = ("k", k.device) if k.device != device else ("v", v.device)
             raise ValueError(f"q is on {device} but {name} is on {other}. Move them to one device.")
         return super().gather(inputs)
 
     def readable(self, array: Tensor) -> Tensor:
-        array = _resolved(array, "q, k or v")
-        return array if not array.ndim or array.stride(-1) == 1 else array.contiguous()
+        if array.layout is not torch.strided or array.is_nested or array.is_neg():
+            array = _resolved(array, "q, k or v")
+        return array if not array.ndim or array.stride()[-1] == 1 else array.contiguous()
 
-    def describe(self, array: Tensor) -> Spec:
-        return _spec(array.shape, array.stride(), array.dtype, array.data_ptr() % 16 == 0)
+    def aligned(self, array: Tensor) -> Tensor:
+        *steps, last = (array := _resolved(array, "A gradient")).stride()
+        if not array.data_ptr() % 16 and (array.is_contiguous() or (last == 1 and not math.gcd(*steps) % 8)):
+            return array
+        return array.clone(memory_format=torch.contiguous_format)
 
-    def device(self, array: Tensor) -> Device:
-        if array.is_cpu:
-            return Device("cpu", 0, torch.get_num_threads())
-        return Device(_GPU_KIND if array.is_cuda else array.device.type, array.device.index or 0)
+    def measure(self, arrays: Sequence[Tensor]) -> tuple[Forms, Sizes, bool]:
+        forms: Forms = ()
+        sizes: Sizes = ()
+        addresses = [*map(Tensor.data_ptr, arrays)]
+        for array, address in zip(arrays, addresses, strict=True):
+            if not array.untyped_storage().nbytes() and array.numel():
+                raise ValueError(
+                    f"A tensor of shape {tuple(array.shape)} has had its memory freed, as FSDP does to a parameter "
+                    "between uses. Build the mask or score inside `forward`, from the parameter as it is then."
+                )
+            forms += ((array.dtype, array.ndim, not address & 15),)
+            sizes += ((array.shape, array.stride()),)
+        return forms, sizes, addresses[1] == addresses[2]
 
-    def settings(self, like: Tensor) -> Settings:
-        allow_tf32 = may_use_tf32(like) and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return Settings(torch.are_deterministic_algorithms_enabled(), allow_tf32)
+    def setting(self, like: Tensor) -> Setting:
+        allow_tf32 = (
+            like.dtype is torch.float32 and like.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        )
+        return _setting(like.device, torch.get_num_threads(), is_deterministic(), allow_tf32)
 
     def context(self, like: Tensor) -> Context | None:
-        return None if like.is_cuda and torch.cuda.is_current_stream_capturing() else _context(like)
+        if not like.is_cuda:
+            return _WITH_OPENMP
+        is_recording = torch._C._cuda_isCurrentStreamCapturing()
+        return None if is_recording else _on_stream(torch._C._cuda_getCurrentRawStream(like.get_device()))
 
-    def run(self, launch: Launch, inputs: Sequence[Tensor]) -> list[Tensor]:
-        like = inputs[0]
-        outputs = allocate(_allocations(launch), like)  # type: ignore[arg-type]
-        launch([*map(Tensor.data_ptr, (*inputs, *outputs))], _context(like))
+    def run(self, bound: Bound, inputs: Sequence[Tensor]) -> list[Tensor]:
+        (launch, constants, allocations, _), like = bound, inputs[0]
+        if like.is_cpu:
+            context, outputs = _WITH_OPENMP, [*starmap(empty_on_cpu, allocations)]
+        else:
+            # The public `current_stream().cuda_stream` costs several microseconds more. Inductor's code uses this call.
+            context = _on_stream(torch._C._cuda_getCurrentRawStream(number := like.get_device()))
+            if number == torch._C._cuda_getDevice():
+                outputs = [*starmap(empty_on_current_gpu, allocations)]
+            else:
+                outputs = [like.new_empty(shape, dtype=dtype) for shape, _, dtype in allocations]
+        launch(constants, [*map(Tensor.data_ptr, (*inputs, *outputs))], context)
         return outputs
 
-    def gradients(
-        self,
-        call: Call,
-        inputs: Inputs,
-        forward: Forward,
-        cotangents: Cotangents,
-        wanted: Sequence[bool],
-        prepared: Prepared | None = None,
-    ) -> list[Tensor]:
-        """To q, k, v, and those of the sinks and the captures that are `wanted`. `prepared` must fit the inputs."""
-        # Checkpointing, offloading and compilers hand back tensors of their own, whose strides may differ.
-        ready, (out, lse, kept) = inputs if prepared else self.gather(inputs), forward.result
-        forward = forward._replace(result=Result(out.contiguous(), lse.contiguous(), kept))
-        prepared = prepared or self.prepare(call, ready)
-        slots = tuple([slot for slot, is_wanted in enumerate(wanted[1:]) if is_wanted])
-        d_q, d_k, d_v, d_captures = self.backward(prepared, ready, forward, cotangents, slots)
-        others = [x.to(inputs.captures[slot].device) for x, slot in zip(d_captures, slots, strict=True)]
-        if wanted[0]:
-            d_sinks = self.sinks_gradient(prepared.problem, ready.sinks, forward.result, cotangents)
-            others.insert(0, d_sinks.to(inputs.sinks))
-        return [d_q, d_k, d_v, *others]
+
+@functools.lru_cache(maxsize=256)
+def _setting(device: torch.device, threads: int, deterministic: bool, allow_tf32: bool) -> Setting:
+    kind = _GPU_KIND if device.type == "cuda" else device.type
+    return Setting(Device(kind, device.index or 0, threads if kind == "cpu" else 1), deterministic, allow_tf32)
 
 
-def has_values(arrays: Sequence[Tensor]) -> bool:
+def has_values(arrays: Sequence[Tensor | None]) -> bool:
     """Whether these are ordinary tensors with memory, and nothing records or wraps the operations on them."""
     for array in arrays:
-        if type(array) not in _PLAIN_TYPES or not has_storage(array) or array.is_meta:
+        if array is not None and (type(array) not in _PLAIN_TYPES or not has_storage(array) or array.is_meta):
             return False
     return not (dispatch_modes() or is_transforming() or is_jit_tracing())
 
 
-def is_direct(arrays: Sequence[Tensor]) -> bool:
+def is_direct(arrays: Sequence[Tensor | None]) -> bool:
     """Whether kernels may simply be handed these tensors' addresses."""
     return has_values(arrays) and not is_forward_mode()
-
-
-def may_use_tf32(like: Tensor) -> bool:
-    """Whether a call depends on torch's setting for that, which is slow to read."""
-    return like.dtype is torch.float32 and like.is_cuda
 
 
 def needs_gradient(arrays: Sequence[Tensor | None]) -> bool:
@@ -176,15 +185,6 @@ def needs_gradient(arrays: Sequence[Tensor | None]) -> bool:
     return False
 
 
-def is_small(capture: Tensor, q: Tensor) -> bool:
-    """Whether a capture is copied for the backward pass, so that its buffer may be refilled before then.
-
-    An array larger than q, such as a dense bias, is not: autograd raises if it has changed.
-    """
-    count = example_size(capture.numel())
-    return count <= _ALWAYS_COPIED or count <= example_size(q.numel())
-
-
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """As torch's own attention does. Captures keep their precision."""
     kind = q.device.type
@@ -193,22 +193,6 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     dtype = torch.get_autocast_dtype(kind)
     q, k, v = (x.to(dtype) if x.dtype in (torch.float32, torch.float16, torch.bfloat16) else x for x in (q, k, v))
     return q, k, v
-
-
-@functools.lru_cache(maxsize=4096)
-def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, is_aligned: bool) -> Spec:
-    return Spec(tuple(shape), strides, dtype_name(dtype), is_aligned)
-
-
-@functools.lru_cache(maxsize=1024)
-def _allocations(launch: Any) -> list[Allocation]:
-    specs = [Spec.contiguous(tuple(map(int, shape)), dtype) for shape, dtype in launch.outputs]
-    return [(spec.shape, spec.strides, getattr(torch, spec.dtype)) for spec in specs]
-
-
-def _context(like: Tensor) -> Context:
-    # The public `current_stream().cuda_stream` costs several microseconds more. Inductor's own code uses this call.
-    return _on_stream(torch._C._cuda_getCurrentRawStream(like.get_device())) if like.is_cuda else _WITH_OPENMP
 
 
 def _resolved(array: Tensor, role: str) -> Tensor:

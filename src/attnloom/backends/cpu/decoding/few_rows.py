@@ -160,4 +160,4 @@ class _Task:
             for places in self.arrays.destinations(self.split):
                 place = places(q_idx, head)
                 Products(core).store(place.out, sums.load, core.v_dim)
-                place.store_totals(totals.lse, totals.residual)
+                place.store_totals(totals.lse, totals.lse_error)

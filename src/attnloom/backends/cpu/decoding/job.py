@@ -1,6 +1,6 @@
 """What is compiled into a decoding kernel, and the limits on how its work is cut.
 
-Inputs: q, k, v, sinks (any array if there are none), captures. Outputs: out, lse, residual, and if paged a status.
+Inputs: q, k, v, sinks (any array if there are none), captures. Outputs: out, lse, lse_error, and if paged a status.
 A request's rows are the pairs of a query and a head that share one KV head.
 """
 
@@ -9,11 +9,11 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from attnloom.backends.cpu.launch import Shapes
 from attnloom.backends.cpu.memory import aligned, ceil_div
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
 from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import I8, KINDS
+from attnloom.backends.protocol import Shapes
 from attnloom.call.problem import QUANTISED_DTYPES, Problem, Scale
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import HEAD, Q_INDEX, SMALL, Array, Op, Scalar, Type, make, maximum, minimum, substitute
@@ -37,7 +37,7 @@ HEADS_IN_TASK = make(Op.SCALAR, Type.INT, (), Scalar(-1, wide=False))
 def is_decoding(problem: Problem) -> bool:
     """Whether a call runs here: it is paged, or it would leave half of each block of queries empty."""
     has_few_queries = problem.q_len <= BLOCK // 2 and problem.kv_len > BLOCK // 2
-    return problem.paging is not None or (has_few_queries and not problem.variant.has_dropout)
+    return problem.paging is not None or (has_few_queries and not (problem.variant.has_dropout or problem.for_backward))
 
 
 @functools.cache

@@ -53,7 +53,7 @@ def write_many_rows_phase(program: Program[DecodingJob], signature: DecodingSign
         with loop(0, sweep.block_count) as block:
             totals = softmax.totals(block)
             lanes.store(0, 0, totals.lse)
-            lanes.store(1, 0, totals.residual)
+            lanes.store(1, 0, totals.lse_error)
 
             def write(places: Places) -> None:
                 def place(row: Value) -> Place:

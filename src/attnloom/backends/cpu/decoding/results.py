@@ -22,11 +22,11 @@ class Place(NamedTuple):
 
     out: Pointer
     lse: Pointer
-    residual: Pointer
+    lse_error: Pointer
 
-    def store_totals(self, lse: Value, residual: Value) -> None:
+    def store_totals(self, lse: Value, lse_error: Value) -> None:
         self.lse.store(0, lse)
-        self.residual.store(0, residual)
+        self.lse_error.store(0, lse_error)
 
 
 Places: TypeAlias = Callable[[Value, Value], Place]  # from a query's index and a head
@@ -43,7 +43,7 @@ class Arrays:
         self._results = (
             program.tensor("out", position, dtype, 3, lambda job: job.problem.out),
             program.tensor("lse", position + 1, "float32", 3, lambda job: job.problem.lse),
-            program.tensor("residual", position + 2, "float32", 3, lambda job: job.problem.lse),
+            program.tensor("lse_error", position + 2, "float32", 3, lambda job: job.problem.lse),
         )
 
     def _row(self, tensor: Tensor, q_idx: Value, head: Value) -> Pointer:
@@ -119,7 +119,9 @@ def write_merge_phase(program: Program[DecodingJob], signature: DecodingSignatur
         shift = where(row_max.value.equals(-math.inf), 0.0, row_max.value)
         with loop(0, request.splits) as split:
             part = arrays.partial(split, q_idx, head)
-            power = fma(part.lse.load() * scales.inverse - shift, scales.binary, part.residual.load())
+            lse = part.lse.load()
+            residual = where(lse.equals(-math.inf), 0.0, scales.residual(lse, part.lse_error.load()))
+            power = fma(lse * scales.inverse - shift, scales.binary, residual)
             weights.store(split, weight := exp2_weight(power))
             row_sum.value += weight
         totals = row_totals(scales, row_max.value, row_sum.value, arrays.sink(head))
@@ -133,4 +135,4 @@ def write_merge_phase(program: Program[DecodingJob], signature: DecodingSignatur
 
         place = arrays.final(q_idx, head)
         Products(signature.core).store(place.out, features, signature.core.v_dim)
-        place.store_totals(totals.lse, totals.residual)
+        place.store_totals(totals.lse, totals.lse_error)

@@ -70,7 +70,7 @@ from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL
 class Results(NamedTuple):
     out: Any
     lse: Any
-    lse_errors: Any  # what rounding took from lse, laid out like it; written only if the score is not bounded
+    lse_errors: Any  # what rounding took from lse, laid out like it
     lse_strides: Any
     sinks: Any
     keep_scale: Any
@@ -298,5 +298,4 @@ def _store(channels, results, masking, acc, row_max, row_sum, b, h, first_query,
     q_idx = first_query + gl.arange(0, PART, lse.type.layout)
     offsets = b * results.lse_strides[0] + h * results.lse_strides[1] + q_idx * results.lse_strides[2]
     gl.store(results.lse + offsets, lse, q_idx < masking.row_length)
-    if not V.is_bounded:
-        gl.store(results.lse_errors + offsets, lse_error, q_idx < masking.row_length)
+    gl.store(results.lse_errors + offsets, lse_error, q_idx < masking.row_length)

@@ -25,7 +25,7 @@ def _rows(array, b, h, q_idx):
 @triton.jit
 def gather_statistics(
     out, do, lse, lse_error, dlse, statistics, counters, counter_count, heads, q_len, dim,
-    QUERIES: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, HAS_ERROR: tl.constexpr, HAS_DLSE: tl.constexpr,
+    QUERIES: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, HAS_DLSE: tl.constexpr,
 ):  # fmt: skip
     """Write `COUNT` vectors for each tile of queries, and zero the main kernel's counters.
 
@@ -48,7 +48,7 @@ def gather_statistics(
     tl.store(vectors, tl.where(is_empty, float("inf"), log_sum * (LOG2E if COUNT == 2 else 1.0)))
     tl.store(vectors + QUERIES, tl.where(is_empty, 0.0, delta))
     if COUNT == 3:
-        error = tl.load(_rows(lse_error, b, h, q_idx), ~is_empty & HAS_ERROR, 0.0)
+        error = tl.load(_rows(lse_error, b, h, q_idx), ~is_empty, 0.0)
         tl.store(vectors + 2 * QUERIES, error * LOG2E)
     for counter in range(program, counter_count, tl.num_programs(0)):
         tl.store(counters + counter, 0)

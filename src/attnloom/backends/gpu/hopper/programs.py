@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from triton.experimental.gluon import language as gl
 
@@ -23,6 +22,7 @@ from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
+from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX, SCORE, TRUE
@@ -118,13 +118,10 @@ class Pass:
         )
         self.options = {"num_warps": 4, "maxnreg": _AT_LAUNCH, "launch_pdl": True}
 
-    def begin(self, program: Program, is_scheduled: bool) -> tuple[Schedule, Masking]:
-        """Declare the captures as the next inputs, and then the schedule's rows if they have been built already."""
+    def begin(self, program: Program) -> tuple[Schedule, Masking]:
+        """Declare the captures as the next inputs, and build the schedule."""
         captures = capture_inputs(program, self.problem)
-        if is_scheduled:
-            schedule = self.scheduler.argument(program.input("int32"))
-        else:
-            schedule = self.scheduler.add_to(program, captures)
+        schedule = self.scheduler.add_to(program, captures)
         form, (batch, heads) = self.constants, self.copies
         sharers = self.problem.batch * self.problem.heads // (batch * heads)
         share = min(self.column_tiles, max(_LEAST_POOL_SHARE, _POOL_SHARE * sharers * (128 // form.columns)))
@@ -142,7 +139,7 @@ class Pass:
     def queue(self, counter: Pointer, schedule: Schedule) -> work.Queue:
         heads = self.problem.kv_heads if self.by_keys else self.problem.heads
         count = self.problem.batch * heads
-        tail = min(count, math.ceil(_TAIL * self.chip.multiprocessors / self.row_tiles))
+        tail = min(count, -(-_TAIL * self.chip.multiprocessors // self.row_tiles))
         together = 1
         if self.by_keys and self.problem.deterministic:
             together = _TOGETHER
@@ -167,8 +164,7 @@ def _output(program: Program, problem: Problem, spec: Spec) -> Pointer:
     return program.output(problem.layout.swap(spec.shape), spec.dtype)
 
 
-def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
-    """From q, k, v, the sinks if any and the inputs of `begin`, to out, lse and its errors."""
+def forward_launch(common: Pass) -> GpuLaunch:
     problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
     assert isinstance(tiles, ForwardTiles)
     q, k, v = (
@@ -179,12 +175,12 @@ def forward_launch(common: Pass, is_scheduled: bool) -> GpuLaunch:
     results = Results(
         out=_descriptor(out, problem.out, PART, min(padded(problem.v_dim), tiles.out_width)),
         lse=lse,
-        lse_errors=lse if common.variant.is_bounded else _output(program, problem, problem.lse),
+        lse_errors=_output(program, problem, problem.lse),
         lse_strides=problem.lse.strides,
-        sinks=program.input("float32", aligned=False) if problem.has_sinks else lse,
+        sinks=program.input("float32", aligned=False),
         keep_scale=_keep_scale(problem),
     )
-    schedule, masking = common.begin(program, is_scheduled)
+    schedule, masking = common.begin(program)
     queue = common.queue(schedule.rows + COUNTER.value, schedule)
     constants = replace(common.constants, has_sinks=problem.has_sinks)
     program.call(
@@ -197,24 +193,11 @@ def _keep_scale(problem: Problem) -> float:
     return 1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0
 
 
-class Given(NamedTuple):
-    """What a backward call brings, beyond its problem."""
-
-    do: Spec
-    slots: tuple[int, ...]
-    has_dlse: bool
-    has_lse_errors: bool
-    is_scheduled: bool
-
-
 def backward_launch(common: Pass, given: Given) -> GpuLaunch:
-    """From q, k, v, out, dO, lse, its errors and cotangent if given, and the inputs of `begin`, to the gradients."""
     problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
     assert isinstance(tiles, BackwardTiles)
     q, k, v, out, do = (program.input(problem.dtype) for _ in range(5))
-    lse = program.input("float32", aligned=False)
-    lse_errors = program.input("float32", aligned=False) if given.has_lse_errors else lse
-    dlse = program.input("float32", aligned=False) if given.has_dlse else lse
+    lse, lse_errors, dlse = (program.input("float32", aligned=False) for _ in range(3))
     dq_spec, dk_spec, dv_spec = (
         problem.result(spec.shape, problem.dtype) for spec in (problem.q, problem.k, problem.v)
     )
@@ -222,7 +205,7 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
     q_tiles, kv_heads, width = common.column_tiles, problem.batch * problem.kv_heads, padded(problem.dim)
     count = problem.batch * problem.heads * q_tiles
     gradients = CaptureGradients(program, problem, given.slots, 2 * count * common.row_tiles)
-    schedule, masking = common.begin(program, given.is_scheduled)
+    schedule, masking = common.begin(program)
     ranks = _ranks(program, common, schedule)
 
     constants = replace(common.constants, is_deterministic=problem.deterministic)
@@ -234,10 +217,10 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
     program.call(
         prelude.gather_statistics,
         (count,),
-        *(prelude.Strided(pointer, _strides(spec)) for pointer, spec in ((out, problem.out), (do, given.do))),
+        *(prelude.Strided(pointer, _strides(spec)) for pointer, spec in ((out, problem.out), (do, given.dout))),
         *(prelude.Strided(pointer, _strides(problem.lse, 1)) for pointer in (lse, lse_errors, dlse)),
         *(statistics, counters, len(rounds) * per_round, problem.heads, problem.q_len, Integer(problem.v_dim, 32, 8)),
-        *(tiles.queries, padded(problem.v_dim), constants.statistics, given.has_lse_errors, given.has_dlse),
+        *(tiles.queries, padded(problem.v_dim), constants.statistics, given.has_dlse),
         num_warps=8,
         launch_pdl=constants.is_pooled,
     )
@@ -246,7 +229,7 @@ def backward_launch(common: Pass, given: Given) -> GpuLaunch:
     resident = Resident(*(_descriptor(pointer, spec, tiles.keys) for pointer, spec in pairs))
     streamed = Streamed(
         _descriptor(q, problem.q, tiles.queries),
-        _descriptor(do, given.do, tiles.queries),
+        _descriptor(do, given.dout, tiles.queries),
         _floats(statistics, (count * constants.statistics * tiles.queries,), (tiles.queries,)),
         # In a fixed order, a short item that took one head at a time would wait for a long one to reach each head.
         interleaved=problem.group if problem.deterministic and common.copies[1] == 1 else 1,

@@ -92,6 +92,10 @@ def is_addressable(spec: Spec) -> bool:
 
 def unsupported(problem: Problem) -> str | None:
     """Why the kernels cannot take a problem, even on the right GPU; None if they can."""
+    if problem.paging is not None:
+        return "it does not read paged caches"
+    if problem.invariant:
+        return "it cannot promise invariant=True"
     if problem.dtype not in ("float16", "bfloat16"):
         return "it needs float16 or bfloat16"
     if any(dim > MAX_DIM or dim % _VECTOR for dim in (problem.dim, problem.v_dim)):

@@ -14,12 +14,16 @@ _FEW_QUERIES = 16
 def refusal(problem: Problem) -> str | None:
     if problem.dtype == "float64":
         return "it needs float16, bfloat16 or float32"
+    if problem.invariant:
+        return "it cannot promise invariant=True"
     return unavailable(problem.device)
 
 
 def is_decoding(problem: Problem) -> bool:
     """Whether memory sets the pace, so that the forward pass should split the keys and read them once for a group."""
-    return problem.paging is not None or (problem.q_len <= _FEW_QUERIES and problem.q_len < problem.kv_len)
+    if problem.paging is not None:
+        return True
+    return not problem.for_backward and problem.q_len <= _FEW_QUERIES and problem.q_len < problem.kv_len
 
 
 def prepare(problem: Problem) -> Kernels:

@@ -1,4 +1,4 @@
-"""Binds the forward and backward kernels to one problem."""
+"""The back end's side of the protocol."""
 
 from __future__ import annotations
 
@@ -8,19 +8,17 @@ from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.gradients import CaptureGradients
-from attnloom.backends.gpu.program import GpuLaunch, Program, compile_together
+from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.triton import is_decoding
 from attnloom.backends.gpu.triton.backward import RowTerms, backward_keys, backward_queries
-from attnloom.backends.gpu.triton.blocks import input_view, keeps_rounding, output_view, result_views
+from attnloom.backends.gpu.triton.blocks import input_view, output_view, result_views
 from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
 from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
-from attnloom.backends.protocol import Cotangents, Gradients, Result, Runtime
-from attnloom.call.arguments import Inputs
-from attnloom.call.pages import check_values
-from attnloom.call.problem import Problem, Spec
+from attnloom.backends.protocol import Given
+from attnloom.call.problem import Problem
 
 _ROW_ALIGNMENT = 16
 
@@ -33,31 +31,10 @@ class Sizes(NamedTuple):
     keep_scale: float
 
 
-class Given(NamedTuple):
-    """What a backward pass depends on, beside the problem."""
-
-    out: Spec
-    dout: Spec
-    has_rounding: bool = False
-    has_dlse: bool = False
-    slots: tuple[int, ...] = ()
-    is_memoised: bool = False
-
-
-class Compiled(NamedTuple):
-    """A launch, and the schedulers whose results are its last inputs. It builds any other schedule itself."""
-
-    launch: GpuLaunch
-    schedulers: tuple[Scheduler, ...]
-
-
 class Attention:
     def __init__(self, problem: Problem, chip: Chip) -> None:
         self._problem, self._chip = problem, chip
         self._sizes = Sizes(problem.heads, problem.group, problem.q_len, problem.kv_len, 1 / (1 - problem.dropout))
-        self._forward: dict[bool, Compiled] = {}
-        self._backward: dict[Given, Compiled] = {}
-        self._keeps_rounding = keeps_rounding(problem, chip)
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -66,71 +43,47 @@ class Attention:
     def source(self) -> str:
         return variant_code(self._problem, self._chip).source
 
-    def forward(self, runtime: Runtime, inputs: Inputs) -> Result:
-        if self._problem.paging:
-            check_values(self._problem, runtime, inputs.captures)
-        is_memoised = inputs.memo is not None
-        launch, schedulers = self._forward.get(is_memoised) or self.compile_forward(is_memoised)
-        sinks = () if inputs.sinks is None else (inputs.sinks,)
-        schedules = [scheduler.build(runtime, inputs) for scheduler in schedulers]
-        out, lse, *rest = runtime.run(launch, (inputs.q, inputs.k, inputs.v, *sinks, *inputs.captures, *schedules))
-        return Result(out, lse, (rest[0],) if self._keeps_rounding else ())
+    def forward(self) -> GpuLaunch:
+        return first_fitting(self._forward_ladder(), self._compile_forward)
 
-    def backward(
-        self, runtime: Runtime, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
-    ) -> Gradients:
-        out, dout = (runtime.describe(array).swapped(self._problem.layout) for array in (result.out, cotangents.out))
-        lses, dlses = (result.lse, *result.kept), () if cotangents.lse is None else (cotangents.lse,)
-        given = Given(out, dout, bool(result.kept), bool(dlses), slots, inputs.memo is not None)
-        launch, schedulers = self._backward.get(given) or self.compile_backward(given)
-        schedules = [scheduler.build(runtime, inputs) for scheduler in schedulers]
-        arrays = inputs.q, inputs.k, inputs.v, result.out, *lses, cotangents.out, *dlses, *inputs.captures
-        dq, dk, dv, *rest = runtime.run(launch, (*arrays, *schedules))
-        return Gradients(dq, dk, dv, tuple(rest[: len(slots)]))
-
-    def compile_forward(self, is_memoised: bool = False) -> Compiled:
-        compiled = first_fitting(self._forward_ladder(), lambda tiling: self._compile_forward(tiling, is_memoised))
-        return self._forward.setdefault(is_memoised, compiled)
-
-    def compile_backward(self, given: Given) -> Compiled:
+    def backward(self, given: Given) -> GpuLaunch:
         problem = self._problem
         streams = (Pass.QUERIES, (problem.k, problem.v)), (Pass.KEYS, (problem.q, given.dout))
         ladders = [ladder(kind, problem, self._chip, streamed) for kind, streamed in streams]
         pairs = [[steps[min(rung, len(steps) - 1)] for steps in ladders] for rung in range(max(map(len, ladders)))]
-        compiled = first_fitting(pairs, lambda pair: self._compile_backward(pair[0], pair[1], given))
-        return self._backward.setdefault(given, compiled)
+        return first_fitting(pairs, lambda pair: self._compile_backward(pair[0], pair[1], given))
 
-    def _compile_forward(self, tiling: Tiling, is_memoised: bool) -> Compiled:
+    def _compile_forward(self, tiling: Tiling) -> GpuLaunch:
         problem, program = self._problem, Program(self._chip)
         if is_decoding(problem):
-            return Compiled(compile_decoding(problem, self._chip, tiling), ())
+            return compile_decoding(problem, self._chip, tiling)
         code = variant_code(problem, self._chip)
         q, k, v = (input_view(program, spec) for spec in (problem.q, problem.k, problem.v))
-        sinks = program.input("float32", aligned=False) if problem.has_sinks else 0
+        sinks = program.input("float32", aligned=False)
         captures = capture_inputs(program, problem)
         operands = code.operands(problem, captures)
         config = configure(problem, self._chip, tiling.resident, tiling.streamed, has_sinks=problem.has_sinks)
-        schedulers, schedule = self._schedule(program, captures, config, is_memoised)
+        schedule = self._schedule(program, captures, config)
         grid = (problem.batch * problem.heads * -(-problem.q_len // config.tile_q),)
         arguments = q, k, v, sinks, result_views(program, problem), schedule, operands, self._sizes, code, config
         program.call(attention_forward, grid, *arguments, **tiling.options)
-        return _compiled(program, schedulers)
+        return program.finish().load()
 
-    def _compile_backward(self, of_q: Tiling, of_kv: Tiling, given: Given) -> Compiled:
+    def _compile_backward(self, of_q: Tiling, of_kv: Tiling, given: Given) -> GpuLaunch:
         problem, chip, program = self._problem, self._chip, Program(self._chip)
         code = variant_code(problem, chip, given.slots)
         specs = problem.q, problem.k, problem.v
         q, k, v = (input_view(program, spec) for spec in specs)
-        results = tuple(input_view(program, spec) for spec in (given.out, *[problem.lse] * (1 + given.has_rounding)))
-        cotangents = tuple(input_view(program, spec) for spec in (given.dout, *[problem.lse] * given.has_dlse))
+        results = tuple(input_view(program, spec) for spec in (problem.out, problem.lse, problem.lse))
+        cotangents = tuple(input_view(program, spec) for spec in (given.dout, problem.lse))[: 1 + given.has_dlse]
         captures = capture_inputs(program, problem)
         operands = code.operands(problem, captures)
         # The first kernel adds to the captures' gradients, or else measures them for the second.
         is_split = code.has_gradients and problem.deterministic
         first = configure(problem, chip, of_q.resident, of_q.streamed, scatters=code.has_gradients, measures=is_split)
         second = configure(problem, chip, of_kv.streamed, of_kv.resident, scatters=is_split)
-        q_schedulers, q_schedule = self._schedule(program, captures, first, given.is_memoised)
-        kv_schedulers, kv_schedule = self._schedule(program, captures, second, given.is_memoised, by_keys=True)
+        q_schedule = self._schedule(program, captures, first)
+        kv_schedule = self._schedule(program, captures, second, by_keys=True)
 
         dq, dk, dv = (output_view(program, problem, problem.result(spec.shape, spec.dtype)) for spec in specs)
         q_programs = problem.batch * problem.heads * -(-problem.q_len // first.tile_q)
@@ -144,7 +97,7 @@ class Attention:
         program.call(backward_queries, (q_programs,), *for_queries, **of_q.options)
         program.call(backward_keys, (kv_programs,), *for_keys, **of_kv.options)
         gradients.finish()
-        return _compiled(program, q_schedulers + kv_schedulers)
+        return program.finish().load()
 
     def _forward_ladder(self) -> tuple[Tiling, ...]:
         problem = self._problem
@@ -153,17 +106,8 @@ class Attention:
         return ladder(Pass.FORWARD, problem, self._chip, (problem.k, problem.v))
 
     def _schedule(
-        self, program: Program, captures: list[Pointer], config: Config, is_memoised: bool, by_keys: bool = False
-    ) -> tuple[tuple[Scheduler, ...], Schedule | int]:
+        self, program: Program, captures: list[Pointer], config: Config, by_keys: bool = False
+    ) -> Schedule | int:
         if not self._problem.variant.has_mask:
-            return (), 0
-        scheduler = Scheduler(self._problem, self._chip, config.tile_q, config.tile_kv, by_keys)
-        if is_memoised:
-            return (scheduler,), scheduler.argument(program.input("int32"))
-        return (), scheduler.add_to(program, captures)
-
-
-def _compiled(program: Program, schedulers: tuple[Scheduler, ...]) -> Compiled:
-    launch = program.finish()
-    compile_together(launch, *(scheduler.launch for scheduler in schedulers))
-    return Compiled(launch, schedulers)
+            return 0
+        return Scheduler(self._problem, self._chip, config.tile_q, config.tile_kv, by_keys).add_to(program, captures)

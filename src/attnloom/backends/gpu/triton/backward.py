@@ -16,7 +16,7 @@ class RowTerms(NamedTuple):
     """What the first kernel leaves for the second, as float32 arrays of `[batch, head, room]`.
 
     They are `delta`, which the softmax takes from the gradient of each of a row's weights; the lse, with +inf for an
-    empty row so that all its weights are 0; and the lse's rounding error, if the forward pass kept it.
+    empty row so that all its weights are 0; and the lse's rounding error.
     """
 
     arrays: tuple[Pointer, ...]
@@ -37,10 +37,8 @@ def _tile_gradients(
         scores = tl.where(V.mask(shared, rows, cols) & exists, scores, -float("inf"))
     if CONFIG.folds_max:
         weights = tl.exp2(scores * (factor * LOG2E) - lse * LOG2E)
-    elif len(terms) == 3:
-        weights = tl.exp2((scores * factor - lse - terms[2]) * LOG2E)
     else:
-        weights = tl.exp2((scores * factor - lse) * LOG2E)
+        weights = tl.exp2((scores * factor - lse - terms[2]) * LOG2E)
     kept = weights
     if V.has_dropout:
         keep = V.keep(shared, rows, cols)
@@ -91,8 +89,7 @@ def backward_queries(
     row_lse = tl.load(token_addresses(results[1], b, h, origin, TILE_Q), is_query, -float("inf"))
     is_empty = row_lse == -float("inf")
     terms = tl.where(is_empty, 0.0, delta)[:, None], tl.where(is_empty, float("inf"), row_lse)[:, None]
-    if len(results) == 3:
-        terms += (tl.load(token_addresses(results[2], b, h, origin, TILE_Q), is_query, 0.0)[:, None],)
+    terms += (tl.load(token_addresses(results[2], b, h, origin, TILE_Q), ~is_empty, 0.0)[:, None],)
     for i in tl.static_range(len(terms)):
         tl.store(
             row_terms.arrays[i] + (b * sizes.heads + h) * row_terms.room + q_idx[:, None], terms[i], is_query[:, None]

@@ -10,10 +10,8 @@ import triton
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import ALIGNMENT, Integer, Pointer, itemsize
-from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.operations import jit
 from attnloom.backends.gpu.program import Program
-from attnloom.backends.gpu.variant import variant_code
 from attnloom.call.problem import Problem, Spec
 
 _NARROWEST = 16  # that `tl.dot` takes
@@ -59,14 +57,8 @@ def output_view(program: Program, problem: Problem, spec: Spec) -> View:
     return view(program.output(problem.layout.swap(spec.shape), spec.dtype), spec)
 
 
-def keeps_rounding(problem: Problem, chip: Chip) -> bool:
-    """Whether a backward pass may meet scores so large that it needs the lse's rounding error."""
-    return problem.paging is None and not variant_code(problem, chip).is_bounded
-
-
 def result_views(program: Program, problem: Problem) -> tuple[View, ...]:
-    specs = problem.out, *[problem.lse] * (1 + keeps_rounding(problem, program.chip))
-    return tuple(output_view(program, problem, spec) for spec in specs)
+    return tuple(output_view(program, problem, spec) for spec in (problem.out, problem.lse, problem.lse))
 
 
 @triton.constexpr_function

@@ -55,12 +55,11 @@ def typical_rows(problem: Problem) -> int:
 
 
 def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
-    """The launch takes q, k, v, the sinks if there are any, and the captures."""
     program, paging = Program(chip), problem.paging
     q = input_view(program, problem.q)
     has_table = paging is not None and paging.table is not None
     k, v = (_pool(program, spec, has_table) for spec in (problem.k, problem.v))
-    sinks = program.input("float32", aligned=False) if problem.has_sinks else 0
+    sinks = program.input("float32", aligned=False)
     captures = capture_inputs(program, problem)
     results = result_views(program, problem)
     code, reach = variant_code(problem, chip), reach_code(problem.variant.mask)
@@ -112,9 +111,7 @@ def compile_decoding(problem: Problem, chip: Chip, tiling: Tiling) -> GpuLaunch:
         num_warps=tiling.warps,
         num_stages=2 * tiling.stages - 1 if has_table else tiling.stages,  # reading the table takes half the stages
     )
-    launch = program.finish()
-    launch.compile()
-    return launch
+    return program.finish().load()
 
 
 def _room(problem: Problem, chip: Chip, tile_q: int) -> _Room:

@@ -41,7 +41,7 @@ def weigh(state, values, factor, CONFIG: tl.constexpr):
 def finish(state, gain, sinks, h, destinations, is_row, CONFIG: tl.constexpr):
     """Store the output, times `gain`, and the lse. Here the state's first part is the score that has weight 1.
 
-    A third destination takes what rounding took from the lse: beside float32's lowest score, that is the whole sum.
+    The third destination takes what rounding took from the lse: beside float32's lowest score, that is the whole sum.
     """
     top, row_sum, values = state
     sink = tl.load(sinks + h) if CONFIG.has_sinks else -float("inf")
@@ -52,5 +52,4 @@ def finish(state, gain, sinks, h, destinations, is_row, CONFIG: tl.constexpr):
     lse, is_empty = shift + tl.log(total), total == 0
     blocks.store(destinations[0], is_row, values, tl.where(is_empty, 0.0, gain * share / total)[:, None], CONFIG.v_dim)
     tl.store(destinations[1], lse, is_row)
-    if len(destinations) == 3:
-        tl.store(destinations[2], tl.where(is_empty, 0.0, shift - lse + tl.log(total)), is_row)
+    tl.store(destinations[2], tl.where(is_empty, 0.0, shift - lse + tl.log(total)), is_row)

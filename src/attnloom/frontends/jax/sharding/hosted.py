@@ -12,7 +12,6 @@ from jax import Array
 from attnloom.backends.protocol import Cotangents, Result
 from attnloom.call.arguments import Call, Inputs
 from attnloom.call.parallel import Parallel, mesh_axes
-from attnloom.frontends.base import Settings
 from attnloom.frontends.jax import primitives
 from attnloom.frontends.jax.primitives import Static
 from attnloom.frontends.jax.sharding import meshes, passes, specs
@@ -24,14 +23,13 @@ class Job:
     """All of a call but its arrays, as a key. `parallel` names the axes of `mesh` that split them."""
 
     call: Call
-    settings: Settings
     parallel: Parallel
     mesh: Any  # None on one device
     wanted: tuple[bool, ...] = ()  # whether the sinks and each capture need a gradient
 
     def _shard(self, inputs: Inputs) -> tuple[Shard, Inputs]:
         order = None if self.parallel.order is None else jax.numpy.asarray(self.parallel.order)
-        static, survey, inputs = Request(Static(self.call, self.settings), self.parallel, order).checked(inputs, inputs)
+        static, survey, inputs = Request(Static(self.call, False), self.parallel, order).checked(inputs, inputs)
         names, sizes = mesh_axes(self.parallel), {} if self.mesh is None else dict(self.mesh.shape)
         shard = specs.shard_for(static, survey, inputs, sizes, names, names.sequence)
         for noun, size, some in zip(

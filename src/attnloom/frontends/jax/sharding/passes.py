@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from attnloom.backends.protocol import Cotangents, Result
 from attnloom.call.arguments import Inputs
-from attnloom.frontends.jax.arrays import numpy_rules
+from attnloom.frontends.jax.arrays import ARRAYS, numpy_rules
 from attnloom.frontends.jax.sharding import specs
 from attnloom.frontends.jax.sharding.ring import Ring
 from attnloom.frontends.jax.sharding.shard import Shard
+from attnloom.sharding.merging import Across, merged
 from attnloom.sharding.parts import Part
 
 
@@ -67,12 +68,9 @@ def _attend_and_sum(shard: Shard, inputs: Inputs) -> Result:
     """Every device has all the queries and some of the keys, as in decoding. The results travel, and the keys stay."""
     names = shard.kv.sequence
     sinks = None if inputs.sinks is None else jnp.where(lax.axis_index(names) == 0, inputs.sinks, -jnp.inf)
-    out, lse, _ = shard.forward(inputs._replace(sinks=sinks), shard.part())
-    top = lax.pmax(lax.stop_gradient(lse), names)
-    weight = jnp.exp(lse - jnp.where(top == -jnp.inf, 0, top))
-    row_sum = jnp.where(top == -jnp.inf, 1, lax.psum(weight, names))
-    total = lax.psum(out * weight[..., None], names) / row_sum[..., None]
-    return Result(total.astype(out.dtype), top + jnp.log(row_sum), (jnp.zeros_like(top),))
+    own = shard.forward(inputs._replace(sinks=sinks), shard.part())
+    result = merged(ARRAYS, [own], Across(lambda x: lax.pmax(x, names), lambda x: lax.psum(x, names)))
+    return result._replace(out=result.out.astype(own.out.dtype))
 
 
 def _by_heads(shard: Shard, inputs: Inputs) -> tuple[Inputs, Part]:

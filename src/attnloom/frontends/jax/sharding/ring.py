@@ -18,10 +18,12 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.call.arguments import Inputs
+from attnloom.frontends.jax.arrays import ARRAYS
 from attnloom.frontends.jax.primitives import equally_varying, sinks_gradient
 from attnloom.frontends.jax.sharding.shard import Shard
 from attnloom.schedule.splits import Split
 from attnloom.sharding.exchange import Shift, shifts
+from attnloom.sharding.merging import merged
 from attnloom.sharding.parts import Part, Survey
 
 Pair = tuple[Array, Array]  # keys and values, or their gradients
@@ -50,7 +52,7 @@ class Ring(NamedTuple):
 
         def forward(primals: Inputs) -> tuple[Result, Any]:
             inputs = custom_vjp_primal_tree_values(primals)
-            result = self.forward(inputs)
+            result = self._replace(shard=self.shard._replace(static=self.shard.static.for_backward())).forward(inputs)
             return result, (inputs, result, {slot: () for slot, x in enumerate(primals.captures) if x.perturbed})
 
         def backward(saved: Any, given: Result) -> tuple[Inputs]:
@@ -67,13 +69,10 @@ class Ring(NamedTuple):
         return attend(_varying(inputs, self.shard.part()))
 
     def forward(self, inputs: Inputs) -> Result:
-        def visit(state: Pair, pair: Pair, part: Part) -> Pair:
-            found = self.shard.forward(Inputs(inputs.q, *pair, None, inputs.captures), part)
-            lse = jnp.logaddexp(state[1], found.lse)
-            old, new = (jnp.exp(x - jnp.where(lse == -jnp.inf, 0, lse))[..., None] for x in (state[1], found.lse))
-            return state[0] * old + found.out * new, lse
+        def visit(state: Result, pair: Pair, part: Part) -> Result:
+            return merged(ARRAYS, [state, self.shard.forward(Inputs(inputs.q, *pair, None, inputs.captures), part)])
 
-        def hop(carry: tuple[Pair, Pair], distance: Array) -> tuple[Any, None]:
+        def hop(carry: tuple[Result, Pair], distance: Array) -> tuple[Any, None]:
             state, pair = carry
             return (visit(state, pair, self._part(distance)), self._send(pair, 1)), None  # the two may overlap
 
@@ -81,13 +80,14 @@ class Ring(NamedTuple):
         lse = jnp.full(rows, -jnp.inf, wide)
         if inputs.sinks is not None:  # a key with no value that has been seen already
             lse = lax.broadcast_in_dim(inputs.sinks, rows, (self.shard.axes.heads,))
-        state, pair = _varying((jnp.zeros((*rows, inputs.v.shape[3]), wide), lse), inputs), (inputs.k, inputs.v)
+        start = Result(jnp.zeros((*rows, inputs.v.shape[3]), wide), lse, jnp.zeros(rows, wide))
+        state, pair = _varying(start, inputs), (inputs.k, inputs.v)
         if self.hops:
             (state, pair), _ = lax.scan(hop, (state, pair), jnp.arange(self.hops, dtype=jnp.int32))
         state = visit(state, pair, self._part(self.hops))
         for shift in self.direct:
             state = visit(state, *self._fetch(inputs, shift))
-        return Result(state[0].astype(inputs.q.dtype), state[1], (jnp.zeros_like(state[1]),))
+        return state._replace(out=state.out.astype(inputs.q.dtype))  # type: ignore[no-any-return]
 
     def backward(self, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
         """With the lse of all the keys, each block gives its exact share of every gradient."""

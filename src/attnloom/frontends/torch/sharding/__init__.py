@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from torch import Tensor
-
+from attnloom.backends.protocol import Result
 from attnloom.call.arguments import Call, Inputs
 from attnloom.call.parallel import Parallel
 from attnloom.frontends.torch.tensors import Tensors
@@ -21,7 +20,7 @@ def is_sharded(inputs: Inputs) -> bool:
     return inputs.q.is_xla or any(map(is_dtensor, (*inputs[:4], *inputs.captures)))
 
 
-def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Tensor, Tensor]:
+def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> Result:
     if inputs.q.is_xla:
         from attnloom.frontends.torch.sharding import xla
 

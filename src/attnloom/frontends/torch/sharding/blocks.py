@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,20 +17,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_map_only
 
 from attnloom.arrays import AnyArray
 from attnloom.backends.protocol import Cotangents, Result
 from attnloom.call.arguments import Call, Inputs
-from attnloom.frontends.base import Forward
-from attnloom.frontends.torch.operators import in_places
+from attnloom.frontends.torch import autograd
 from attnloom.frontends.torch.sharding.collectives import gather_flags
 from attnloom.frontends.torch.sharding.local import Local, cut, resized
-from attnloom.frontends.torch.tensors import is_small, needs_gradient
+from attnloom.frontends.torch.tensors import needs_gradient
 from attnloom.schedule.splits import Split
 from attnloom.sharding.exchange import rounds
+from attnloom.sharding.merging import merged_totals
 from attnloom.sharding.parts import Survey, mask_alone, read_slots, tokens
 
 Pair = tuple[Tensor, ...]  # keys and values, or their gradients
+_NO_ARRAYS = Inputs(None, None, None, None, ())
 
 
 class Route(NamedTuple):
@@ -57,13 +59,13 @@ class Transfer(NamedTuple):
         return self.received
 
 
-def attend_by_blocks(local: Local, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+def attend_by_blocks(local: Local, group: ProcessGroup) -> Result:
     q, k, v, sinks, captures, _ = inputs = local.frontend.gather(local.inputs)
     steps = _steps(local._replace(inputs=inputs), group)
-    if needs_gradient((q, k, v, sinks, *captures)):
-        captures = tuple(x.clone() if is_small(x, q) else x for x in captures)
-    exchange = Exchange(local._replace(inputs=Inputs(None, None, None, None, ())), group, steps)
-    return _AttendByBlocks.apply(exchange, q, k, v, sinks, *captures)  # type: ignore[no-any-return,no-untyped-call]
+    is_training = needs_gradient((q, k, v, sinks, *captures))
+    local = local._replace(call=local.call.with_options(for_backward=is_training), inputs=_NO_ARRAYS)
+    exchange = Exchange(local, group, steps)
+    return autograd.attend(exchange, inputs) if is_training else exchange.forward(inputs)
 
 
 def _steps(local: Local, group: ProcessGroup) -> list[Step]:
@@ -107,41 +109,54 @@ def _seen_without_arrays(survey: Survey, rank: int) -> np.ndarray:
     return survey.seen((), range(rank, rank + 1))
 
 
-class Exchange(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Exchange:
     local: Local  # without its arrays, which autograd keeps
     group: ProcessGroup
     steps: Sequence[Step]
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        frontend, axis = self.local.frontend, self.local.axes.sequence
+    @property
+    def call(self) -> Call:
+        return self.local.call
+
+    @torch.no_grad()
+    def forward(self, inputs: Inputs) -> Result:
+        frontend, axis, inputs = self.local.frontend, self.local.axes.sequence, _with_memory(inputs)
 
         def attend(call: Call, inputs: Inputs) -> Result:
-            inputs = frontend.gather(inputs)
-            return frontend.forward(frontend.prepare(call, inputs), inputs).result
+            return frontend.forward(call, frontend.gather(inputs))
 
         arrivals = self._arrivals(inputs)
-        out, lse, _ = attend(*self.local._replace(inputs=inputs).placed())
+        result = attend(*self.local._replace(inputs=inputs).placed())
         for step, pair in arrivals:
             if pair:
-                out = out.to(lse.dtype)
+                result = result._replace(out=result.out.to(result.lse.dtype))
+                out, lse, lse_error = (cut(x, axis, step.rows) for x in result)
                 found = attend(*self._visit(inputs, step, pair))
-                _merge_into(cut(out, axis, step.rows), cut(lse, axis, step.rows), found)
+                (old, new), lse[...], lse_error[...] = merged_totals(frontend, [(lse, lse_error), found[1:]])
+                out.mul_(old[..., None]).addcmul_(found.out, new[..., None])
                 del found
             del pair  # before the next one is allocated
-        return out.to(inputs.q.dtype), lse
+        return result._replace(out=result.out.to(inputs.q.dtype))
 
     def backward(self, inputs: Inputs, result: Result, cotangents: Cotangents, wanted: Sequence[bool]) -> list[Tensor]:
-        """As `Tensors.gradients`. With the lse of all the keys, each block gives its exact share of every gradient."""
-        gradients, axis = self.local.frontend.gradients, self.local.axes.sequence
+        """With the lse of all the keys, each block gives its exact share of every gradient."""
+        autograd.refuse_second_derivative('over a sequence that is sharded with exchange="blocks"')
+        frontend, axis = self.local.frontend, self.local.axes.sequence
+        inputs, result, cotangents = _with_memory((inputs, result, cotangents))
+
+        def gradients(call: Call, inputs: Inputs, *rest: Any) -> list[Tensor]:
+            return frontend.gradients(call, frontend.gather(inputs), *rest)
+
         arrivals = self._arrivals(inputs)
-        totals = gradients(*self.local._replace(inputs=inputs).placed(), Forward(result), cotangents, wanted)
+        totals = gradients(*self.local._replace(inputs=inputs).placed(), result, cotangents, wanted)
         totals = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in totals]  # autograd rounds them back
 
         def attend(step: Step, pair: Pair) -> Pair:
-            rows: list[AnyArray] = [*result[:2], *cotangents]
-            out, lse, d_out, d_lse = (cut(x, axis, step.rows) for x in rows)
+            rows: list[AnyArray] = [*result, *cotangents]
+            out, lse, lse_error, d_out, d_lse = (x if x is None else cut(x, axis, step.rows) for x in rows)
             call, block = self._visit(inputs, step, pair)
-            forward, given = Forward(Result(out, lse)), Cotangents(d_out, d_lse)
+            forward, given = Result(out, lse, lse_error), Cotangents(d_out, d_lse)
             d_q, d_k, d_v, *d_captures = gradients(call, block, forward, given, (False, *wanted[1:]))
             cut(totals[0], axis, step.rows).add_(d_q)
             for total, share in zip(totals[3 + wanted[0] :], d_captures, strict=True):
@@ -206,31 +221,6 @@ class Exchange(NamedTuple):
         return local._replace(inputs=inputs, part=part).placed()
 
 
-def _merge_into(out: Tensor, lse: Tensor, other: Result) -> None:
-    total = torch.logaddexp(lse, other.lse)
-    shift = total.masked_fill(total == -math.inf, 0.0)
-    out.mul_((lse - shift).exp()[..., None]).addcmul_(other.out, (other.lse - shift).exp()[..., None])
-    lse.copy_(total)
-
-
-def _with_memory(arrays: Sequence[Any]) -> list[Any]:
+def _with_memory(tree: Any) -> Any:
     """The result of a collective that is still under way has no address. Copying it waits."""
-    return [x if x is None or type(x) in (Tensor, torch.nn.Parameter) else x.clone() for x in arrays]
-
-
-class _AttendByBlocks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, exchange: Exchange, *arrays: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, v, sinks, *captures = _with_memory(arrays)
-        out, lse = exchange.forward(Inputs(q, k, v, sinks, tuple(captures)))
-        ctx.exchange = exchange
-        ctx.save_for_backward(out, lse, *arrays)
-        return out, lse
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        d_out, d_lse, out, lse, q, k, v, sinks, *captures = _with_memory((*given, *ctx.saved_tensors))
-        inputs, wanted = Inputs(q, k, v, sinks, tuple(captures)), ctx.needs_input_grad[4:]
-        found = ctx.exchange.backward(inputs, Result(out, lse), Cotangents(d_out, d_lse), wanted)
-        return None, *in_places(found, wanted)
+    return tree_map_only(Tensor, lambda x: x if type(x) in (Tensor, torch.nn.Parameter) else x.clone(), tree)

@@ -62,6 +62,12 @@ def total(array: Tensor, groups: Sequence[ProcessGroup]) -> Tensor:
     return _Sum.apply(array, groups, ())  # type: ignore[no-any-return,no-untyped-call]
 
 
+def maximum(array: Tensor, group: ProcessGroup) -> Tensor:
+    array = array.clone()
+    dist.all_reduce(array, dist.ReduceOp.MAX, group)
+    return array
+
+
 def with_summed_gradient(array: Tensor, groups: Sequence[ProcessGroup]) -> Tensor:
     """A replica that each rank puts to its own use."""
     return _Sum.apply(array, (), groups) if groups and array.requires_grad else array  # type: ignore[no-untyped-call]

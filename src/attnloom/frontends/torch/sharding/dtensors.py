@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from attnloom.arrays import AnyArray
+from attnloom.backends.protocol import Result
 from attnloom.call.arguments import Call, Inputs
 from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, Parallel, refuse_names
@@ -31,12 +31,13 @@ from attnloom.frontends.torch.sharding.local import Local, cut, select, span_of
 from attnloom.frontends.torch.sharding.placements import Arrangement, axis_names, sharded_dims
 from attnloom.frontends.torch.tensors import Tensors
 from attnloom.schedule.splits import kv_heads_for
+from attnloom.sharding.merging import Across, merged
 from attnloom.sharding.parts import Follower, Part, check_whole, followers, read_slots, refuse_to_gather, tokens
 
 _CAPTURE = "An array that a mask, score, offset or seed reads"
 
 
-def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Tensor, Tensor]:
+def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> Result:
     """For a call with a DTensor among its arrays. The results have q's placements."""
     if call.options.paging is not None:
         raise UnsupportedError("paged_attention takes no DTensors. Call it on each rank's own heads, from to_local().")
@@ -57,8 +58,7 @@ def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) ->
         by_queries = attend_by_blocks if parallel.exchange == "blocks" else attend_by_heads
         results = (by_queries if arrangement.q.sequence else _attend_and_sum)(local, group)
     rows = tuple(inputs.q.shape[:3])
-    out, lse = (_like_q(x, (*rows, *x.shape[3:]), inputs.q) for x in results)
-    return out, lse
+    return Result(*(_like_q(x, (*rows, *x.shape[3:]), inputs.q) for x in results))
 
 
 def _like_q(shard: Tensor, shape: tuple[int, ...], q: DTensor) -> Tensor:
@@ -220,15 +220,12 @@ def _own_heads(array: Tensor, kv_heads: int, heads: int, arrangement: Arrangemen
     return select(array, axis, [head - first for head in wanted])
 
 
-def _attend_and_sum(local: Local, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+def _attend_and_sum(local: Local, group: ProcessGroup) -> Result:
     """Every rank has all the queries and some of the keys, as in decoding. The results travel, and the keys stay."""
     sinks = local.inputs.sinks
     if sinks is not None and group.rank():
         sinks = sinks - math.inf  # they count once; this keeps the rank in the sum of their gradients
-    out, lse = local._replace(inputs=local.inputs._replace(sinks=sinks)).attend()
-    top = lse.detach().clone()
-    dist.all_reduce(top, dist.ReduceOp.MAX, group)
-    is_empty = top == -math.inf
-    weight = (lse - top.masked_fill(is_empty, 0.0)).exp()
-    row_sum = collectives.total(weight, [group]).masked_fill(is_empty, 1.0)
-    return (collectives.total(out * weight[..., None], [group]) / row_sum[..., None]).to(out.dtype), top + row_sum.log()
+    own = local._replace(inputs=local.inputs._replace(sinks=sinks)).attend()
+    across = Across(lambda x: collectives.maximum(x, group), lambda x: collectives.total(x, [group]))
+    result = merged(local.frontend, [own], across)
+    return result._replace(out=result.out.to(own.out.dtype))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from attnloom.backends.protocol import Result
 from attnloom.frontends.torch.sharding.collectives import all_to_all
 from attnloom.frontends.torch.sharding.local import Local, cut, resized, select
 from attnloom.schedule.splits import Split, kv_heads_for, shard
@@ -28,7 +29,7 @@ def _common(owned: range, wanted: range) -> range:
     return range(len(owned))[max(wanted.start - owned.start, 0) : max(wanted.stop - owned.start, 0)]
 
 
-def attend_by_heads(local: Local, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+def attend_by_heads(local: Local, group: ProcessGroup) -> Result:
     """Trade some tokens of all the heads for all the tokens of some, attend, and trade back."""
     (_, head_axis, token_axis), (q, k, v, sinks, *_) = local.axes, local.inputs
     rank, ranks = group.rank(), range(group.size())
@@ -54,5 +55,4 @@ def attend_by_heads(local: Local, group: ProcessGroup) -> tuple[Tensor, Tensor]:
     )
     order = local.parallel.order
     part = local.part._replace(heads=(local.part.heads or 0) + heads[rank].start, queries=order, keys=order)
-    out, lse = local._replace(inputs=inputs, part=part).attend()
-    return all_heads(out), all_heads(lse)
+    return Result(*map(all_heads, local._replace(inputs=inputs, part=part).attend()))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnloom.backends.protocol import Result
 from attnloom.call.arguments import Call, Inputs
 from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, Parallel
@@ -32,7 +33,7 @@ class Local(NamedTuple):
         call, captures = place(self.call, self.inputs.captures, self.part)
         return call, self.inputs._replace(captures=captures, memo=None)
 
-    def attend(self) -> tuple[Tensor, Tensor]:
+    def attend(self) -> Result:
         return self.frontend.attend(*self.placed())
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
 from torch import Tensor
@@ -18,11 +18,11 @@ from attnloom.errors import UnsupportedError
 from attnloom.frontends.jax.arrays import enable_x64
 from attnloom.frontends.jax.primitives import on_portable
 from attnloom.frontends.jax.sharding import hosted
-from attnloom.frontends.torch.operators import in_places
+from attnloom.frontends.torch import autograd
 from attnloom.frontends.torch.tensors import Tensors
 
 
-def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Tensor, Tensor]:
+def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> Result:
     if call.options.paging is not None:
         raise UnsupportedError("paged_attention takes no XLA tensors. Call it from JAX.")
     if runtime.device_type() != "TPU":  # torch_xla brings an XLA of its own, which cannot call our native kernels
@@ -31,10 +31,10 @@ def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) ->
         call = on_portable(call)
     if isinstance(parallel.order, Tensor):
         parallel = dataclasses.replace(parallel, order=frontend.to_numpy(parallel.order))
-    job = hosted.Job(call, frontend.settings(inputs.q), parallel, _mesh(parallel))
+    job = hosted.Job(call.with_options(for_backward=True), parallel, _mesh(parallel))
     given: list[Any] = [*inputs[:4], *inputs.captures]
     q, k, v, sinks, *captures = (x.global_tensor if isinstance(x, spmd.XLAShardedTensor) else x for x in given)
-    return _Attend.apply(job, q, k, v, sinks, *(x.clone() for x in captures))  # type: ignore[no-any-return,no-untyped-call]
+    return autograd.attend(_ThroughJax(job), Inputs(q, k, v, sinks, tuple(captures)))
 
 
 def _mesh(parallel: Parallel) -> Any:
@@ -54,23 +54,24 @@ def _mesh(parallel: Parallel) -> Any:
     return mesh.get_jax_mesh()
 
 
-class _Attend(torch.autograd.Function):
+@dataclasses.dataclass(frozen=True, slots=True)
+class _ThroughJax:
     """JAX is told to keep 64-bit types, since the program's parameters must have the tensors' own."""
 
-    @staticmethod
-    def forward(ctx: Any, job: hosted.Job, *arrays: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, v, sinks, *captures = arrays
-        with enable_x64(True):
-            out, lse, (residual,) = call_jax(hosted.forward, (job, Inputs(q, k, v, sinks, tuple(captures))))
-        ctx.job = job
-        ctx.save_for_backward(out, lse, residual, *arrays)
-        return out, lse
+    job: hosted.Job
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, residual, q, k, v, sinks, *captures = ctx.saved_tensors
-        job = dataclasses.replace(ctx.job, wanted=ctx.needs_input_grad[4:])
-        arrays = Inputs(q, k, v, sinks, tuple(captures)), Result(out, lse, (residual,)), Cotangents(d_out, d_lse)
+    @property
+    def call(self) -> Call:
+        return self.job.call
+
+    def forward(self, inputs: Inputs) -> Result:
         with enable_x64(True):
-            return None, *in_places(call_jax(hosted.backward, (job, *arrays)), job.wanted)
+            return Result(*call_jax(hosted.forward, (self.job, inputs)))
+
+    def backward(
+        self, inputs: Inputs, result: Result, cotangents: Cotangents, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        autograd.refuse_second_derivative("on XLA tensors")
+        job = dataclasses.replace(self.job, wanted=tuple(wanted))
+        with enable_x64(True):
+            return call_jax(hosted.backward, (job, inputs, result, cotangents))  # type: ignore[no-any-return]

@@ -1,0 +1,123 @@
+"""The one differentiable wrapper. Eager calls, the operators, rings and torch_xla differ only in their `Passes`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from attnloom.backends.protocol import Cotangents, Result
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.pages import NO_GRADIENT
+from attnloom.errors import UnsupportedError
+from attnloom.expr.nodes import Node, Op, walk
+from attnloom.frontends.torch import internals
+from attnloom.frontends.torch.tensors import has_values
+
+_ALWAYS_COPIED = 2**20  # elements
+
+
+class Passes(Protocol):
+    """Not a tuple, so that torch's transforms pass it on whole. The inputs that it gets have no memo."""
+
+    @property
+    def call(self) -> Call: ...
+
+    def forward(self, inputs: Inputs) -> Result: ...
+
+    def backward(
+        self, inputs: Inputs, result: Result, cotangents: Cotangents, wanted: Sequence[bool]
+    ) -> Sequence[Tensor]:
+        """The gradients to q, k, v, and those of the sinks and the captures that are `wanted`."""
+
+
+def attend(passes: Passes, inputs: Inputs) -> Result:
+    q, k, v, sinks, captures, memo = inputs
+    frozen = () if memo is None else _slots_read(passes.call.variant.mask)
+    kept = [_kept(x, q, slot in frozen) for slot, x in enumerate(captures)]
+    apply = Attend.apply if internals.is_transforming() else _apply_at_once
+    return Result(*apply(passes, q, k, v, None if sinks is None else _kept(sinks, q), *kept))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_read(root: Node) -> frozenset[int]:
+    return frozenset(node.attr.slot for node in walk(root) if node.op is Op.READ)
+
+
+def _kept(array: Tensor, q: Tensor, is_frozen: bool = False) -> Tensor:
+    """The backward pass must see the forward's values, so an array is copied, and may be refilled in between.
+
+    One that is larger than q, such as a dense bias, is not: autograd raises if it has changed. But autograd cannot see
+    writes through NumPy, which leaves a storage that cannot be resized, nor keep what was made in inference mode.
+    """
+    count = internals.example_size(array.numel())
+    is_small = count <= _ALWAYS_COPIED or count <= internals.example_size(q.numel())
+    if not has_values([array]):
+        return snapshot(array) if is_small else array
+    if is_frozen:
+        return array.clone() if array.is_inference() else array
+    return array.clone() if is_small or array.is_inference() or not array.untyped_storage().resizable() else array
+
+
+def snapshot(array: Tensor) -> Tensor:
+    """A copy that compilers cannot see through, and so cannot drop or put off until the backward pass."""
+    return array.clone() if array.is_xla else _Snapshot.apply(array)  # type: ignore[no-untyped-call]
+
+
+def refuse_second_derivative(where: str) -> None:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(f"attention has no second derivatives {where}. Leave out create_graph=True.")
+
+
+def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The gradients to q, k, v and the wanted arrays, with None for each of the others."""
+    others = iter(gradients[3:])
+    return [*gradients[:3], *(next(others) if is_wanted else None for is_wanted in wanted)]
+
+
+class Attend(torch.autograd.Function):
+    """Its arrays are q, k, v, the sinks and the captures."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(passes: Passes, *arrays: Any) -> Any:
+        return (*passes.forward(Inputs(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4:])),)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.passes = inputs[0]
+        ctx.save_for_backward(*output, *inputs[1:])
+        ctx.mark_non_differentiable(output[2])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> Any:
+        if ctx.passes.call.options.paging is not None:  # before autograd can complain that the cache has changed since
+            raise UnsupportedError(NO_GRADIENT)
+        (out, lse, lse_error, q, k, v, sinks, *captures), wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
+        inputs, result = Inputs(q, k, v, sinks, tuple(captures)), Result(out, lse, lse_error)
+        cotangents = Cotangents(torch.zeros_like(out) if d_out is None else d_out, d_lse)
+        return None, *in_places(ctx.passes.backward(inputs, result, cotangents, wanted), wanted)
+
+
+_apply_at_once = internals.unbound_apply(Attend)
+
+
+class _Snapshot(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(capture: Tensor) -> Any:
+        return torch.ops.attnloom.snapshot(capture)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
