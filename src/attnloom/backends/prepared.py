@@ -40,6 +40,7 @@ class Structure(NamedTuple):
     options: Options
     setting: Setting
     forms: Forms  # of q, k, v, the sinks if any and the captures, and then of the pass's own arrays
+    scalar_types: tuple[type, ...]
     capture_count: int
     has_sinks: bool
     is_frozen: bool  # whether the mask's schedule may be kept

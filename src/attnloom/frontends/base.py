@@ -152,7 +152,7 @@ class Frontend(Library, abc.ABC):
         arrays = (q, k, v, *captures, *own) if sinks is None else (q, k, v, sinks, *captures, *own)
         forms, sizes, shares_memory = self.measure(arrays)
         dims = (*sizes[0][0],)[3:], (*sizes[2][0],)[3:]
-        flags = len(captures), sinks is not None, memo is not None, shares_memory
+        flags = (*map(type, call.scalars),), len(captures), sinks is not None, memo is not None, shares_memory
         return (call.variant, call.options, self.setting(q), forms, *flags, dims, task), sizes
 
     def _schedule(self, bound: Bound, inputs: Inputs) -> AnyArray:
