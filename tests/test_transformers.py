@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import attnloom.transformers
+from attnloom import masks
 from tests.torch_frontend.support import Compiled
 
 SMALL = {
@@ -204,14 +205,51 @@ def test_the_mask_follows_a_layer_to_its_device():
     assert transformers.AttentionInterface()["attnloom"](None, q, q, q, mask.to("meta"))[0].shape == (3, 11, 4, 8)
 
 
-def test_refusals():
-    with pytest.raises(attnloom.UnsupportedError, match="output_attentions"):
-        decoder("llama")(IDS, output_attentions=True)
-    mask = transformers.AttentionMaskInterface()["attnloom"](1, 4, 4, mask_function=lambda b, h, i, j: j <= i)
-    with pytest.raises(attnloom.UnsupportedError, match="as a tensor"):
-        torch.zeros(1, 1, 4, 4) + mask
-    with pytest.raises(AttributeError, match="as a tensor"):
-        mask.bool()
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_output_attentions(name):
+    def run(model):
+        result = model(IDS, LEFT.flip(1), output_attentions=True)
+        maps = [x[:, :, :5] for x in result.attentions]
+        return maps, result.logits[:, :5], torch.autograd.grad(result.logits[:, 4].sum(), result.attentions[0])
+
+    compare(decoder(name), run)
+
+
+def test_a_mask_as_attention_mask():
+    model, mask = decoder("llama"), masks.sliding_window(3) | (lambda b, h, i, j: (j == h) & (j <= i))
+    b, h, i, j = torch.meshgrid(*map(torch.arange, (3, 4, 11, 11)), indexing="ij")
+    expected = model(IDS, mask(b, h, i, j)).logits
+    assert_close(model(IDS, mask, use_cache=False).logits, expected)
+    cache = model(IDS[:, :8], mask).past_key_values
+    assert_close(model(IDS[:, 8:], mask, None, cache).logits, expected[:, 8:])
+    model.set_attn_implementation("eager")
+    with pytest.raises(TypeError, match="needs attn_implementation"):
+        model(IDS, mask)
+
+
+def test_the_mask_turns_into_eagers_tensor():
+    sizes = {"batch_size": 3, "q_length": 4, "kv_length": 11, "q_offset": 7, "attention_mask": LEFT.bool()}
+    makers = (transformers.AttentionMaskInterface()[name] for name in ("attnloom", "eager"))
+    ours, theirs = (make(**sizes, mask_function=lambda b, h, i, j: j <= i) for make in makers)
+    for use in (
+        lambda x: torch.ones(()) + x,
+        lambda x: torch.cat([x, x], -1),
+        lambda x: x[:, 0] < 0,
+        lambda x: x.exp(),
+    ):
+        assert torch.equal(use(ours), use(theirs))
+
+
+@pytest.mark.parametrize("keyword", ["score", "mask_mod"])
+def test_a_stray_function_points_to_customize(keyword):
+    with pytest.raises(TypeError, match="customize"):
+        decoder("llama")(IDS, **{keyword: lambda *indices: True})
+
+
+@pytest.mark.parametrize("name", ["bloom", "sam_vision_model"])
+def test_a_model_with_attention_of_its_own_is_refused_at_load(name):
+    with pytest.raises(attnloom.UnsupportedError, match="computes attention by itself"), torch.device("meta"):
+        AutoModel.from_config(transformers.AutoConfig.for_model(name), attn_implementation="attnloom")
 
 
 def test_real_checkpoint_gives_the_greedy_tokens_of_sdpa():
