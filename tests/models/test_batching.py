@@ -1,0 +1,59 @@
+"""Continuous batching gives the tokens that each prompt gets alone from "eager"."""
+
+import dataclasses
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
+
+from attnloom import masks
+from attnloom.transformers import batching, customize
+from tests.models.support import SMOLLM, decoder
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
+PROMPTS = [torch.randint(3, 64, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 40, 9, 21, 15)]
+
+
+def in_batch(model, prompts, count):
+    """The batches are small, so that prompts come in chunks beside other requests' decoding."""
+    fields = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
+    sizes = {"page_size": 8, "num_sectors": 64} if "num_sectors" in fields else {"block_size": 8, "num_blocks": 64}
+    on_host = {} if model.device.type == "cuda" else {"use_cuda_graph": False}
+    config = ContinuousBatchingConfig(max_batch_tokens=16, **sizes, **on_host)
+    generation = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    results = model.generate_batch(prompts, generation, continuous_batching_config=config, progress_bar=False)
+    assert model.config._attn_implementation == "attnloom"
+    return [x.generated_tokens for x in sorted(results.values(), key=lambda x: prompts.index(x.prompt_ids))]
+
+
+def alone(model, prompts, count):
+    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+    return [model.generate(torch.tensor([x], device=model.device), **options)[0, len(x) :].tolist() for x in prompts]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_windows_softcap_and_sinks(name, device, monkeypatch):
+    page_sizes, original = set(), batching.paged_attention
+    monkeypatch.setattr(batching, "paged_attention", lambda *x, **y: page_sizes.add(x[1].shape[1]) or original(*x, **y))
+    model = decoder(name).to(device)
+    model.set_experts_implementation("eager" if device == "cpu" else "batched_mm")  # a graph cannot wait for the host
+    got = in_batch(model, PROMPTS, 10)
+    model.set_attn_implementation("eager")
+    assert got == alone(model, PROMPTS, 10)
+    assert (8 if name == "llama" else 1) in page_sizes
+
+
+def test_a_customised_model():
+    model = customize(decoder("llama"), mask=masks.causal() & (lambda b, h, i, j: (j < 2) | (i - j < 3)), layers=1)
+    assert in_batch(model, PROMPTS, 6) == alone(model, PROMPTS, 6) != alone(decoder("llama"), PROMPTS, 6)
+
+
+def test_a_real_checkpoint():
+    texts = ["The capital of France is", "Once upon a time, in a small village by the sea,"]
+    prompts = AutoTokenizer.from_pretrained(SMOLLM)(texts)["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, attn_implementation="attnloom")
+    got = in_batch(model, prompts, 8)
+    model.set_attn_implementation("eager")
+    assert got == alone(model, prompts, 8)
