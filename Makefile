@@ -10,7 +10,7 @@ endif
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: test demo lint docs test-long test-oldest test-xla test-neon clean
+.PHONY: test demo lint docs test-long test-models test-oldest test-xla test-neon clean
 
 test: lint docs $(VENV)/triton-oldest
 	$(PYTEST) --durations=15
@@ -30,6 +30,10 @@ docs: $(VENV)/.ready
 # Over 20,000 random cases.
 test-long: $(VENV)/.ready
 	PROPERTY_SCALE=20 $(PYTEST) tests/properties --timeout=0
+
+# Every model type of transformers that can be built tiny, against "eager".
+test-models: $(VENV)/.ready
+	MODEL_TYPES=all HF_HUB_OFFLINE=1 $(PYTEST) tests/models/test_sweep.py
 
 test-oldest: $(VENV)/.ready
 	$(BIN)/uv venv --quiet --allow-existing .venv-oldest

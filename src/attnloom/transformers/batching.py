@@ -95,11 +95,11 @@ def attend_in_batch(
             pages.flatten(0, 1).index_copy_(0, slots, new.index_select(0, rows))
         return paged_attention(q, *pool, table, lengths, mask=mask, **options)[None]
     if custom is not None or len(q) < len(q_edges):  # few queries, with many keys each: pages of one token
-        table, lengths, q_lengths = once(window, lambda: _as_pages(q_edges, kv_edges, longest))
+        table, lengths, q_lengths = once(("pages", window), lambda: _as_pages(q_edges, kv_edges, longest))
         return paged_attention(q, k[:, None], v[:, None], table, lengths, q_lengths=q_lengths, mask=mask, **options)[
             None
         ]
-    mask = once(window, lambda: _packed(q_edges, kv_edges, len(q), window))
+    mask = once(("mask", window), lambda: _packed(q_edges, kv_edges, len(q), window))
     return attention(q[None], k[None], v[None], mask=mask, q_offset=0, layout="bshd", **options)  # type: ignore[no-any-return]
 
 

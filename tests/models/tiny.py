@@ -1,0 +1,119 @@
+"""Any model type of transformers at a tiny size, with inputs that it takes."""
+
+import contextlib
+import copy
+import inspect
+import re
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+BATCH, LENGTH, VOCABULARY, DEPTH, MOST_PARAMETERS = 2, 12, 128, 2, 8e6
+# By the end of a field's name. The first match counts.
+SIZES = {
+    r"(key_value|kv)_heads?": 2,
+    r"(^|_)n?_?heads?|n_head": 4,
+    r"qk_(rope|nope)_head_dim|rotary_dim": 8,
+    r"head_dim|head_size|d_kv|kv_channels|d_head|lora_rank": 16,
+    r"hidden_size|hidden_dim|d_model|n_embd|embed_dim|embedding_(size|dim)|emb_dim|^dim|projection_dim|^width": 64,
+    r"intermediate_size\w*|ffn_dim|d_ff|n_inner|ffn_hidden_size|mlp_dim|dim_feedforward|^dff|per_layer_input": 32,
+    r"experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k": 2,
+    r"n_group|topk_group|shared_experts|first_k_dense_replace": 1,
+    r"experts": 4,
+    r"sliding_window(_size)?|attention_chunk_size|index_topk|local_attention": 6,
+    r"index_block_size|index_topk_blocks|_layer_period": 2,
+    r"_layer_offset": 1,
+    r"laurel_rank|d_state|state_size|ssm_state_size|chunk_size": 16,
+}
+_DEPTHS = r"num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|depth"
+_HEADS = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING
+_BODIES = modeling_auto.MODEL_MAPPING, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+MODEL_TYPES = sorted({name for mapping in (*_HEADS, *_BODIES) for name in mapping._model_mapping})
+
+
+def _shrunk(fields, sizes):
+    """A config's fields. Of the layers, the first and the first that differs from it are kept."""
+    depth = next((x for name, x in fields.items() if re.fullmatch(_DEPTHS, name) and type(x) is int), None)
+    per_layer = {name: x for name, x in fields.items() if type(x) is list and len(x) == depth and depth > DEPTH}
+    kinds = per_layer.get("layer_types") or per_layer.get("layers_block_type") or [0]
+    kept = 0, next((place for place, kind in enumerate(kinds) if kind != kinds[0]), 1)
+    kept *= 2 if "num_kv_shared_layers" in fields else 1  # each kind then lends its keys to a later layer
+    small, places = {}, range(len(kept))
+    for name, value in fields.items():
+        if type(value) is dict and "model_type" in value:
+            value = _shrunk(value, sizes)
+        elif name == "per_layer_config" and value:
+            value = {str(new): _shrunk(x, sizes) for key, x in value.items() for new in places if kept[new] == int(key)}
+        elif name in per_layer:
+            value = [value[place] for place in kept]
+            value = [min(x, 32) for x in value] if "intermediate" in name else value
+        elif name.endswith("mrope_section") and value:
+            value = [4, 2, 2]
+        elif name == "num_kv_shared_layers":
+            value = 2
+        elif type(value) is int and value > 0:
+            if re.fullmatch(rf"(\w+_)?({_DEPTHS})", name):
+                value = min(value, len(kept))
+            elif re.search(r"token_(id|index)$", name):
+                value = value if value < VOCABULARY else VOCABULARY - 1 - value % 20
+            elif "vocab_size" in name:
+                value = min(value, VOCABULARY)
+            elif name == "image_size" and type(fields.get("patch_size")) is int:
+                value = min(value, 4 * fields["patch_size"])
+            else:
+                value = min(value, next((size for key, size in sizes.items() if re.search(f"({key})$", name)), value))
+        small[name] = value
+    return small
+
+
+def configs(model_type):
+    """The fields of a tiny config, with grouped heads and then without."""
+    fields = transformers.AutoConfig.for_model(model_type).to_dict()
+    yield _shrunk(fields, SIZES)
+    yield _shrunk(fields, SIZES | {next(iter(SIZES)): 4})
+
+
+def build(model_type, fields, implementation):
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(fields))
+    mapping = next(x for x in (*_HEADS, *_BODIES) if type(config) in x)
+    is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and mapping is _HEADS[1]
+    kind = (modeling_auto.MODEL_MAPPING if is_encoder else mapping)[type(config)]
+    kind = kind[0] if isinstance(kind, tuple) else kind
+    if implementation == "eager":
+        with torch.device("meta"):
+            if kind._from_config(config, attn_implementation="eager").num_parameters() > MOST_PARAMETERS:
+                raise ValueError("It is too large.")
+    torch.manual_seed(0)
+    model = kind._from_config(config, attn_implementation=implementation, dtype=torch.float32).eval()
+    with torch.no_grad():  # fresh models attend almost evenly, and some gates start at 0
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def inputs(model):
+    """Sets of arguments that the model may take, the fullest first. Rows are padded on the right."""
+    generator, config = torch.Generator().manual_seed(0), model.config
+    names = inspect.signature(model.forward).parameters
+    ids = torch.randint(3, 100, (BATCH, LENGTH), generator=generator)
+    text = {"input_ids": ids, "attention_mask": (torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 2]])).long()}
+    shapes = [{"input_values": (BATCH, 2000)}]
+    for part in config, *(getattr(config, name) for name in config.sub_configs):
+        with contextlib.suppress(AttributeError, TypeError):
+            side = part.image_size if type(part.image_size) is int else part.image_size[0]
+            image = getattr(part, "num_channels", 3), min(side, 128), min(side, 128)
+            shapes += [{"pixel_values": (BATCH, *image)}, {"pixel_values": (1, getattr(part, "num_frames", 2), *image)}]
+    shapes.append({"pixel_values": (BATCH, 3, 64, 64)})
+    for name in "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel":
+        if bins := getattr(config, name, None):
+            frames = 2 * getattr(config, "max_source_positions", 20)
+            shapes += [{"input_features": (BATCH, 40, bins)}, {"input_features": (1, bins, frames)}]
+    media = [{key: torch.randn(x, generator=generator)} for each in shapes for key, x in each.items() if key in names]
+    decoder = {"decoder_input_ids": ids[:, :5]} if "decoder_input_ids" in names else {}
+    if "input_ids" in names:
+        yield from (text | each | decoder for each in [*media, {}])
+    for each in media:
+        rows = len(next(iter(each.values())))
+        yield each | {name: x[:rows] for name, x in decoder.items()}
