@@ -9,15 +9,27 @@ import torch
 from attnloom import masks
 from attnloom.backends.gpu import hopper
 from attnloom.backends.gpu.hopper.tiles import unsupported
-from attnloom.backends.gpu.hopper.words import as_word
+from attnloom.backends.gpu.hopper.words import as_word, with_divisors_shown
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX
+from attnloom.schedule.axes import Tree
+from attnloom.schedule.known import Known
+from attnloom.schedule.order import in_boxes
 from tests.gpu.support import problem_of
 
 LENGTH = 256
 STARTS = torch.arange(LENGTH) // 37 * 37
 EXTREMES = torch.tensor([-(2**62), 2**62])
 FAR = 2**40
+_generator = torch.Generator().manual_seed(0)
+TABLE = torch.rand(9, 9, generator=_generator) < 0.5
+LISTS = torch.randint(-1, 5, (1, 2, LENGTH, 2), generator=_generator)
+
+
+def blocks(size):
+    counts = (-(-LENGTH // side) for side in np.broadcast_to(size, 2))
+    return masks.blocks(torch.rand(2, *counts, generator=_generator) < 0.5, size)
+
 
 # Each mask, and whether it has words with the keys along the columns and with the queries there.
 MASKS = {
@@ -36,7 +48,29 @@ MASKS = {
     "documents": ({"mask": masks.documents(STARTS)}, False, False),
     "strided": ({"mask": lambda b, h, q, k: (q - k) % 3 == 0}, False, False),
     "doubled": ({"mask": lambda b, h, q, k: k + k < q}, False, True),
+    "chunked": ({"mask": masks.chunked(37), "q_offset": -5}, True, True),
+    "line": ({"mask": masks.neighborhood(LENGTH, 41, stride=6)}, None, None),
+    "clamped": ({"mask": lambda b, h, q, k: torch.where(q < 70, 200 - q, q.clamp(90, 150)) > k}, True, True),
+    **{f"blocks-{size}": ({"mask": blocks(size)}, True, True) for size in (16, 24, 64, 96, 100, 128, (32, 200))},
+    "blocks-8": ({"mask": blocks(8)}, False, False),
+    "blocks-and-causal": ({"mask": blocks(32) & masks.causal() | blocks(64)}, True, True),
+    "blocks-by-position": ({"mask": lambda b, h, q, k: TABLE[q // 32, k // 32], "q_offset": 32, "kv_offset": 5}, True, True),
+    "selected": ({"mask": masks.selected(LISTS, block=64)}, True, False),
 }
+
+
+def has_right_word(problem, arrays, column, span, is_aligned):
+    word = as_word(with_divisors_shown(problem, is_aligned), column, span, is_aligned)
+    if word is not None:
+        evaluate, lengths = Evaluator(problem.scalars, arrays), {Q_INDEX: problem.q_len, KV_INDEX: problem.kv_len}
+        (other,) = set(lengths) - {column}
+        b, h, row, tile, thread, bit = np.indices((2, 2, 128, lengths[column] // span, 4, span // 4), sparse=True)
+        first = span * tile + 2 * thread + (0 if is_aligned else 21)
+        known = {BATCH: b, HEAD: h, other: row * 37 % lengths[other]}
+        (words,) = evaluate([word], known | {column: first})
+        (visible,) = evaluate([problem.variant.mask], known | {column: first + 8 * (bit // 2) + bit % 2})
+        assert np.all((words >> bit & 1) == visible)
+    return word is not None
 
 
 @pytest.mark.parametrize("column", [KV_INDEX, Q_INDEX], ids=["keys", "queries"])
@@ -44,16 +78,35 @@ MASKS = {
 def test_each_bit_is_its_pairs_visibility(name, column):
     options, *has_word = MASKS[name]
     _, problem, inputs = problem_of(LENGTH, LENGTH, device="cpu", **options)
-    word = as_word(problem.variant.mask, column)
-    assert has_word[column is Q_INDEX] in (None, word is not None)
-    if word is not None:
-        evaluate = Evaluator(problem.scalars, [x.numpy() for x in inputs.captures])
-        b, h, row, tile, thread, bit = np.indices((2, 2, LENGTH, LENGTH // 128, 4, 32), sparse=True)
-        first = 128 * tile + 2 * thread
-        known = {BATCH: b, HEAD: h, Q_INDEX if column is KV_INDEX else KV_INDEX: row}
-        (words,) = evaluate([word], known | {column: first})
-        (visible,) = evaluate([problem.variant.mask], known | {column: first + 8 * (bit // 2) + bit % 2})
-        assert np.all((words >> bit & 1) == visible)
+    for span, is_aligned in (128, True), (64, True), (128, False):
+        found = has_right_word(problem, [x.numpy() for x in inputs.captures], column, span, is_aligned)
+        assert has_word[column is Q_INDEX] in (None, found)
+
+
+def by_hand(b, h, q, k):
+    return (abs(q // 20 - k // 20) <= 2) & (abs(q % 20 - k % 20) <= 3 + h) | (k < 25)
+
+
+GRIDS = {
+    "image": masks.neighborhood((20, 25), 7),
+    "causal": masks.neighborhood((5, 10, 10), 3, causal=(True, False, False)),
+    "video": masks.neighborhood((5, 9, 11), 3, start=3) | (lambda b, h, q, k: (q < 3) | (k < 3) | (k >= 498)),
+    "dilated": masks.neighborhood((20, 25), 5, dilation=(2, 3)),
+    "strided": masks.neighborhood((20, 25), 8, stride=(3, 4)),
+    "by hand": by_hand,
+}
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_a_grid_in_boxes_of_any_shape_has_words(name):
+    rng, problem = np.random.default_rng(0), problem_of(500, 500, device="cpu", mask=GRIDS[name])[1]
+    tree = Tree(problem.variant.mask, Known.of(problem))
+    for _ in range(4):
+        box = tuple(1 << int(bits) for bits in rng.multinomial(7, rng.dirichlet([1] * len(tree.leaves))))
+        order = in_boxes(problem.variant, problem.scalars, (500, 500), tree, box)
+        q, k = (problem.q._replace(shape=(2, 2, places, 16)) for places in order.places)
+        ordered = dataclasses.replace(problem, q=q, k=k, variant=order.variant, scalars=problem.scalars + order.scalars)
+        assert has_right_word(ordered, [], KV_INDEX, 128, True) and has_right_word(ordered, [], Q_INDEX, 64, True)
 
 
 def test_refusals_name_the_cause():
