@@ -18,7 +18,7 @@ from attnloom.schedule.tiles import Grid
 
 def problem_of(q_len, kv_len=None, **options):
     q, k = (np.broadcast_to(np.zeros(8, np.float32), (1, 1, length, 8)) for length in (q_len, kv_len or q_len))
-    with mock.patch("attnloom.inspection.explain._count"):
+    with mock.patch("attnloom.inspection.explain._count", return_value=(None, None)):
         return attnloom.explain(q, k, k, backend="portable", **options)._problem
 
 

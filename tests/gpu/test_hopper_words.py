@@ -54,7 +54,11 @@ MASKS = {
     **{f"blocks-{size}": ({"mask": blocks(size)}, True, True) for size in (16, 24, 64, 96, 100, 128, (32, 200))},
     "blocks-8": ({"mask": blocks(8)}, False, False),
     "blocks-and-causal": ({"mask": blocks(32) & masks.causal() | blocks(64)}, True, True),
-    "blocks-by-position": ({"mask": lambda b, h, q, k: TABLE[q // 32, k // 32], "q_offset": 32, "kv_offset": 5}, True, True),
+    "blocks-by-position": (
+        {"mask": lambda b, h, q, k: TABLE[q // 32, k // 32], "q_offset": 32, "kv_offset": 5},
+        True,
+        True,
+    ),
     "selected": ({"mask": masks.selected(LISTS, block=64)}, True, False),
 }
 

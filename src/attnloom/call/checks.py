@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from attnloom.call.arguments import Call
 from attnloom.call.problem import Layout, Spec
+from attnloom.call.stock import check_stock
 from attnloom.expr.nodes import FLOAT_DTYPES, INT32, Q_POSITION, SMALL, Node, Op, Type, walk
 
 
@@ -78,6 +79,7 @@ _COUNTED = {
 def check_variant(call: Call, captures: tuple[Spec, ...], extent: Extent) -> None:
     """Whether the variant's arrays and offsets suit a call of this extent."""
     variant, options = call.variant, call.options
+    check_stock(call, captures, extent.q_len)
     is_ambiguous = not options.has_q_offset and extent.q_len != extent.kv_len
     if is_ambiguous and Q_POSITION in walk(variant.mask, variant.score):
         raise ValueError(

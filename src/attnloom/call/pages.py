@@ -11,6 +11,7 @@ from attnloom.arrays import AnyArray, Library
 from attnloom.call.arguments import Call
 from attnloom.call.checks import Extent, check_sinks, check_variant
 from attnloom.call.problem import QUANTISED_DTYPES, PagedSlots, Paging, Problem, Scale, Spec
+from attnloom.call.stock import check_rows
 from attnloom.expr.nodes import FLOAT_DTYPES, KV_INDEX, KV_POSITION, Q_INDEX, SMALL, Axes, Node, Op, rewrite, side, walk
 from attnloom.expr.variant import Variant
 
@@ -30,6 +31,7 @@ def checked_paging(call: Call, qkv: Sequence[Spec], sinks: Spec | None, captures
     requests, capacity = _checked_extent(slots, captures, tokens, pool)
     # The lengths are data, so each array that is read along a token axis sets a limit for them.
     check_variant(call._replace(variant=_ragged(call.variant)), captures, Extent(requests, heads, 1, 1))
+    check_rows(call, captures, tokens)
     limits = _limits(call, captures)
     return Paging(
         requests=requests,

@@ -11,6 +11,7 @@ from typing import Any
 from attnloom.arrays import AnyArray, Library, dtype_name, is_array, library_of
 from attnloom.call.arguments import BACKEND_NAMES, Call, Inputs, Options
 from attnloom.call.problem import Layout, PagedSlots
+from attnloom.call.stock import with_first_rows, with_heads
 from attnloom.expr.nodes import BATCH, SMALL, Array, Node, Op, Type, make, maximum, minimum
 from attnloom.expr.stock import array_argument, entry, number_argument
 from attnloom.expr.tracing import Function, Role, Traceable, record, trace
@@ -61,7 +62,8 @@ def parse(
     flags = bool(deterministic), backend, q_offset is not None, None, bool(invariant)
     options = _options(_layout(library, layout), scale, float(dropout), *flags)
     memo = mask._memo if isinstance(mask, Traceable) and not (offsets[0].arrays or offsets[1].arrays) else None
-    return Call(variant, scalars, options), Inputs(q, k, v, sinks, captures, memo)
+    call = Call(variant, scalars, options)
+    return with_heads(call, q) if captures else call, Inputs(q, k, v, sinks, captures, memo)
 
 
 def _layout(library: Library, name: Any) -> Layout:
@@ -154,12 +156,12 @@ def with_paging(
         *scale("k_scale", k_scale),
         *scale("v_scale", v_scale),
     )
-    variant = call.variant
+    of_keys, of_queries = (
+        None if slot is None else Array(slot, dtype_name(arrays[slot].dtype))
+        for slot in (slots.kv_lengths, slots.q_lengths)
+    )
+    variant = with_first_rows(call.variant, of_queries)
     if at_end:
-        of_keys, of_queries = (
-            None if slot is None else Array(slot, dtype_name(arrays[slot].dtype))
-            for slot in (slots.kv_lengths, slots.q_lengths)
-        )
         variant = variant._replace(q_offset=_last_positions(variant.kv_offset, of_keys, of_queries))
     call = Call(variant, call.scalars, call.options._replace(paging=slots))
     return call, inputs._replace(captures=tuple(arrays), memo=None)

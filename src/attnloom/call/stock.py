@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 
+from attnloom.arrays import AnyArray
 from attnloom.call.arguments import Call
 from attnloom.call.problem import Spec
 from attnloom.expr import loops
@@ -49,16 +50,12 @@ def _given(variant: Variant, name: str, value: Node) -> Variant:
     return Variant(*(rewrite(root, rule) for root in variant))
 
 
-def needs_heads(variant: Variant) -> bool:
-    return bool(_readers(variant, HEADS))
-
-
-def with_heads(call: Call, heads: int) -> Call:
-    """The call with its number of query heads, over all shards. A later number replaces an earlier one."""
-    if not needs_heads(call.variant):
+def with_heads(call: Call, q: AnyArray) -> Call:
+    """The call with the number of heads of q, which is whole and not a shard. A later q replaces an earlier one."""
+    if not _readers(call.variant, HEADS) or len(q.shape) != 4:
         return call
     variant = _given(call.variant, HEADS, scalar_node(len(call.scalars), Type.INT))
-    return call._replace(variant=variant, scalars=(*call.scalars, heads))
+    return call._replace(variant=variant, scalars=(*call.scalars, call.options.layout.swap(tuple(q.shape))[1]))
 
 
 def with_first_rows(variant: Variant, q_lengths: Array | None) -> Variant:

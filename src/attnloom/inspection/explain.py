@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from attnloom.expr.nodes import Node
 from attnloom.expr.simplify import conjuncts
 from attnloom.expr.text import show
 from attnloom.frontends.base import frontend_of
+from attnloom.schedule.counting import PairCounts, visible_in_tiles
 from attnloom.schedule.tiles import Grid, Tiles, grids
 
 _SCAN_LIMIT = 2**31  # pairs tested for one explanation: several seconds
@@ -46,6 +48,9 @@ class Explanation:
         tiles: How many tiles there are in `total`, and how many are `visited`, `full`, `needed` and `undecided`.
             None under a tracing compiler, where the mask's arrays have no values.
         loose: The parts of the mask that hide whole tiles without bounds proving it, each with the number of those.
+        pairs: How many pairs of a query and a key are `visible`, and how many the forward pass has `computed`. Where
+            there are too many to test, the first is estimated from a sample. None like `tiles`.
+        order: The order that the tokens are put in, such as boxes on a grid; None if they keep their own.
     """
 
     backend: str | None
@@ -55,6 +60,8 @@ class Explanation:
     loose: dict[str, int]
     _problem: Problem
     _source: Callable[[], str]
+    pairs: PairCounts | None = None
+    order: str | None = None
 
     @property
     def code(self) -> str:
@@ -72,6 +79,12 @@ class Explanation:
             f"  back end  {self.backend or 'none, since there are no pairs'}",
             *(f"    not {name}: {reason}" for name, reason in self.refusals.items()),
         ]
+        if self.order:
+            lines.append(f"  order     {self.order}")
+        if self.pairs:
+            visible, computed = self.pairs
+            share = visible / (problem.batch * problem.heads * problem.q_len * problem.kv_len)
+            lines.append(f"  pairs     {visible} visible ({share:.1%}), {computed} computed")
         if self.tile and self.tiles:
             total, visited, full, needed, undecided = self.tiles
             lines += [
@@ -109,13 +122,16 @@ def explain(q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Explanatio
         if name != choice.name
     }
     tile, tiles, loose = choice.built.tile, None, Counter[Node]()
+    ordered, pairs = getattr(choice.built, "ordering", None), None
+    scheduled = ordered.problem if ordered else problem
     if frontend.can_inspect(inputs.captures):
-        tiles = _count(problem, list(grids(problem, inputs.captures, tile)), loose)
-    parts = {show(part, problem.scalars): count for part, count in loose.most_common() if count}
-    return Explanation(choice.name, refusals, tile, tiles, parts, problem, choice.built.source)
+        tiles, pairs = _count(scheduled, list(grids(scheduled, inputs.captures, tile)), loose)
+    parts = {show(part, scheduled.scalars): count for part, count in loose.most_common() if count}
+    order = ordered and str(ordered)
+    return Explanation(choice.name, refusals, tile, tiles, parts, problem, choice.built.source, pairs, order)
 
 
-def _count(problem: Problem, schedules: list[Grid], loose: Counter[Node]) -> TileCounts:
+def _count(problem: Problem, schedules: list[Grid], loose: Counter[Node]) -> tuple[TileCounts, PairCounts]:
     bounded = [grid.visited(scan=False) for grid in schedules]
     copies = problem.batch * problem.heads // len(schedules)
 
@@ -130,7 +146,11 @@ def _count(problem: Problem, schedules: list[Grid], loose: Counter[Node]) -> Til
     visited = exact if exact and schedules[0].plan.scans else bounded
     total = problem.batch * problem.heads * int(np.prod(schedules[0].counts))
     full = copies * sum(int(tiles.full.sum()) for tiles in visited)
-    return TileCounts(total, size(visited), full, size(exact) if exact else None, size(bounded))
+    visible = copies * sum(
+        visible_in_tiles(*pair, len(schedules)) for pair in zip(schedules, exact or bounded, strict=True)
+    )
+    pairs = PairCounts(visible, size(visited) * math.prod(schedules[0].tile))
+    return TileCounts(total, size(visited), full, size(exact) if exact else None, size(bounded)), pairs
 
 
 def _blame(grid: Grid, bounded: Tiles, exact: Tiles) -> dict[Node, int]:

@@ -107,8 +107,11 @@ class _Estimate:
 
 def best_box(
     mask: Node, scalars: Sequence[int | float], tree: Tree, lengths: dict[Axes, int], volume: int, strip: int
-) -> Box | None:
-    """A box of `volume` tokens, at least `strip` of them along its innermost side; None if no box is worth it."""
+) -> tuple[Box, float] | None:
+    """A box of `volume` tokens, with `strip` or more along its innermost side; None if no box is worth it.
+
+    With it come the tiles that it spares a tile of queries, on average.
+    """
     estimate, leaves = _Estimate(mask, scalars, tree, lengths), tree.leaves
     cost = functools.cache(estimate.in_boxes)
 
@@ -125,4 +128,5 @@ def best_box(
     box = (volume, *[1] * (len(leaves) - 1))
     while (better := min(neighbours(box), key=cost)) != box:
         box = better
-    return box if cost(box) * _LEAST_GAIN < estimate.in_given_order(volume) else None
+    given = estimate.in_given_order(volume)
+    return (box, (given - cost(box)) * volume / lengths[Axes.Q]) if cost(box) * _LEAST_GAIN < given else None

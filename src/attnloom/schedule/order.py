@@ -49,6 +49,7 @@ class Order(NamedTuple):
     tokens: tuple[Node, Node]  # the query and the key at a place, or -1
     scalars: tuple[int, ...]
     has_strips: bool
+    saving: float = 0.0  # an estimate of the tiles that it spares a tile of queries
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class Ordering:
 def ordering(problem: Problem, volume: int, strip: int = 1) -> Ordering | None:
     """The best order with boxes of `volume` tokens and strips of `strip` or more; None to keep the given order."""
     slots = _deciding_slots(problem.variant)
-    if slots is None or problem.paging is not None or getattr(problem, "invariant", False):
+    if slots is None or problem.paging is not None or problem.invariant:
         return None
     if problem.q_len < 2 * volume or problem.kv_len < 2 * volume:
         return None
@@ -97,12 +98,18 @@ def ordering(problem: Problem, volume: int, strip: int = 1) -> Ordering | None:
     order = _order(problem.variant, scalars, (int(problem.q_len), int(problem.kv_len)), volume, strip)
     if order is None:
         return None
-    q, k, v = (
-        problem.result((*spec.shape[:2], places, spec.shape[3]), spec.dtype)
-        for spec, places in zip((problem.q, problem.k, problem.v), (*order.places, order.places[1]), strict=True)
+
+    def copied(spec: Spec, places: int, is_shared: bool = False) -> Spec:
+        copy = problem.result((*spec.shape[:2], places, spec.shape[3]), spec.dtype)
+        return copy._replace(strides=(0, *copy.strides[1:])) if is_shared else copy
+
+    q, (k, v) = (
+        copied(problem.q, order.places[0]),
+        (copied(x, order.places[1], problem.shares_kv) for x in (problem.k, problem.v)),
     )
     scalars = (*problem.scalars, *order.scalars)
-    return Ordering(dataclasses.replace(problem, q=q, k=k, v=v, variant=order.variant, scalars=scalars), order)
+    on_places = dataclasses.replace(problem, q=q, k=k, v=v, variant=order.variant, scalars=scalars, v_is_k=False)
+    return Ordering(on_places, order)
 
 
 @functools.lru_cache(maxsize=256)
@@ -125,8 +132,9 @@ def _order(
     # A long outermost axis has the same best box whatever its length, so few lengths need a search of their own.
     stride = tree.leaves[0].stride
     rounded = (length if length < 64 * stride else stride << (length // stride).bit_length() - 1 for length in lengths)
-    box = _box(pattern, scalars, tuple(rounded), volume, strip)
-    return box and in_boxes(variant, scalars, lengths, tree, box)
+    best = _box(pattern, scalars, tuple(rounded), volume, strip)
+    order = best and in_boxes(variant, scalars, lengths, tree, best[0])
+    return best and order and order._replace(saving=best[1])
 
 
 def _tree(mask: Node, scalars: Sequence[int | float]) -> tuple[Tree, Node]:
@@ -135,7 +143,9 @@ def _tree(mask: Node, scalars: Sequence[int | float]) -> tuple[Tree, Node]:
 
 
 @functools.lru_cache(maxsize=64)
-def _box(mask: Node, scalars: tuple[int | float, ...], lengths: tuple[int, int], volume: int, strip: int) -> Box | None:
+def _box(
+    mask: Node, scalars: tuple[int | float, ...], lengths: tuple[int, int], volume: int, strip: int
+) -> tuple[Box, float] | None:
     return best_box(mask, scalars, _tree(mask, scalars)[0], dict(zip(LEAVES, lengths, strict=True)), volume, strip)
 
 

@@ -83,7 +83,7 @@ class Grid:
         step = max(1, _PAIRS_AT_ONCE // (self.tile[0] * self.tile[1]))
         for start in range(0, len(undecided), step):
             some = undecided[start : start + step]
-            q_idx, kv_idx = self._tokens(0, tiles.q[some]), self._tokens(1, tiles.kv[some])
+            q_idx, kv_idx = self.tokens(0, tiles.q[some]), self.tokens(1, tiles.kv[some])
             visible = self.visible(q_idx[:, :, None], kv_idx[:, None, :])
             needed[some], full[some] = visible.any((1, 2)), visible.all((1, 2))
         return Tiles(tiles.q[needed], tiles.kv[needed], full[needed])
@@ -92,7 +92,7 @@ class Grid:
         value = self._values(self.evaluator, [self.mask], {Q_INDEX: q_idx, KV_INDEX: kv_idx})[0]
         return np.broadcast_to(value, np.broadcast_shapes(q_idx.shape, kv_idx.shape))
 
-    def _tokens(self, side: int, tiles: np.ndarray) -> np.ndarray:
+    def tokens(self, side: int, tiles: np.ndarray) -> np.ndarray:
         """`[tile, token]`; a short tile repeats its last token."""
         size = self.tile[side]
         tokens: np.ndarray = np.minimum(tiles[:, None] * size + np.arange(size), self.lengths[side] - 1)

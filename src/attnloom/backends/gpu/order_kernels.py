@@ -36,3 +36,29 @@ def _store(table, tokens, strip, place, places, STRIP: tl.constexpr):
     first = tl.max(tl.where(place % STRIP == 0, tokens, 0), 1)
     tl.store(table.strips + 2 * strip, tl.maximum(first, 0), strip * STRIP < places)
     tl.store(table.strips + 2 * strip + 1, tl.sum((tokens >= 0).to(tl.int32), 1), strip * STRIP < places)
+
+
+class Rows(NamedTuple):
+    """An array of `[batch, head, token, column]` with a unit last stride."""
+
+    pointer: Any
+    strides: Any
+
+
+@jit
+def move_rows(
+    given, copy, tokens, places, heads, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, IS_RESULT: tl.constexpr
+):
+    """Copy each token's row to its place, with zeros where there is none; or back, for a result."""
+    program, blocks = tl.program_id(0), tl.cdiv(places, ROWS)
+    h, b = program % heads, program // heads // blocks
+    place = program // heads % blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    token = tl.load(tokens + place, place < places, -1)
+    at_token = given.pointer + (b * given.strides[0] + h * given.strides[1]) + token * given.strides[2]
+    at_place = copy.pointer + (b * copy.strides[0] + h * copy.strides[1]) + place * copy.strides[2]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    has_token = (token >= 0) & (column < columns)
+    if IS_RESULT:
+        tl.store(at_token + column, tl.load(at_place + column, has_token), has_token)
+    else:
+        tl.store(at_place + column, tl.load(at_token + column, has_token, 0.0), (place < places) & (column < columns))

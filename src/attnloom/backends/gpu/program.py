@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -70,6 +71,27 @@ class Program:
         signature, leaves = bind(function, args, options)
         self._steps.append(Call(signature, (*grid, 1, 1)[:3], args, leaves))
 
+    def include(self, launch: GpuLaunch, inputs: Sequence[Pointer], outputs: Sequence[Pointer]) -> None:
+        """Run another program's steps next, on these arrays. Its workspace becomes scratch memory of this one."""
+        zeroed, scratch = (self.scratch(size, "uint8") for size in launch.scratch_sizes)
+        kept = [self.kept(schedule) for schedule in launch.schedules]
+        bases = {Region.INPUT: inputs, Region.OUTPUT: outputs, Region.SCHEDULE: kept}
+        bases |= {Region.ZEROED: [zeroed], Region.SCRATCH: [scratch]}
+
+        def moved(leaf: Any) -> Any:
+            if isinstance(leaf, Descriptor):
+                return dataclasses.replace(leaf, pointer=moved(leaf.pointer))
+            if not isinstance(leaf, Pointer):
+                return leaf
+            base = bases[leaf.region][leaf.index]
+            return dataclasses.replace(leaf, region=base.region, index=base.index, offset=base.offset + leaf.offset)
+
+        for step in launch.actions:
+            changed = (
+                {"pointer": moved(step.pointer)} if isinstance(step, Clear) else {"leaves": [*map(moved, step.leaves)]}
+            )
+            self._steps.append(step._replace(**changed))
+
     def finish(self) -> GpuLaunch:
         zeroed, size = self._scratch[Region.ZEROED], sum(self._scratch.values())
         first = [Clear(Pointer(Region.ZEROED, 0, "uint8"), zeroed)] if zeroed else []
@@ -90,7 +112,8 @@ class Program:
             _Step(step, [*map(lay_out, step if isinstance(step, Clear) else (*step.grid, *step.leaves))])
             for step in (*first, *self._steps)
         ]
-        return GpuLaunch(self.chip, [*self._outputs, *workspace], constants, self._schedules, steps, pointers)
+        outputs, sizes = [*self._outputs, *workspace], (zeroed, size - zeroed)
+        return GpuLaunch(self.chip, outputs, constants, self._schedules, steps, pointers, sizes)
 
 
 class _Step(NamedTuple):
@@ -113,10 +136,12 @@ class GpuLaunch:
         schedules: Sequence[GpuLaunch],
         steps: Sequence[_Step],
         pointers: Sequence[tuple[int, int]],
+        scratch_sizes: tuple[int, int] = (0, 0),  # in bytes: what is zeroed, and the rest
     ) -> None:
         """Each of `pointers` is a cell, and which of a call's addresses it is relative to."""
         self.chip, self.outputs, self.constants, self.schedules = chip, outputs, constants, schedules
-        self.signatures = [action.signature for action, _ in steps if isinstance(action, Call)]
+        self.actions, self.scratch_sizes = [action for action, _ in steps], scratch_sizes
+        self.signatures = [action.signature for action in self.actions if isinstance(action, Call)]
         self._steps, self._pointers = steps, pointers
         self._idle: list[_Parameters] = []  # a call writes into a block of parameters, so it borrows one
 

@@ -22,5 +22,6 @@ def refusal(problem: Problem) -> str | None:
 
 def prepare(problem: Problem) -> Kernels:
     from attnloom.backends.gpu.hopper.kernels import HopperKernels  # imports Triton, which may be missing
+    from attnloom.backends.gpu.reordering import in_best_order
 
-    return HopperKernels(problem, chip_of(problem.device))
+    return in_best_order(problem, chip_of(problem.device), HopperKernels)

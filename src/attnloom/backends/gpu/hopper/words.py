@@ -150,11 +150,9 @@ class _Words:
         a, b = node.args[0], node.args[-1]
         if node.op in (Op.MIN, Op.MAX):
             return apply(Op.OR if node.op is Op.MIN else Op.AND, self._below(a, bound), self._below(b, bound))
-        if node.op is Op.WHERE:
-            chosen = self.of(a)
-            return chosen & self._below(node.args[1], bound) | ~chosen & self._below(b, bound)
-        if node.op is Op.CAST and a.type is Type.BOOL:
-            return self._below(where(a, const(1), _ZERO), bound)
+        if node.op in (Op.WHERE, Op.CAST) and a.type is Type.BOOL:
+            chosen, (one, other) = self.of(a), node.args[1:] or (const(1), _ZERO)
+            return chosen & self._below(one, bound) | ~chosen & self._below(other, bound)
         if node.op is Op.NEG:
             return ~self._below(a, 1 - bound)
         if a in self._varying and b in self._varying:

@@ -27,6 +27,8 @@ def is_decoding(problem: Problem) -> bool:
 
 
 def prepare(problem: Problem) -> Kernels:
-    from attnloom.backends.gpu.triton.attention import Attention  # imports Triton, which a refusal must not need
+    # These import Triton, which a refusal must not need.
+    from attnloom.backends.gpu.reordering import in_best_order
+    from attnloom.backends.gpu.triton.attention import Attention
 
-    return Attention(problem, chip_of(problem.device))
+    return in_best_order(problem, chip_of(problem.device), Attention)

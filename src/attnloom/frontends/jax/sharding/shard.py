@@ -14,6 +14,7 @@ from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.call.arguments import Inputs
 from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, MeshAxes, Parallel
+from attnloom.call.stock import with_heads
 from attnloom.expr.nodes import TRUE
 from attnloom.frontends.jax import primitives
 from attnloom.frontends.jax.primitives import Static
@@ -33,7 +34,7 @@ class Request(NamedTuple):
 
     def checked(self, inputs: Inputs, whole: Inputs) -> tuple[Static, Survey, Inputs]:
         """Check the call against its whole arrays' shapes. Its order then becomes a capture like any other."""
-        call = self.static.call
+        call = with_heads(self.static.call, whole.q)
         batch, heads, q_len, kv_len = check_whole(call, whole, self.with_order())
         known = call
         if self.order is not None:
