@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnloom.call.problem import Problem
+from attnloom.call.problem import Problem, Spec
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import (
     COMPARISONS,
