@@ -196,8 +196,9 @@ def _keep_scale(problem: Problem) -> float:
 def backward_launch(common: Pass, given: Given) -> GpuLaunch:
     problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
     assert isinstance(tiles, BackwardTiles)
-    q, k, v, out, do = (program.input(problem.dtype) for _ in range(5))
-    lse, lse_errors, dlse = (program.input("float32", aligned=False) for _ in range(3))
+    q, k, v, out = (program.input(problem.dtype) for _ in range(4))
+    lse, lse_errors = (program.input("float32", aligned=False) for _ in range(2))
+    do, dlse = program.input(problem.dtype), program.input("float32", aligned=False)
     dq_spec, dk_spec, dv_spec = (
         problem.result(spec.shape, problem.dtype) for spec in (problem.q, problem.k, problem.v)
     )
