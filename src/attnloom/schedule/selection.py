@@ -5,6 +5,7 @@ The form is `any(lists[b, group, row, :] == key // block)`, whether `masks.selec
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class Selection(NamedTuple):
     by_token: bool
     within: Node
     beside: Node
+    entry: Node  # the read of a list, at the step of its loop
 
     def fills(self, tile_q: int, tile_kv: int) -> bool:
         """Whether the lists name whole tiles of this shape, so that a schedule of tiles wastes nothing."""
@@ -68,6 +70,11 @@ def selection(problem: Problem) -> Selection | None:
     return next(filter(None, found), None)
 
 
+def with_mask(problem: Problem, mask: Node) -> Problem:
+    """The problem for one part of its mask, such as what it shows beside the lists."""
+    return dataclasses.replace(problem, variant=dataclasses.replace(problem.variant, mask=mask))
+
+
 @functools.lru_cache(maxsize=256)
 def _candidates(mask: Node) -> tuple[_Candidate, ...]:
     nodes = list(walk(mask))
@@ -78,7 +85,7 @@ def _candidates(mask: Node) -> tuple[_Candidate, ...]:
         if node.op is not Op.REDUCE or node.attr is not Op.OR or node in may_hide:
             continue
         body, step = node.args
-        entries = [x for x in walk(body) if x.op is Op.LOAD and x.steps]
+        entries = [x for x in walk(body) if x.op is Op.LOAD and step in x.steps]
         if body.op is Op.EQ and body.args[0].type is Type.INT and len(entries) == 1:
             within, beside = (substitute(mask, {node: value}) for value in (TRUE, FALSE))
             found.append(_Candidate(entries[0], body.args[0] - body.args[1], step, within, beside))
@@ -132,6 +139,7 @@ def _located(candidate: _Candidate, problem: Problem) -> Selection | None:
         by_token=by_token,
         within=within,
         beside=beside,
+        entry=entry,
     )
 
 
