@@ -1,255 +1,202 @@
 """Time the public call on an H100 or H200, schedule included, beside its peers in the same run. Prints Markdown.
 
-    python benchmarks/gpu.py --json results.json
-    python benchmarks/gpu.py --rows docs,window --peers flex
+    python benchmarks/gpu.py --seed 7 --json results.json
+    python benchmarks/gpu.py --rows llama3-70b,swin-t --contenders cudnn,deterministic
+    python benchmarks/gpu.py --rows variants --contenders flex
 
-The peers fa4 and flex-fa4 need the flash-attn-4 package. Every contender compiles in a process of its own, and then has
-the GPU to itself. Its results are checked against dense float32 attention before it is timed.
+The peers fa4 and flex-fa4 need the flash-attn-4 package. Contenders compile side by side in processes of their own, and
+are checked against dense attention. Then each has the GPU to itself in turn, and its best round counts.
 """
 
 import argparse
+import contextlib
+import dataclasses
 import json
 import math
 import os
 import select
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
+from pathlib import Path
 
-from timing import print_head, print_row
+from gpu_cases import HOST, MODELS, TRAINING, VARIANTS, drawn
+from gpu_report import OURS, PASSES, fastest_peer, is_right, report, times
 
-REPEATS = 15
-ROUNDS = 4
-TOLERANCE = 1e-2  # on the relative error of each result; rounding to bfloat16 alone gives 2e-3
-PASSES = {"forward": ("Forward", 1.0), "both": ("Forward + backward", 3.5)}  # with their operations, in forwards
-PEERS = "fa4", "cudnn", "flex", "flex-fa4", "deterministic", "triton"
-ROWS_A_PROCESS = {"attnloom": 4, "deterministic": 4, "fa4": 4, "cudnn": 16, "flex": 2, "flex-fa4": 2, "triton": 2}
-
-
-def device_ms(call):
-    """The median time by CUDA events. A spin lets the host run ahead, so that its own time stays out.
-
-    Each measurement starts from a rested card, since an H100 lowers its clock under sustained load.
-    """
-    import torch
-
-    start = time.perf_counter()
-    call()
-    torch.cuda.synchronize()
-    repeats = REPEATS if time.perf_counter() - start < 0.03 else 3
-    time.sleep(0.1)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda._sleep(30_000_000)
-    call()
-    for mark in marks[:-1]:
-        mark.record()
-        call()
-    marks[-1].record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+ROUNDS = 3
+BEHIND = 1.2  # a peer that is this much slower than another gets no more rounds
+SUITES = {"models": MODELS, "training": TRAINING, "variants": VARIANTS, "host": HOST}
+DEFAULT = "fa4", "cudnn", "fa2", "efficient"
+# Contenders of one family share processes, so that a peer's crash never costs another family's rows.
+FAMILIES = dict.fromkeys(OURS, "attnloom") | dict.fromkeys(DEFAULT[1:], "sdpa")
+FAMILIES |= {peer: peer for peer in ("fa4", "flex", "flex-fa4")}
 
 
-def host_ms(call):
-    """On a problem so small that the GPU keeps up, this is the host's time: the best median of 200 calls in a row."""
-    times = []
-    for _ in range(2000):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * min(statistics.median(times[first : first + 200]) for first in range(0, len(times), 200))
+def can_express(contender, case):
+    is_half = case.dtype != "float32"
+    match contender:
+        case "fa4":
+            return case.kind in ("dense", "causal", "window", "docs", "softcap") and is_half and not case.dropout
+        case "fa2":
+            return case.kind in ("dense", "causal", "window", "docs") and is_half and not case.v_dim
+        case "cudnn":
+            return case.kind in ("dense", "causal", "bias") and is_half
+        case "efficient":
+            return case.kind in ("dense", "causal", "bias")
+        case "flex" | "flex-fa4":
+            return case.kind not in ("dense", "causal", "bias") and case.heads == case.kv_heads
+    return True
 
 
-def calls_of(function, learned, arrays):
-    import torch
+class Worker:
+    def __init__(self, environment):
+        command = [sys.executable, Path(__file__).with_name("gpu_worker.py")]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen(command, **pipes, text=True, env=environment)
 
-    *qkv, cotangent = arrays
-    leaves = [x.detach().requires_grad_() for x in qkv]
-
-    def forward():
-        return [function(*qkv)]
-
-    def both():
-        out = function(*leaves)
-        return [out, *torch.autograd.grad(out, [*leaves, *learned], cotangent)]
-
-    return {"forward": torch.no_grad()(forward) if learned else forward, "both": both}
-
-
-def work(contender, rows):
-    """Compile and check, report each row as a line of JSON, and then time a row for each line of the input."""
-    import torch
-    from gpu_cases import CASES, check, variant_of
-    from gpu_peers import IMPLEMENTATIONS
-
-    functions, records = {}, {}
-    for row in rows:
-        case = CASES[row]
-        variant, arrays = variant_of(case), case.arrays()
-        functions[row] = IMPLEMENTATIONS[contender](case, variant), variant.learned
-        record, results = records.setdefault(row, {}), None
-        for name, call in calls_of(*functions[row], arrays).items():
-            start = time.perf_counter()
-            try:
-                results = call()
-                torch.cuda.synchronize()
-            except Exception as error:
-                record["failure"] = f"{name}: {str(error).strip().splitlines()[0][:200]}"
-            else:
-                record[f"{name}_first_s"] = time.perf_counter() - start
-        if results:
-            record["operations"], record["error"] = check(case, variant, arrays, results)
-        del arrays, call, results
-        torch.cuda.empty_cache()
-    print(json.dumps(records), flush=True)
-    for line in sys.stdin:
-        timer = host_ms if (row := line.strip()) == "tiny" else device_ms
-        calls = calls_of(*functions[row], CASES[row].arrays())
-        times = {name: timer(calls[name]) for name in PASSES if f"{name}_first_s" in records[row]}
-        del calls
-        torch.cuda.empty_cache()
-        print(json.dumps(times), flush=True)
-
-
-def entries(rows, peers):
-    """The rows that each contender runs."""
-    from gpu_cases import CASES, DIMS, TRAINING, VARIANTS
-
-    fixed = [*TRAINING, *DIMS, "tiny"]
-    able = {
-        "attnloom": list(CASES),
-        "deterministic": [*TRAINING, "relative-bias"],
-        "triton": list(DIMS),
-        "fa4": fixed,
-        "cudnn": [row for row in fixed if CASES[row].kind in ("dense", "causal")],
-        "flex": ["docs", "window", "softcap", *VARIANTS],
-        "flex-fa4": list(VARIANTS),
-    }
-    return {name: [row for row in able[name] if row in rows] for name in ("attnloom", *peers)}
-
-
-def answer(worker, deadline):
-    """A worker's next line of JSON. None if it dies or hangs, which costs only its own rows."""
-    if worker.poll() is None and select.select([worker.stdout], [], [], max(0, deadline - time.time()))[0]:
-        for line in worker.stdout:
-            if line.startswith("{"):
+    def ask(self, task, case, *args, seconds=20):
+        """None if the process dies or hangs."""
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([task, dataclasses.asdict(case), *args]), file=self._process.stdin, flush=True)
+            if select.select([self._process.stdout], [], [], seconds)[0] and (line := self._process.stdout.readline()):
                 return json.loads(line)
-    worker.kill()
-    return None
+        self.stop()
+        return None
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
 
 
-def measure(rows, peers, compile_seconds):
-    """{row: {contender: record}}. A row's contenders take turns, and each one's best round counts."""
-    results, workers = {row: {} for row in rows}, {}
-    with tempfile.TemporaryDirectory() as caches:  # empty, so that first calls are cold
-        environment = os.environ | {"TRITON_CACHE_DIR": caches, "TORCHINDUCTOR_CACHE_DIR": caches}
-        environment |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        for name, own in entries(rows, peers).items():
-            for first in range(0, len(own), ROWS_A_PROCESS[name]):
-                command = [sys.executable, __file__, "--worker", name, "--rows"]
-                command.append(",".join(own[first : first + ROWS_A_PROCESS[name]]))
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                workers[subprocess.Popen(command, **pipes, text=True, env=environment)] = name
-        deadline = time.time() + compile_seconds
-        turns = {row: [] for row in rows}
-        for worker, name in workers.items():
-            for row, record in (answer(worker, deadline) or {}).items():
-                results[row][name] = record
-                turns[row].append(worker)
-        for row in rows:
-            for worker in turns[row] * ROUNDS:
-                if worker.poll() is None:
-                    print(row, file=worker.stdin, flush=True)
-                record = results[row][workers[worker]]
-                for name, ms in (answer(worker, time.time() + 20) or {}).items():
-                    record[name] = min(ms, record.get(name, math.inf))
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-    return results
+class Benchmark(contextlib.ExitStack):
+    """`suites` is {suite: {title: case}}. The results are saved to `path` as they come."""
+
+    def __init__(self, suites, contenders, path=None):
+        super().__init__()
+        self._path, self._workers = path, {}
+        self._cases = {title: case for cases in suites.values() for title, case in cases.items()}
+        flash4 = {found.name: found.version for found in metadata.distributions(name="flash-attn-4")}
+        missing = [peer for peer in contenders if "fa4" in peer and not flash4]
+        present = [contender for contender in ("attnloom", *contenders) if contender not in missing]
+        self.results = {"machine": flash4, "missing": missing, "rows": {}}
+        for suite, cases in suites.items():
+            for title, case in cases.items():
+                able = {name: {"training": {}} for name in present if can_express(name, case)}
+                row = {"suite": suite, "shape": str(case), "case": dataclasses.asdict(case), "contenders": able}
+                self.results["rows"][title] = row
+        caches = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))  # first calls are cold
+        self._environment = os.environ | {"TRITON_CACHE_DIR": caches, "TORCHINDUCTOR_CACHE_DIR": caches}
+        self._environment |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+    def prepare(self, jobs, seconds):
+        """Compile and check, in about `jobs` processes. None begins a case after `seconds`."""
+        queues = {}
+        for title, row in self.results["rows"].items():
+            for family in dict.fromkeys(FAMILIES[contender] for contender in row["contenders"]):
+                queues.setdefault(family, {}).setdefault(self._cases[title].code, []).append(title)
+        weights = {family: len(groups) * (0.3 if family == "sdpa" else 1) for family, groups in queues.items()}
+        deadline, tasks = time.time() + seconds, []
+        for family, groups in queues.items():
+            count = min(len(groups), max(1, round(jobs * weights[family] / sum(weights.values()))))
+            tasks += [(family, iter(sorted(groups.values(), key=len, reverse=True)))] * count
+        with ThreadPoolExecutor(len(tasks)) as pool:
+            list(pool.map(lambda task: self._prepare(*task, deadline), tasks))
+        self._save()
+
+    def _prepare(self, family, groups, deadline):
+        worker = None
+        for title in (title for group in groups for title in group if time.time() < deadline):
+            row, case = self.results["rows"][title], self._cases[title]
+            if worker is None:
+                worker = Worker(self._environment)
+                self.callback(worker.stop)
+                self.results["machine"] |= worker.ask("describe", case, seconds=120) or {}
+            own = [contender for contender in row["contenders"] if FAMILIES[contender] == family]
+            if answer := worker.ask("prepare", case, own, seconds=120):
+                row["operations"] = answer["operations"]
+                row["contenders"] |= answer["contenders"]
+                self._workers[title, family] = worker
+            else:
+                row["contenders"] |= {name: {"training": {"failure": "it crashed or hung"}} for name in own}
+                worker = None
+
+    def measure(self, seconds):
+        """Every case gets a round before any gets another, until `seconds` have passed."""
+        deadline = time.time() + seconds
+        for number in range(ROUNDS):
+            for title, row in self.results["rows"].items():
+                if time.time() > deadline:
+                    return
+                for name in PASSES:
+                    clock = "host" if row["suite"] == "host" else "device"
+                    if self._cases[title].is_sustained and name == "training" and number > 0:
+                        if number == 1:
+                            self._sustain(title, row)
+                    else:
+                        for contender in _in_the_race(row, name):
+                            self._time(title, contender, name, clock)
+                self._save()
+
+    def _sustain(self, title, row):
+        """The first round has found the fastest peer. Times from a rested card give way to those under load."""
+        rivals = [contender for contender in ("attnloom", fastest_peer(row, "training")) if contender]
+        for contender in times(row, "training"):
+            record = row["contenders"][contender]["training"]
+            record["rested_ms"] = record.pop("ms")
+            if contender in rivals:
+                self._time(title, contender, "training", "sustained")
+
+    def _time(self, title, contender, name, clock):
+        record = self.results["rows"][title]["contenders"][contender][name]
+        ms = self._workers[title, FAMILIES[contender]].ask("measure", self._cases[title], contender, name, clock)
+        if ms is None:
+            record["failure"] = "its process crashed or hung"
+        else:
+            record["ms"] = min(ms, record.get("ms", math.inf))
+
+    def _save(self):
+        if self._path:
+            Path(self._path).write_text(json.dumps(self.results, indent=1))
 
 
-def time_of(records, contender, name):
-    """None unless the contender ran, and was right."""
-    record = records.get(contender, {})
-    return record.get(name) if record.get("error", math.nan) < TOLERANCE else None
+def _in_the_race(row, name):
+    found = times(row, name)
+    limit = BEHIND * found.get(fastest_peer(row, name), math.inf)
+    right = [contender for contender, passes in row["contenders"].items() if is_right(row, passes.get(name, {}))]
+    return [contender for contender in right if contender in OURS or found.get(contender, 0) <= limit]
 
 
-def print_table(title, results, rows, name):
-    """attnloom's time, and each other contender's time with its ratio to that."""
-    rows = [row for row in rows if time_of(results.get(row, {}), "attnloom", name)]
-    if not rows:
-        return
-    peers = [peer for peer in PEERS if any(time_of(results[row], peer, name) for row in rows)]
-    peers = [peer for peer in peers if peer != "deterministic" or name == "both"]
-    print_head(f"{PASSES[name][0]}: {title}", ["case"], ["attnloom, ms", "TFLOP/s", *peers])
-    ratios = {}
-    for row in rows:
-        ours, times = time_of(results[row], "attnloom", name), [time_of(results[row], peer, name) for peer in peers]
-        rate = PASSES[name][1] * results[row]["attnloom"]["operations"] / ours / 1e9
-        print_row(row, f"{ours:.3f}", f"{rate:.0f}", *(f"{ms:.3f} ({ms / ours:.2f}x)" if ms else "-" for ms in times))
-        if theirs := time_of(results[row], "fa4", name):
-            ratios[row] = theirs / ours
-    if len(ratios) > 3:
-        rest = [ratio for row, ratio in ratios.items() if row != "softcap"]
-        means = [statistics.geometric_mean(values) for values in (ratios.values(), rest)]
-        print(f"\nAgainst fa4: geometric mean {means[0]:.3f}x, {means[1]:.3f}x without softcap;", end=" ")
-        print(f"least {min(ratios.values()):.3f}x.")
-
-
-def report(machine, results):
-    from gpu_cases import DIMS, TRAINING, VARIANTS
-
-    print(", ".join(f"{name} {value}" for name, value in machine.items()))
-    print("\nIn brackets is a contender's time over attnloom's. Operations are counted on visible pairs.")
-    for title, rows in ("training shapes", TRAINING), ("variants", VARIANTS), ("other head dims", DIMS):
-        for name in PASSES:
-            print_table(title, results, rows, name)
-    if "tiny" in results:
-        print_head("Host time of a warm call, in microseconds", ["contender"], ["forward", "forward + backward"])
-        for contender, record in results["tiny"].items():
-            print_row(contender, *(f"{1e3 * record.get(name, math.nan):.0f}" for name in PASSES))
-    ours = [records["attnloom"] for records in results.values() if "error" in records.get("attnloom", {})]
-    print(f"\nattnloom's worst relative error: {max((record['error'] for record in ours), default=math.nan):.1e}.")
-    for row, records in results.items():
-        for contender in (name for name, own in entries([row], machine["peers"]).items() if own):
-            record = records.get(contender, {"failure": "no answer"})
-            if "failure" in record or not record["error"] < TOLERANCE:
-                print(f"- {contender} on {row}: {record.get('failure') or 'an error of ' + str(record['error'])}")
-
-
-def describe(peers):
-    import torch
-
-    machine = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": metadata.version("triton")}
-    machine |= {"cuDNN": torch.backends.cudnn.version(), "peers": peers}
-    return machine | {found.name: found.version for found in metadata.distributions(name="flash-attn-4")}
+def chosen(names, seed=None, count=20):
+    """{suite: {title: case}} for names of suites and of single cases, and for a seed."""
+    suites = {
+        suite: {title: case for title, case in cases.items() if suite in names or title in names}
+        for suite, cases in SUITES.items()
+    }
+    return suites | ({} if seed is None else {"drawn": drawn(seed, count)})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", help="names from gpu_cases.py, with commas; all by default")
-    parser.add_argument("--peers", default=",".join(PEERS))
+    parser.add_argument("--rows", default="models", help=f"any of {[*SUITES]}, or cases of them, with commas")
+    parser.add_argument("--seed", type=int, help="also time shapes drawn from this")
+    parser.add_argument("--count", type=int, default=20, help="of drawn shapes")
+    parser.add_argument("--contenders", default=",".join(DEFAULT), help=f"any of {[*FAMILIES][1:]}, with commas")
     parser.add_argument("--json", help="a file for every figure")
-    parser.add_argument("--compile-seconds", type=float, default=600, help="contenders that take longer are left out")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 14), help="processes that compile")
+    parser.add_argument("--compile-seconds", type=float, default=600)
+    parser.add_argument("--timing-seconds", type=float, default=600)
     options = parser.parse_args()
-    if options.worker:
-        return work(options.worker, options.rows.split(","))
-    from gpu_cases import CASES
-
-    rows = options.rows.split(",") if options.rows else list(CASES)
-    peers = [peer for peer in options.peers.split(",") if peer]
-    if unknown := {*rows} - {*CASES} | {*peers} - {*PEERS}:
-        parser.error(f"unknown: {', '.join(sorted(unknown))}. The rows are {[*CASES]}, and the peers {[*PEERS]}.")
-    machine = describe(peers)
-    results = measure(rows, peers, options.compile_seconds)
-    if options.json:
-        with open(options.json, "w") as file:
-            json.dump({"machine": machine, "results": results}, file, indent=1)
-    report(machine, results)
+    rows, contenders = ([*filter(None, text.split(","))] for text in (options.rows, options.contenders))
+    titles = [title for cases in SUITES.values() for title in cases]
+    if unknown := {*rows} - {*SUITES, *titles} | {*contenders} - {*FAMILIES}:
+        parser.error(f"unknown: {', '.join(sorted(unknown))}. The cases are {titles}.")
+    with Benchmark(chosen(rows, options.seed, options.count), contenders, options.json) as benchmark:
+        benchmark.prepare(options.jobs, options.compile_seconds)
+        benchmark.measure(options.timing_seconds)
+        report(benchmark.results)
 
 
 if __name__ == "__main__":
