@@ -13,8 +13,10 @@ import attnloom
 from attnloom import masks, scores
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import compile_all
-from attnloom.backends.gpu.hopper.programs import Pass, backward_launch, forward_launch
-from attnloom.backends.gpu.hopper.tiles import backward_tiles, forward_tiles
+from attnloom.backends.gpu.hopper.backward_program import backward_launch
+from attnloom.backends.gpu.hopper.backward_tiles import backward_tiles
+from attnloom.backends.gpu.hopper.programs import Pass, forward_launch
+from attnloom.backends.gpu.hopper.tiles import forward_tiles
 from attnloom.backends.protocol import Given
 
 CHIP, LENGTH, HEADS = KNOWN["sm_90"], 512, 2

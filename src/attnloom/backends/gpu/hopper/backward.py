@@ -1,7 +1,8 @@
 """The backward pass: one persistent program on each multiprocessor, and five products a step.
 
-An item is 128 keys of one KV head, of which each computing warpgroup owns 64, with their dK and dV in its registers.
-Tiles of queries stream past. One warp plans items and loads their keys, one streams queries, and two see to dQ.
+An item is 128 keys of one KV head (see `items`), of which each computing warpgroup owns 64, with their dK and dV in
+its registers. Tiles of queries stream past. One warp plans items and loads their keys, one streams queries, and two see
+to dQ.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from attnloom.backends.gpu.hopper.backward_compute import compute
+from attnloom.backends.gpu.hopper.division import batch_and_head
+from attnloom.backends.gpu.hopper.items import count_steps, division_of, is_in_cut, queue_of, streams_of
 from attnloom.backends.gpu.hopper.query_gradient import (
     LINE,
     add_shares,
@@ -43,19 +46,20 @@ from attnloom.backends.gpu.hopper.work import (
     ask_for_next,
     draw,
     kind_of,
-    locate,
     next_run,
+    position,
     post_item,
+    ranked_tile,
     take_item,
     wait_until_asked,
 )
-from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL_RUNS, schedule_row
+from attnloom.backends.gpu.schedule_kernels import FULL_RUNS, PARTIAL_RUNS, schedule_row
 
 
 class Resident(NamedTuple):
     k: Any
     v: Any
-    dk: Any
+    dk: Any  # a pair: that of a KV head's first part, and that of the others
     dv: Any
 
 
@@ -63,7 +67,6 @@ class Streamed(NamedTuple):
     q: Any
     do: Any
     statistics: Any  # see `prelude`
-    interleaved: Any  # how many query heads take each tile in turn: 1, or the whole group
 
 
 class _Channels(NamedTuple):
@@ -74,13 +77,14 @@ class _Channels(NamedTuple):
     q: Ring
     do: Any  # this and the statistics go with the slots of `q`
     statistics: Any
-    steps: Any  # a message for each step: its first query, its kind and its head
+    steps: Any  # a message for each step: its first query, its kind, its batch entry and its head
+    shares: Any  # and one for the warps that add dQ: its stream and its tile of queries
     ds: Ring
     staging: Ring
 
 
 @gluon.jit
-def backward(resident, streamed, sums, ranks, rounding, queue, masking, targets, keep_scale, C: gl.constexpr):
+def backward(resident, streamed, sums, ranks, rounding, work, masking, targets, keep_scale, C: gl.constexpr):
     """`C` is a `Constants`."""
     STAGES: gl.constexpr = C.tiles.stages
     QUERIES: gl.constexpr = C.tiles.queries
@@ -96,6 +100,7 @@ def backward(resident, streamed, sums, ranks, rounding, queue, masking, targets,
         blocks(streamed.do, STAGES),
         gl.allocate_shared_memory(gl.float32, [STAGES * C.statistics, QUERIES], streamed.statistics.layout),
         mailbox(8),
+        mailbox(8),
         Ring(ds, barriers(2, C.parts), 0),
         Ring(staging, barriers(C.tiles.pieces * C.adders, 1), barriers(C.tiles.pieces * C.adders, 1)),
     )
@@ -104,12 +109,12 @@ def backward(resident, streamed, sums, ranks, rounding, queue, masking, targets,
     FEW: gl.constexpr = C.spare_registers
     gl.warp_specialize(
         [
-            (compute, (channels, masking, targets, keep_scale, sums, rounding, C, 0)),
-            (compute, (channels, masking, targets, keep_scale, sums, rounding, C, 1)),
-            (_plan, (channels, resident, queue, sums.group, C)),
-            (_stream, (channels, streamed, queue.schedule, masking, sums, C)),
-            (add_shares, (channels.items, channels.steps, channels.staging, sums, ranks, C, 0)),
-            (_assist, (channels, sums, ranks, rounding, queue, masking.operands, C)),
+            (compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 0)),
+            (compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 1)),
+            (_plan, (channels, resident, work, C)),
+            (_stream, (channels, streamed, work, masking, sums.q_tiles, C)),
+            (add_shares, (channels.items, channels.shares, channels.staging, sums, ranks, work, C, 0)),
+            (_assist, (channels, sums, ranks, rounding, work, masking.operands, C)),
         ],
         [4, 1, 1, 1, 1],
         [C.tiles.registers, FEW, FEW, FEW, FEW],
@@ -121,92 +126,107 @@ def backward(resident, streamed, sums, ranks, rounding, queue, masking, targets,
 
 
 @gluon.jit
-def _assist(channels, sums, ranks, rounding, queue, operands, C: gl.constexpr):
+def _assist(channels, sums, ranks, rounding, work, operands, C: gl.constexpr):
     if C.is_deterministic:
-        add_shares(channels.items, channels.steps, channels.staging, sums, ranks, C, 1)
+        add_shares(channels.items, channels.shares, channels.staging, sums, ranks, work, C, 1)
     else:
-        zero_and_round(sums, rounding, queue, operands, C)
+        zero_and_round(sums, rounding, work, operands, C)
 
 
 @gluon.jit
-def _plan(channels, resident, queue, group, C: gl.constexpr):
+def _plan(channels, resident, work, C: gl.constexpr):
+    streams, division = work.streams, division_of(work.streams)
+    queue = queue_of(work, division, C)
     # Even the first item is drawn. Programs wait for each other's items, so one that is not running must hold none.
     item, number = 0, draw(queue.counter)
     while number < queue.all_heads * queue.tiles:
-        b, kv_head, tile = locate(queue, number, group, C.ordering)
-        steps = 0
-        for h in range(kv_head * group, kv_head * group + group):
-            steps += gl.load(schedule_row(queue.schedule, b, h, tile) + ALL_TILES)
-        post_item(channels.items, item, b, kv_head, tile, steps)
-        _retire(channels.k, resident.dk, channels.items, item)
-        start_load(channels.k, item, resident.k, b, kv_head, tile * C.tiles.keys)
-        _retire(channels.v, resident.dv, channels.items, item)
-        start_load(channels.v, item, resident.v, b, kv_head, tile * C.tiles.keys)
+        part, rank, is_tail = position(queue, number)
+        stream = streams_of(streams, division, part >> division.cut_bits)[0]
+        tile = ranked_tile(queue, *batch_and_head(streams, stream), rank, is_tail, C.ordering)
+        kv_head = stream // streams.members
+        post_item(channels.items, item, kv_head, part, tile, count_steps(work, division, part, tile))
+        b, h = kv_head // streams.kv_heads, kv_head % streams.kv_heads
+        _retire(channels.k, resident.dk, channels.items, item, streams, division)
+        start_load(channels.k, item, resident.k, b, h, tile * C.tiles.keys)
+        _retire(channels.v, resident.dv, channels.items, item, streams, division)
+        start_load(channels.v, item, resident.v, b, h, tile * C.tiles.keys)
         wait_until_asked(channels.gate, item)
         item, number = item + 1, draw(queue.counter)
     post_item(channels.items, item, 0, 0, 0, STOP)
     for i in gl.static_range(2):
         if i < C.tiles.v_slots:
-            _retire(channels.v, resident.dv, channels.items, item + i)
+            _retire(channels.v, resident.dv, channels.items, item + i, streams, division)
         if i < C.tiles.k_slots:
-            _retire(channels.k, resident.dk, channels.items, item + i)
+            _retire(channels.k, resident.dk, channels.items, item + i, streams, division)
 
 
 @gluon.jit
-def _retire(ring, gradient, items, item):
+def _retire(ring, gradients, items, item, streams, division):
     """Free an item's slot, by storing the gradient that an earlier item left there."""
-    wait_empty(ring, item)
     earlier = item - ring.full.shape[0]
     if earlier >= 0:
-        b, kv_head = read(items.buffers, earlier, 0), read(items.buffers, earlier, 1)
-        first_key = read(items.buffers, earlier, 2) * gradient.block_shape[2]
-        tma_store(gradient, [b, kv_head, first_key, 0], ring.buffers.index(slot(ring, item)))
+        kv_head, first_key = read(items.buffers, earlier, 0), read(items.buffers, earlier, 2) * ring.buffers.shape[3]
+        own_part = read(items.buffers, earlier, 1) - ((kv_head * division.spans) << division.cut_bits)
+        place = kv_head + gl.maximum(own_part - 1, 0) * (streams.count // streams.members)
+        coordinates = [place // streams.kv_heads, place % streams.kv_heads, first_key, 0]
+        wait_empty(ring, item)
+        if own_part == 0:
+            tma_store(gradients[0], coordinates, ring.buffers.index(slot(ring, item)))
+        else:
+            tma_store(gradients[1], coordinates, ring.buffers.index(slot(ring, item)))
         tma.store_wait(0)
 
 
 @gluon.jit
-def _stream(channels, streamed, schedule, masking, sums, C: gl.constexpr):
-    item, step = 0, 0
-    b, kv_head, tile, steps = take_item(channels.items, item)
+def _stream(channels, streamed, work, masking, q_tiles, C: gl.constexpr):
+    item, step, division = 0, 0, division_of(work.streams)
+    _, part, tile, steps = take_item(channels.items, item)
     while steps != STOP:
         if steps == 0:
             ask_for_next(channels.gate, 1, 1)
-        h, stop_step = kv_head * sums.group, step + steps
+        first_stream, stop_stream = streams_of(work.streams, division, part >> division.cut_bits)
+        together, stop_step = 1, step + steps
+        if C.is_deterministic:  # a short item that took one stream at a time would wait for a long one to reach each
+            together = gl.where(work.is_alike != 0, stop_stream - first_stream, 1)
         full_kind = gl.where((tile + 1) * C.tiles.keys > masking.row_length, UNPOOLED, FULL)
         while step < stop_step:
-            row, place = schedule_row(schedule, b, h, tile), first_place(masking.pool, b, h, tile)
+            b, h = batch_and_head(work.streams, first_stream)
+            row, place = schedule_row(work.schedule, b, h, tile), first_place(masking.pool, b, h, tile)
             partial_runs, full_runs = gl.load(row + PARTIAL_RUNS), gl.load(row + FULL_RUNS)
             stop_place = place + masking.pool.share
             while partial_runs + full_runs > 0:
                 start, stop, is_partial, partial_runs, full_runs = next_run(
-                    row, schedule.capacity, partial_runs, full_runs
+                    row, work.schedule.capacity, partial_runs, full_runs
                 )
                 while stop > start:
                     stop -= 1
                     kind = gl.where(is_partial, kind_of(is_partial, place, stop_place), full_kind)
-                    for head in range(h, h + streamed.interleaved):
+                    count = gl.where(is_in_cut(stop, part, division.cut_bits), together, 0)
+                    for stream in range(first_stream, first_stream + count):
                         ask_for_next(channels.gate, steps, stop_step - step)
-                        own_kind = checked_if_uniform(
-                            kind, masking, b, head, stop * C.tiles.queries, tile * C.tiles.keys, C
+                        _load_step(
+                            channels, streamed, work.streams, masking, step, stream, stop, tile, kind, q_tiles, C
                         )
-                        _load_step(channels, streamed, step, b, head, stop, own_kind, sums, C)
                         step += 1
                     place += is_partial.to(gl.int32)
-            h += streamed.interleaved
+            first_stream += together
         item += 1
-        b, kv_head, tile, steps = take_item(channels.items, item)
+        _, part, tile, steps = take_item(channels.items, item)
 
 
 @gluon.jit
-def _load_step(channels, streamed, step, b, h, q_tile, kind, sums, C: gl.constexpr):
+def _load_step(channels, streamed, streams, masking, step, stream, q_tile, kv_tile, kind, q_tiles, C: gl.constexpr):
     QUERIES: gl.constexpr = C.tiles.queries
     at, first_query = slot(channels.q, step), q_tile * QUERIES
+    b, h = batch_and_head(streams, stream)
+    kind = checked_if_uniform(kind, masking, b, h, first_query, kv_tile * C.tiles.keys, C)
     full = channels.q.full.index(at)
     wait_empty(channels.q, step)
-    post(channels.steps, step, (first_query, kind, h))
+    post(channels.steps, step, (first_query, kind, b, h))
+    post(channels.shares, step, (stream, q_tile))
     mbarrier.expect(full, streamed.q.block_type.nbytes + streamed.do.block_type.nbytes + C.statistics * QUERIES * 4)
     tma_load(streamed.q, [b, h, first_query, 0], full, channels.q.buffers.index(at))
     tma_load(streamed.do, [b, h, first_query, 0], full, channels.do.index(at))
-    first = ((b * sums.heads + h) * sums.q_tiles + q_tile) * C.statistics
+    first = (stream * q_tiles + q_tile) * C.statistics
     for i in gl.static_range(gl.constexpr(C.statistics)):
         tma_load(streamed.statistics, [(first + i) * QUERIES], full, channels.statistics.index(at * C.statistics + i))

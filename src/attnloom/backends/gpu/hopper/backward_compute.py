@@ -59,9 +59,10 @@ def _statistic(channels, step, WHICH: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _begin_step(channels, masking, b, first_key, step, part, C: gl.constexpr):
+def _begin_step(channels, masking, first_key, step, part, C: gl.constexpr):
     """Read what a step needs before its products start: they keep shared memory so busy that a load waits for them."""
-    first_query, kind, h = read(channels.steps, step, 0), read(channels.steps, step, 1), read(channels.steps, step, 2)
+    first_query, kind = read(channels.steps, step, 0), read(channels.steps, step, 1)
+    b, h = read(channels.steps, step, 2), read(channels.steps, step, 3)
     words = pooled_words(masking, b, h, kind, first_key, first_query, part, C)
     lse = _statistic(channels, step, 0, C)
     return first_key, first_query, C.variant.shared(masking.operands, b, h), kind, words, lse
@@ -143,25 +144,25 @@ def _differentiate(
 
 
 @gluon.jit
-def compute(channels, masking, targets, keep_scale, sums, rounding, C: gl.constexpr, OWN: gl.constexpr):
+def compute(channels, masking, targets, keep_scale, sums, rounding, work, C: gl.constexpr, OWN: gl.constexpr):
     item, step = 0, 0
-    b, _, tile, steps = take_item(channels.items, item)
+    _, _, tile, steps = take_item(channels.items, item)
     while steps != STOP:
         if C.measures:
-            _measure_item(channels, masking, targets, keep_scale, item, b, tile, step, step + steps, C, OWN)
+            _measure_item(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
         elif C.parts == 2:
-            _compute_item(channels, masking, targets, keep_scale, item, b, tile, step, step + steps, C, OWN)
+            _compute_item(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
         else:
-            _compute_wide_item(channels, masking, targets, keep_scale, item, b, tile, step, step + steps, C, OWN)
+            _compute_wide_item(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
         item, step = item + 1, step + steps
-        b, _, tile, steps = take_item(channels.items, item)
+        _, _, tile, steps = take_item(channels.items, item)
     if not C.measures:
-        round_rest(sums, rounding, masking.operands, C)
+        round_rest(sums, rounding, work, masking.operands, C)
 
 
 @gluon.jit
 def _measure_item(
-    channels, masking, targets, keep_scale, item, b, kv_tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
+    channels, masking, targets, keep_scale, item, kv_tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
 ):
     """Find only how large the captures' gradients are, for a later run that adds them in fixed point."""
     OWN_PART: gl.constexpr = OWN % C.parts
@@ -169,7 +170,7 @@ def _measure_item(
     wait_full(channels.v, item)
     for step in range(first_step, stop_step):
         q, do = _streamed(channels, step)
-        tile = _begin_step(channels, masking, b, (kv_tile * C.parts + OWN_PART) * PART, step, OWN_PART, C)
+        tile = _begin_step(channels, masking, (kv_tile * C.parts + OWN_PART) * PART, step, OWN_PART, C)
         dots = inner_products(_resident(channels.k, item, step).slice(OWN_PART * PART, PART), q, C.depth)
         dp = inner_products(_resident(channels.v, item, step).slice(OWN_PART * PART, PART), do, C.v_depth)
         _differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, C, OWN_PART == OWN)
@@ -180,7 +181,7 @@ def _measure_item(
 
 @gluon.jit
 def _compute_item(
-    channels, masking, targets, keep_scale, item, b, kv_tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
+    channels, masking, targets, keep_scale, item, kv_tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
 ):
     V: gl.constexpr = C.variant
     DTYPE: gl.constexpr = channels.ds.buffers.dtype
@@ -194,7 +195,7 @@ def _compute_item(
         held_v = _resident(channels.v, item, first_step).slice(OWN * PART, PART).load(gl.DotOperandLayout(0, SCORES, 2))
     for step in range(first_step, stop_step):
         q, do = _streamed(channels, step)
-        tile = _begin_step(channels, masking, b, first_key, step, OWN, C)
+        tile = _begin_step(channels, masking, first_key, step, OWN, C)
         if C.tiles.holds_keys:
             dots, dp = inner_products(held_k, q, C.depth), inner_products(held_v, do, C.v_depth)
         else:
@@ -239,7 +240,7 @@ def _hand_over(staging, n, piece, OWN: gl.constexpr):
 
 @gluon.jit
 def _compute_wide_item(
-    channels, masking, targets, keep_scale, item, b, kv_tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
+    channels, masking, targets, keep_scale, item, kv_tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
 ):
     """Past dim 128, the gradients of 64 keys fill both warpgroups' registers. So each finds all of P and dS."""
     V: gl.constexpr = C.variant
@@ -254,7 +255,7 @@ def _compute_wide_item(
     wait_full(channels.v, item)
     for step in range(first_step, stop_step):
         q, do = _streamed(channels, step)
-        tile = _begin_step(channels, masking, b, first_key, step, 0, C)
+        tile = _begin_step(channels, masking, first_key, step, 0, C)
         k = _resident(channels.k, item, step)
         dots, dp = inner_products(k, q, C.depth), inner_products(_resident(channels.v, item, step), do, C.v_depth)
         weights, ds = _differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, C, OWN == 0)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.hopper import tiles
-from attnloom.backends.gpu.hopper.programs import Pass, backward_launch, forward_launch
+from attnloom.backends.gpu.hopper.backward_program import backward_launch
+from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles, backward_ladder, has_backward
+from attnloom.backends.gpu.hopper.programs import Pass, forward_launch
 from attnloom.backends.gpu.program import GpuLaunch
 from attnloom.backends.gpu.triton import is_decoding
 from attnloom.backends.gpu.triton.attention import Attention
@@ -32,10 +34,12 @@ class HopperKernels:
         return self._decoding.forward() if self._decoding else forward_launch(self._forward_pass()).load()
 
     def backward(self, given: Given) -> GpuLaunch:
-        def load(shape: tiles.BackwardTiles) -> GpuLaunch:
+        def load(shape: BackwardTiles) -> GpuLaunch:
             return backward_launch(Pass(self._problem, self._chip, shape, given.slots), given).load()
 
-        return first_fitting(tiles.backward_ladder(self._problem), load)
+        if not has_backward(self._problem):
+            return Attention(self._problem, self._chip).backward(given)
+        return first_fitting(backward_ladder(self._problem), load)
 
     def _forward_pass(self) -> Pass:
         return Pass(self._problem, self._chip, tiles.forward_tiles(self._problem))

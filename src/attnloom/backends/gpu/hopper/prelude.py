@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attnloom.backends.gpu.hopper.division import batch_and_head, divide
 from attnloom.backends.gpu.operations import LOG2E
 from attnloom.backends.gpu.schedule_kernels import FULL_RUNS, PARTIAL_RUNS, RUNS, schedule_row
 
@@ -24,10 +25,10 @@ def _rows(array, b, h, q_idx):
 
 @triton.jit
 def gather_statistics(
-    out, do, lse, lse_error, dlse, statistics, counters, counter_count, heads, q_len, dim,
+    out, do, lse, lse_error, dlse, statistics, counters, counter_count, streams, schedule, workload, q_len, dim,
     QUERIES: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, HAS_DLSE: tl.constexpr,
 ):  # fmt: skip
-    """Write `COUNT` vectors for each tile of queries, and zero the main kernel's counters.
+    """Write `COUNT` vectors for each tile of queries, zero the main kernel's counters, and divide its work.
 
     The first is lse, in the units of `softmax`; it is +inf for an empty row, whose weights are then 0. The second is
     delta, what the softmax takes from each weight's gradient. An unbounded score has a third: what rounding took from
@@ -35,7 +36,9 @@ def gather_statistics(
     """
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
     tiles, program = tl.cdiv(q_len, QUERIES), tl.program_id(0)
-    b, h = program // tiles // heads, program // tiles % heads
+    if program == 0:
+        divide(streams, schedule, workload)
+    b, h = batch_and_head(streams, program // tiles)
     q_idx, columns = program % tiles * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     is_inside = (q_idx < q_len)[:, None] & (columns < dim)
     outs = tl.load(_rows(out, b, h, q_idx)[:, None] + columns, is_inside, 0.0).to(tl.float32)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from triton.experimental.gluon import language as gl
 
-from attnloom.backends.gpu.arguments import Descriptor, Integer, Pointer
+from attnloom.backends.gpu.arguments import Descriptor, Pointer
 from attnloom.backends.gpu.chips import Chip
-from attnloom.backends.gpu.gradients import CaptureGradients
-from attnloom.backends.gpu.hopper import prelude, work
-from attnloom.backends.gpu.hopper.backward import Resident, Streamed, backward
+from attnloom.backends.gpu.hopper import work
+from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
 from attnloom.backends.gpu.hopper.forward import Results, forward
-from attnloom.backends.gpu.hopper.query_gradient import LINE, Ranks, Rounding, Sums
-from attnloom.backends.gpu.hopper.tiles import PART, BackwardTiles, ForwardTiles, depth, padded
+from attnloom.backends.gpu.hopper.tiles import PART, ForwardTiles, depth, padded
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
 from attnloom.backends.gpu.hopper.words import as_word
@@ -22,7 +19,6 @@ from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
-from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX, SCORE, TRUE
@@ -32,8 +28,7 @@ _REGISTER_FILE = 512  # for one thread of each warpgroup
 _POOL_SHARE = 4  # places for a row of the schedule and a head that shares it: a quarter of q's bytes at dim 128
 _LEAST_POOL_SHARE = 8
 _AT_LAUNCH = _REGISTER_FILE // 3 // 8 * 8  # two warpgroups compute, and the single warps make a third
-_TAIL = 2  # items for each multiprocessor that go heaviest first; see `work.Queue`
-_TOGETHER = 16  # heads in a deterministic backward pass, so that a share seldom has to wait for its turn
+TAIL = 2  # items for each multiprocessor that go heaviest first; see `work.Queue`
 
 
 @dataclass(frozen=True)
@@ -137,14 +132,9 @@ class Pass:
         return schedule, masking
 
     def queue(self, counter: Pointer, schedule: Schedule) -> work.Queue:
-        heads = self.problem.kv_heads if self.by_keys else self.problem.heads
-        count = self.problem.batch * heads
-        tail = min(count, -(-_TAIL * self.chip.multiprocessors // self.row_tiles))
-        together = 1
-        if self.by_keys and self.problem.deterministic:
-            together = _TOGETHER
-            tail = min(count, tail + (count - tail) % together if tail >= together else together + count % together)
-        return work.Queue(counter, schedule, heads, count, self.row_tiles, together, tail)
+        count = self.problem.batch * self.problem.heads
+        tail = min(count, -(-TAIL * self.chip.multiprocessors // self.row_tiles))
+        return work.Queue(counter, schedule, self.problem.heads, count, self.row_tiles, 1, tail)
 
     def grid(self, queue: work.Queue) -> tuple[int]:
         return (min(self.chip.multiprocessors, queue.all_heads * queue.tiles),)
@@ -156,11 +146,7 @@ def _descriptor(pointer: Pointer, spec: Spec, rows: int, width: int = 0) -> Desc
     return Descriptor(pointer, spec.shape, strides, block, gl.NVMMASharedLayout(128, 16, rank=4))
 
 
-def _strides(spec: Spec, multiple: int = 8) -> tuple[Integer, ...]:
-    return tuple(Integer(spec.strides[axis] * (spec.shape[axis] > 1), multiple=multiple) for axis in range(3))
-
-
-def _output(program: Program, problem: Problem, spec: Spec) -> Pointer:
+def output(program: Program, problem: Problem, spec: Spec) -> Pointer:
     return program.output(problem.layout.swap(spec.shape), spec.dtype)
 
 
@@ -171,14 +157,14 @@ def forward_launch(common: Pass) -> GpuLaunch:
         _descriptor(program.input(problem.dtype), spec, rows)
         for spec, rows in ((problem.q, PART), (problem.k, tiles.keys), (problem.v, tiles.keys))
     )
-    out, lse = _output(program, problem, problem.out), _output(program, problem, problem.lse)
+    out, lse = output(program, problem, problem.out), output(program, problem, problem.lse)
     results = Results(
         out=_descriptor(out, problem.out, PART, min(padded(problem.v_dim), tiles.out_width)),
         lse=lse,
-        lse_errors=_output(program, problem, problem.lse),
+        lse_errors=output(program, problem, problem.lse),
         lse_strides=problem.lse.strides,
         sinks=program.input("float32", aligned=False),
-        keep_scale=_keep_scale(problem),
+        keep_scale=keep_scale(problem),
     )
     schedule, masking = common.begin(program)
     queue = common.queue(schedule.rows + COUNTER.value, schedule)
@@ -189,84 +175,5 @@ def forward_launch(common: Pass) -> GpuLaunch:
     return program.finish()
 
 
-def _keep_scale(problem: Problem) -> float:
+def keep_scale(problem: Problem) -> float:
     return 1 / (1 - problem.dropout) if problem.dropout < 1 else 0.0
-
-
-def backward_launch(common: Pass, given: Given) -> GpuLaunch:
-    problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
-    assert isinstance(tiles, BackwardTiles)
-    q, k, v, out = (program.input(problem.dtype) for _ in range(4))
-    lse, lse_errors = (program.input("float32", aligned=False) for _ in range(2))
-    do, dlse = program.input(problem.dtype), program.input("float32", aligned=False)
-    dq_spec, dk_spec, dv_spec = (
-        problem.result(spec.shape, problem.dtype) for spec in (problem.q, problem.k, problem.v)
-    )
-    dq, dk, dv = (_output(program, problem, spec) for spec in (dq_spec, dk_spec, dv_spec))
-    q_tiles, kv_heads, width = common.column_tiles, problem.batch * problem.kv_heads, padded(problem.dim)
-    count = problem.batch * problem.heads * q_tiles
-    gradients = CaptureGradients(program, problem, given.slots, 2 * count * common.row_tiles)
-    schedule, masking = common.begin(program)
-    ranks = _ranks(program, common, schedule)
-
-    constants = replace(common.constants, is_deterministic=problem.deterministic)
-    rounds = [True, False] if problem.deterministic and common.variant.has_gradients else [False]
-    per_round = count + 2 * kv_heads + 4
-    counters = program.scratch(len(rounds) * per_round, "int32")
-    statistics = program.scratch(count * constants.statistics * tiles.queries, "float32")
-    partial_sums = program.scratch(count * tiles.queries * width, "float32")
-    program.call(
-        prelude.gather_statistics,
-        (count,),
-        *(prelude.Strided(pointer, _strides(spec)) for pointer, spec in ((out, problem.out), (do, given.dout))),
-        *(prelude.Strided(pointer, _strides(problem.lse, 1)) for pointer in (lse, lse_errors, dlse)),
-        *(statistics, counters, len(rounds) * per_round, problem.heads, problem.q_len, Integer(problem.v_dim, 32, 8)),
-        *(tiles.queries, padded(problem.v_dim), constants.statistics, given.has_dlse),
-        num_warps=8,
-        launch_pdl=constants.is_pooled,
-    )
-
-    pairs = (k, problem.k), (v, problem.v), (dk, dk_spec), (dv, dv_spec)
-    resident = Resident(*(_descriptor(pointer, spec, tiles.keys) for pointer, spec in pairs))
-    streamed = Streamed(
-        _descriptor(q, problem.q, tiles.queries),
-        _descriptor(do, given.dout, tiles.queries),
-        _floats(statistics, (count * constants.statistics * tiles.queries,), (tiles.queries,)),
-        # In a fixed order, a short item that took one head at a time would wait for a long one to reach each head.
-        interleaved=problem.group if problem.deterministic and common.copies[1] == 1 else 1,
-    )
-    piece = tiles.queries * width // tiles.pieces // LINE.value
-    lines = _floats(partial_sums, (tiles.pieces * count * piece, LINE.value), (piece, LINE.value))
-    for measures in rounds:
-        queue = common.queue(counters + count + 2 * kv_heads, schedule)
-        sums = Sums(
-            lines, counters, counters + count, counters + count + kv_heads, q_tiles, problem.heads, problem.group
-        )
-        early = (kv_heads - queue.tail) * problem.group * q_tiles
-        sizes = problem.q_len, Integer(problem.dim, 32, 8), common.row_tiles
-        rounding = Rounding(partial_sums, dq, _strides(dq_spec), *sizes, queue.counter + 1, early, count)
-        program.call(
-            backward,
-            common.grid(queue),
-            *(resident, streamed, sums, ranks, rounding, queue, masking, gradients.targets, _keep_scale(problem)),
-            replace(constants, measures=measures),
-            **common.options,
-        )
-        counters += per_round
-    gradients.finish()
-    return program.finish()
-
-
-def _floats(pointer: Pointer, shape: tuple[int, ...], block: tuple[int, ...]) -> Descriptor:
-    layout: Any = gl.NVMMASharedLayout(0, 32, rank=len(shape))
-    return Descriptor(pointer, shape, Spec.contiguous(shape, "float32").strides, block, layout)
-
-
-def _ranks(program: Program, common: Pass, schedule: Schedule) -> Ranks:
-    if not common.problem.deterministic:
-        return Ranks(0, 0, 0)
-    (batch, heads), size = common.copies, common.row_tiles * common.column_tiles
-    table = program.scratch(batch * heads * size, "int32")
-    grid = (batch * heads * -(-common.column_tiles // prelude.RANK_BLOCK.value),)
-    program.call(prelude.rank_tiles, grid, schedule, table, heads, common.row_tiles, common.column_tiles)
-    return Ranks(table, Integer(heads * size * (batch > 1)), Integer(size * (heads > 1)))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from attnloom.call.problem import Problem, Spec
-from attnloom.schedule.plan import plan
 
 PART = 64  # the rows of a wgmma, and so those that one warpgroup owns
 MAX_DIM = 256
 _VECTOR = 8  # the elements in 16 bytes, which is the tensor memory accelerator's unit
-_RANK_TABLE_FLOOR = 2**24
 
 
 @dataclass(frozen=True)
@@ -26,22 +24,6 @@ class ForwardTiles:
 
     @property
     def queries(self) -> int:
-        return self.parts * PART
-
-
-@dataclass(frozen=True)
-class BackwardTiles:
-    queries: int
-    stages: int
-    pieces: int = 2  # in which a step's share of dQ leaves the registers
-    parts: int = 2  # of 64 keys. With one, each warpgroup has half the columns of dK and dV
-    k_slots: int = 2
-    v_slots: int = 1
-    holds_keys: bool = False  # K and V stay in registers, which spares shared memory's bandwidth
-    registers: int = 240
-
-    @property
-    def keys(self) -> int:
         return self.parts * PART
 
 
@@ -67,23 +49,6 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     return ForwardTiles(keys=64, stages=2, q_slots=1)
 
 
-def backward_tiles(problem: Problem) -> BackwardTiles:
-    width, v_width = padded(problem.dim), padded(problem.v_dim)
-    if width == v_width == 64:
-        return BackwardTiles(queries=64, stages=4, v_slots=2, holds_keys=True, registers=232)
-    if max(width, v_width) == 128:
-        return BackwardTiles(queries=64, stages=2)
-    if width == v_width:
-        return BackwardTiles(queries=64, stages=2, pieces=8, parts=1, k_slots=1)
-    return BackwardTiles(queries=64, stages=2, pieces=max(2, width // 64), parts=1)
-
-
-def backward_ladder(problem: Problem) -> tuple[BackwardTiles, BackwardTiles]:
-    """The best tiles nearly fill shared memory. The others leave room to reduce the gradients of captures."""
-    best = backward_tiles(problem)
-    return best, replace(best, k_slots=1) if best.k_slots > 1 else replace(best, stages=1)
-
-
 def is_addressable(spec: Spec) -> bool:
     """Whether the tensor memory accelerator can read an array of 16-bit numbers."""
     steps = (stride for size, stride in zip(spec.shape[:3], spec.strides, strict=False) if size > 1)
@@ -105,10 +70,4 @@ def unsupported(problem: Problem) -> str | None:
     rows = problem.batch * problem.heads * (max(problem.q_len, problem.kv_len) + 2 * PART)
     if rows >= 2**29:
         return "it needs fewer than 2**29 tokens over all batch entries and heads"
-    if problem.deterministic:
-        batch, heads = plan(problem.variant.mask, len(problem.captures)).copies(problem.batch, problem.heads)
-        tiles = backward_tiles(problem)
-        ranks = batch * heads * -(-problem.q_len // tiles.queries) * -(-problem.kv_len // tiles.keys)
-        if ranks > max(_RANK_TABLE_FLOOR, rows * PART):
-            return "its deterministic mode keeps a number for each pair of tiles, and these lengths have too many"
     return None

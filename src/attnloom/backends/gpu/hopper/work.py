@@ -56,21 +56,33 @@ def draw_one_each(queue):
 @gluon.jit
 def locate(queue, number, query_heads, ORDERING: gl.constexpr):
     """An item's batch entry, head and tile. Each of the queue's heads stands for `query_heads` of the schedule's."""
+    head, rank, is_tail = position(queue, number)
+    b, h = head // queue.heads, head % queue.heads
+    return b, h, ranked_tile(queue, b, h * query_heads, rank, is_tail, ORDERING)
+
+
+@gluon.jit
+def position(queue, number):
+    """An item's head among all, how many of that head's items came before it, and whether it is of the tail."""
     body = queue.all_heads - queue.tail
     is_tail = number >= body * queue.tiles
     first = gl.where(is_tail, body, number // (queue.together * queue.tiles) * queue.together)
     count = gl.where(is_tail, queue.tail, gl.minimum(queue.together, body - first))
     rest = number - first * queue.tiles
-    head, tile = first + rest % count, rest // count
-    b, h = head // queue.heads, head % queue.heads
+    return first + rest % count, rest // count, is_tail
+
+
+@gluon.jit
+def ranked_tile(queue, b, h, rank, is_tail, ORDERING: gl.constexpr):
+    tile = rank
     if ORDERING == SORTED:
         if is_tail:
-            tile = gl.load(schedule_row(queue.schedule, b, h * query_heads, tile) + ORDER)
+            tile = gl.load(schedule_row(queue.schedule, b, h, rank) + ORDER)
     elif ORDERING == HEAVIER_END:
-        first_steps = gl.load(schedule_row(queue.schedule, b, h * query_heads, 0) + ALL_TILES)
-        last_steps = gl.load(schedule_row(queue.schedule, b, h * query_heads, queue.tiles - 1) + ALL_TILES)
-        tile = gl.where(last_steps > first_steps, queue.tiles - 1 - tile, tile)
-    return b, h, tile
+        first_steps = gl.load(schedule_row(queue.schedule, b, h, 0) + ALL_TILES)
+        last_steps = gl.load(schedule_row(queue.schedule, b, h, queue.tiles - 1) + ALL_TILES)
+        tile = gl.where(last_steps > first_steps, queue.tiles - 1 - rank, rank)
+    return tile
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from attnloom.backends.gpu.triton.backward import RowTerms, backward_keys, backw
 from attnloom.backends.gpu.triton.blocks import input_view, output_view, result_views
 from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
+from attnloom.backends.gpu.triton.planes import operand
 from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
 from attnloom.backends.protocol import Given
@@ -58,11 +59,14 @@ class Attention:
         if is_decoding(problem):
             return compile_decoding(problem, self._chip, tiling)
         code = variant_code(problem, self._chip)
-        q, k, v = (input_view(program, spec) for spec in (problem.q, problem.k, problem.v))
+        specs = problem.q, problem.k, problem.v
+        q, k, v = (operand(program, input_view(program, spec), spec, tiling.planes) for spec in specs)
         sinks = program.input("float32", aligned=False)
         captures = capture_inputs(program, problem)
         operands = code.operands(problem, captures)
-        config = configure(problem, self._chip, tiling.resident, tiling.streamed, has_sinks=problem.has_sinks)
+        config = configure(
+            problem, self._chip, tiling.resident, tiling.streamed, tiling.planes, has_sinks=problem.has_sinks
+        )
         schedule = self._schedule(program, captures, config)
         grid = (problem.batch * problem.heads * -(-problem.q_len // config.tile_q),)
         arguments = q, k, v, sinks, result_views(program, problem), schedule, operands, self._sizes, code, config
@@ -73,15 +77,18 @@ class Attention:
         problem, chip, program = self._problem, self._chip, Program(self._chip)
         code = variant_code(problem, chip, given.slots)
         specs = problem.q, problem.k, problem.v
-        q, k, v = (input_view(program, spec) for spec in specs)
+        q, k, v = (operand(program, input_view(program, spec), spec, of_q.planes) for spec in specs)
         results = tuple(input_view(program, spec) for spec in (problem.out, problem.lse, problem.lse))
         cotangents = tuple(input_view(program, spec) for spec in (given.dout, problem.lse))[: 1 + given.has_dlse]
         captures = capture_inputs(program, problem)
         operands = code.operands(problem, captures)
+        dout = operand(program, cotangents[0], given.dout, of_q.planes)
         # The first kernel adds to the captures' gradients, or else measures them for the second.
         is_split = code.has_gradients and problem.deterministic
-        first = configure(problem, chip, of_q.resident, of_q.streamed, scatters=code.has_gradients, measures=is_split)
-        second = configure(problem, chip, of_kv.streamed, of_kv.resident, scatters=is_split)
+        first = configure(
+            problem, chip, of_q.resident, of_q.streamed, of_q.planes, scatters=code.has_gradients, measures=is_split
+        )
+        second = configure(problem, chip, of_kv.streamed, of_kv.resident, of_kv.planes, scatters=is_split)
         q_schedule = self._schedule(program, captures, first)
         kv_schedule = self._schedule(program, captures, second, by_keys=True)
 
@@ -92,8 +99,8 @@ class Attention:
         room = -(-problem.q_len // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         terms = tuple(program.scratch(problem.batch * problem.heads * room, "float32") for _ in results)
         common = RowTerms(terms, Integer(room, 64, _ROW_ALIGNMENT)), gradients.targets, operands, self._sizes, code
-        for_queries = q, k, v, results, cotangents, dq, q_schedule, *common, first
-        for_keys = q, k, v, cotangents[0], dk, dv, kv_schedule, *common, second
+        for_queries = q, k, v, dout, results, cotangents, dq, q_schedule, *common, first
+        for_keys = q, k, v, dout, dk, dv, kv_schedule, *common, second
         program.call(backward_queries, (q_programs,), *for_queries, **of_q.options)
         program.call(backward_keys, (kv_programs,), *for_keys, **of_kv.options)
         gradients.finish()

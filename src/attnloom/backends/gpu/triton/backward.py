@@ -6,7 +6,7 @@ import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.operations import LOG2E, jit
-from attnloom.backends.gpu.triton import blocks
+from attnloom.backends.gpu.triton import blocks, planes
 from attnloom.backends.gpu.triton.blocks import token_addresses
 from attnloom.backends.gpu.triton.forward import locate_queries
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
@@ -59,6 +59,7 @@ def backward_queries(
     q,
     k,
     v,
+    dout,
     results,
     cotangents,
     dq,
@@ -77,15 +78,16 @@ def backward_queries(
     kv_head, origin = h // sizes.group, tile * TILE_Q
     q_idx = origin + tl.arange(0, TILE_Q)
     is_query = q_idx < sizes.q_len
-    queries = blocks.load(token_addresses(q, b, h, origin, TILE_Q), is_query, CONFIG.dim)
-    douts = blocks.load(token_addresses(cotangents[0], b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
+    queries = planes.load(q, b, h, origin, is_query, CONFIG.dim, CONFIG)
+    whole = blocks.load(token_addresses(cotangents[0], b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
+    douts = (whole,) if CONFIG.planes == 1 else planes.load(dout, b, h, origin, is_query, CONFIG.v_dim, CONFIG)
     outs = blocks.load(token_addresses(results[0], b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
 
     delta = tl.zeros([TILE_Q], tl.float32)
     if len(cotangents) == 2:
         delta -= tl.load(token_addresses(cotangents[1], b, h, origin, TILE_Q), is_query, 0.0)
     for piece in tl.static_range(len(outs)):
-        delta += tl.sum(outs[piece].to(tl.float32) * douts[piece].to(tl.float32), 1)
+        delta += tl.sum(outs[piece].to(tl.float32) * whole[piece].to(tl.float32), 1)
     row_lse = tl.load(token_addresses(results[1], b, h, origin, TILE_Q), is_query, -float("inf"))
     is_empty = row_lse == -float("inf")
     terms = tl.where(is_empty, 0.0, delta)[:, None], tl.where(is_empty, float("inf"), row_lse)[:, None]
@@ -104,17 +106,17 @@ def backward_queries(
             for first in range(start, stop, TILE_KV):
                 kv_idx = first + tl.arange(0, TILE_KV)
                 is_key = within(kv_idx, sizes.kv_len, is_full)
-                keys = blocks.load(token_addresses(k, b, kv_head, first, TILE_KV), is_key, CONFIG.dim)
-                values = blocks.load(token_addresses(v, b, kv_head, first, TILE_KV), is_key, CONFIG.v_dim)
+                keys = planes.load(k, b, kv_head, first, is_key, CONFIG.dim, CONFIG)
+                values = planes.load(v, b, kv_head, first, is_key, CONFIG.v_dim, CONFIG)
                 exists = is_key[None, :]
                 if CONFIG.scatters:
                     exists = exists & is_query[:, None]
                 dscores = _tile_gradients(
-                    blocks.inner_products(queries, keys, CONFIG), blocks.inner_products(douts, values, CONFIG),
+                    planes.inner_products(queries, keys, CONFIG), planes.inner_products(douts, values, CONFIG),
                     terms, exists, (shared, rows, V.keys(shared, kv_idx[None, :])),
                     targets, sizes.keep_scale, V, CONFIG, is_full,
                 )[1]  # fmt: skip
-                total = blocks.add_weighted(total, dscores, keys, CONFIG)
+                total = planes.add_weighted(total, dscores, keys, CONFIG)
     blocks.store(token_addresses(dq, b, h, origin, TILE_Q), is_query, total, V.factors(shared)[1], CONFIG.dim)
 
 
@@ -130,8 +132,8 @@ def backward_keys(
     b, kv_head, origin = outer // kv_heads, outer % kv_heads, tile * TILE_KV
     kv_idx = origin + tl.arange(0, TILE_KV)
     is_key = kv_idx < sizes.kv_len
-    keys = blocks.load(token_addresses(k, b, kv_head, origin, TILE_KV), is_key, CONFIG.dim)
-    values = blocks.load(token_addresses(v, b, kv_head, origin, TILE_KV), is_key, CONFIG.v_dim)
+    keys = planes.load(k, b, kv_head, origin, is_key, CONFIG.dim, CONFIG)
+    values = planes.load(v, b, kv_head, origin, is_key, CONFIG.v_dim, CONFIG)
 
     dkeys, dvalues = blocks.zeros(TILE_KV, CONFIG.dim), blocks.zeros(TILE_KV, CONFIG.v_dim)
     for member in range(sizes.group):
@@ -144,8 +146,8 @@ def backward_keys(
                 for first in range(start, stop, TILE_Q):
                     q_idx = first + tl.arange(0, TILE_Q)
                     is_query = within(q_idx, sizes.q_len, is_full)
-                    queries = blocks.load(token_addresses(q, b, h, first, TILE_Q), is_query, CONFIG.dim)
-                    douts = blocks.load(token_addresses(dout, b, h, first, TILE_Q), is_query, CONFIG.v_dim)
+                    queries = planes.load(q, b, h, first, is_query, CONFIG.dim, CONFIG)
+                    douts = planes.load(dout, b, h, first, is_query, CONFIG.v_dim, CONFIG)
                     terms = ()
                     for i in tl.static_range(len(row_terms.arrays)):
                         of_head = row_terms.arrays[i] + (b * sizes.heads + h) * row_terms.room
@@ -154,12 +156,13 @@ def backward_keys(
                     if CONFIG.scatters:
                         exists = exists & is_key[:, None]
                     weights, dscores = _tile_gradients(
-                        blocks.inner_products(keys, queries, CONFIG), blocks.inner_products(values, douts, CONFIG),
+                        planes.inner_products(keys, queries, CONFIG, True),
+                        planes.inner_products(values, douts, CONFIG, True),
                         terms, exists, (shared, V.queries(shared, q_idx[None, :]), cols),
                         targets, sizes.keep_scale, V, CONFIG, is_full,
                     )  # fmt: skip
-                    dvalues = blocks.add_weighted(dvalues, weights, douts, CONFIG)
-                    dkeys = blocks.add_weighted(dkeys, dscores, queries, CONFIG)
+                    dvalues = planes.add_weighted(dvalues, weights, douts, CONFIG)
+                    dkeys = planes.add_weighted(dkeys, dscores, queries, CONFIG)
 
     slope_factor = V.factors(V.shared(operands, b, kv_head * sizes.group))[1]
     blocks.store(token_addresses(dk, b, kv_head, origin, TILE_KV), is_key, dkeys, slope_factor, CONFIG.dim)

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from attnloom.backends.gpu.operations import jit
-from attnloom.backends.gpu.triton import blocks, softmax
+from attnloom.backends.gpu.triton import planes, softmax
 from attnloom.backends.gpu.triton.blocks import token_addresses
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
 
@@ -24,7 +24,7 @@ def attention_forward(q, k, v, sinks, results, schedule, operands, sizes, V: tl.
     kv_head = h // sizes.group
     q_idx = tile * TILE_Q + tl.arange(0, TILE_Q)
     is_query = q_idx < sizes.q_len
-    queries = blocks.load(token_addresses(q, b, h, tile * TILE_Q, TILE_Q), is_query, CONFIG.dim)
+    queries = planes.load(q, b, h, tile * TILE_Q, is_query, CONFIG.dim, CONFIG)
     shared = V.shared(operands, b, h)
     rows = V.queries(shared, q_idx[:, None])
     factor, _ = V.factors(shared)
@@ -36,16 +36,16 @@ def attention_forward(q, k, v, sinks, results, schedule, operands, sizes, V: tl.
             for first in range(start, stop, TILE_KV):
                 kv_idx = first + tl.arange(0, TILE_KV)
                 is_key = within(kv_idx, sizes.kv_len, is_full)
-                keys = blocks.load(token_addresses(k, b, kv_head, first, TILE_KV), is_key, CONFIG.dim)
+                keys = planes.load(k, b, kv_head, first, is_key, CONFIG.dim, CONFIG)
                 cols = V.keys(shared, kv_idx[None, :])
-                scores = V.score(shared, rows, cols, blocks.inner_products(queries, keys, CONFIG))[0]
+                scores = V.score(shared, rows, cols, planes.inner_products(queries, keys, CONFIG))[0]
                 if not is_full:
                     scores = tl.where(V.mask(shared, rows, cols) & is_key[None, :], scores, -float("inf"))
                 weights, state = softmax.weigh(state, scores, factor, CONFIG)
                 if V.has_dropout:
                     weights = tl.where(V.keep(shared, rows, cols), weights, 0.0)
-                values = blocks.load(token_addresses(v, b, kv_head, first, TILE_KV), is_key, CONFIG.v_dim)
-                state = state[0], state[1], blocks.add_weighted(state[2], weights, values, CONFIG)
+                values = planes.load(v, b, kv_head, first, is_key, CONFIG.v_dim, CONFIG)
+                state = state[0], state[1], planes.add_weighted(state[2], weights, values, CONFIG)
 
     destinations = ()
     for i in tl.static_range(len(results)):

@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     streamed: int  # tokens that it takes in at each step
     warps: int
     stages: int
+    planes: int = 1  # of each operand; see `planes`
 
     @property
     def options(self) -> dict[str, int]:
@@ -44,6 +45,7 @@ class Config:
     v_dim: int
     precision: str  # of float32 products
     folds_max: bool  # whether subtracting the maximum may share the exponential's multiply-add
+    planes: int = 1
     has_sinks: bool = False
     scatters: bool = False  # whether this kernel visits the gradients of captures, and whether only to measure them
     measures: bool = False
@@ -56,15 +58,21 @@ _HALF = {
     Pass.KEYS: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(32, 32, 8, 2)},
 }
 _HALF_WIDE = Tiling(16, 16, 8, 1)
+_PLANES = {
+    Pass.FORWARD: {64: Tiling(128, 64, 8, 2, 3), 128: Tiling(128, 32, 8, 2, 3), 256: Tiling(32, 16, 4, 2, 3)},
+    Pass.QUERIES: {64: Tiling(128, 64, 8, 2, 3), 128: Tiling(64, 32, 4, 2, 3), 256: Tiling(32, 16, 4, 2, 3)},
+    Pass.KEYS: {64: Tiling(128, 32, 8, 2, 3), 128: Tiling(64, 32, 4, 2, 3), 256: Tiling(32, 16, 8, 2, 3)},
+}
+_PLANES_WIDE = Tiling(16, 16, 8, 1, 3)
 # Exact float32 products use no matrix unit, and their code grows with the tile.
 _SINGLE, _SINGLE_WIDE = Tiling(32, 32, 4, 2), Tiling(16, 16, 8, 1)
 
 
-def configure(problem: Problem, chip: Chip, tile_q: int, tile_kv: int, **switches: bool) -> Config:
+def configure(problem: Problem, chip: Chip, tile_q: int, tile_kv: int, planes: int = 1, **switches: bool) -> Config:
     is_single = problem.dtype == "float32"
     precision = "tf32" if is_single and problem.allow_tf32 and chip.is_nvidia() else "ieee"
     folds_max = variant_code(problem, chip).is_bounded and not is_single
-    return Config(tile_q, tile_kv, problem.dim, problem.v_dim, precision, folds_max, **switches)
+    return Config(tile_q, tile_kv, problem.dim, problem.v_dim, precision, folds_max, planes, **switches)
 
 
 def power_of_two_from(number: int) -> int:
@@ -80,12 +88,21 @@ def ladder(kind: Pass, problem: Problem, chip: Chip, streamed: Sequence[Spec]) -
     widest = max(padded(problem.dim), padded(problem.v_dim))
     if chip.kind == "interpreter":
         return (Tiling(64, 64, 4, 1),)
-    if problem.dtype == "float32":
+    if _has_planes(problem, chip):
+        best = next((tiling for limit, tiling in _PLANES[kind].items() if widest <= limit), _PLANES_WIDE)
+    elif problem.dtype == "float32":
         best = _SINGLE if widest <= 128 else _SINGLE_WIDE
     else:
         best = next((tiling for limit, tiling in _HALF[kind].items() if widest <= limit), _HALF_WIDE)
     resident = (problem.q,) if kind is Pass.FORWARD else (problem.q, problem.out)
     return _descent(best, chip, resident, streamed)
+
+
+def _has_planes(problem: Problem, chip: Chip) -> bool:
+    """The backward pass's smallest tiles must fit, with a tenth to spare. Both passes choose alike, to round alike."""
+    least = 2 * _SMALLEST * (padded(problem.dim) + padded(problem.v_dim)) * 3 * itemsize("bfloat16")
+    is_exact = problem.dtype == "float32" and not problem.allow_tf32
+    return is_exact and chip.is_nvidia() and 1.1 * least <= chip.shared_memory
 
 
 def decoding_ladder(problem: Problem, chip: Chip, rows: int) -> tuple[Tiling, ...]:
@@ -109,10 +126,15 @@ def _descent(best: Tiling, chip: Chip, resident: Sequence[Spec], streamed: Seque
     if chip.kind == "hip":
         best = best._replace(warps=min(best.warps, 256 // chip.warp_size), stages=1)
     # Operands that pass through registers take turns in one buffer, which `confuses_assembler` if wgmma reads them.
-    if chip.is_nvidia(90) and not all(has_aligned_rows(spec) and itemsize(spec.dtype) == 2 for spec in streamed):
+    if (
+        chip.is_nvidia(90)
+        and best.planes == 1
+        and not all(has_aligned_rows(spec) and itemsize(spec.dtype) == 2 for spec in streamed)
+    ):
         best = best._replace(resident=32, warps=4) if best.resident >= _WGMMA_ROWS else best
     resident_bytes, streamed_bytes = (
-        sum(padded(spec.shape[3]) * itemsize(spec.dtype) for spec in specs) for specs in (resident, streamed)
+        sum(padded(spec.shape[3]) * (itemsize(spec.dtype) if best.planes == 1 else 2 * best.planes) for spec in specs)
+        for specs in (resident, streamed)
     )
 
     def may_fit(tiling: Tiling) -> bool:
