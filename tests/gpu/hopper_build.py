@@ -15,8 +15,9 @@ from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import compile_all
 from attnloom.backends.gpu.hopper.backward_program import backward_launch
 from attnloom.backends.gpu.hopper.backward_tiles import backward_tiles
-from attnloom.backends.gpu.hopper.programs import Pass, forward_launch
-from attnloom.backends.gpu.hopper.tiles import forward_tiles
+from attnloom.backends.gpu.hopper.forward_program import forward_launch
+from attnloom.backends.gpu.hopper.forward_tiles import forward_tiles
+from attnloom.backends.gpu.hopper.programs import Pass
 from attnloom.backends.protocol import Given
 
 CHIP, LENGTH, HEADS = KNOWN["sm_90"], 512, 2
@@ -37,7 +38,7 @@ def reports(name):
     dims, dtype, options = VARIANTS[name]
     q, v = (np.zeros((1, HEADS, LENGTH, dim), dtype) for dim in dims)
     problem = attnloom.explain(q, q, v, **options, backend="portable")._problem
-    forward = forward_launch(Pass(problem, CHIP, forward_tiles(problem)))
+    forward = forward_launch(problem, CHIP, forward_tiles(problem))
     slots = tuple(slot for slot, spec in enumerate(problem.captures) if spec.dtype == "float32")
     given = Given(problem.out, True, slots)
     backward = backward_launch(Pass(problem, CHIP, backward_tiles(problem), slots), given)

@@ -171,7 +171,8 @@ class Cuda(Driver):
                 status, known_sizes, extent = encode(*arguments), sizes, sizes[0] * size
                 for axis in range(1, rank):
                     extent += (sizes[axis] - 1) * sizes[rank + axis - 1]
-                kept_flags = ~(1 << 21) if has_bad_bit and extent < 128 * 1024 else -1
+                wraps = extent >= 2**60  # and so says nothing of the array's size
+                kept_flags = ~(1 << 21) if wraps or (has_bad_bit and extent < 128 * 1024) else -1
             elif address.value != known_address:
                 status = move(destination, address)
             else:

@@ -14,6 +14,7 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.emitter import Captured
 from attnloom.backends.gpu.plan_code import plan_code
 from attnloom.backends.gpu.program import GpuLaunch, Program
+from attnloom.backends.gpu.requests import Ragged, classify_requests
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.nodes import Node, Op
@@ -70,16 +71,25 @@ class Scheduler:
     """
 
     def __init__(
-        self, problem: Problem, chip: Chip, tile_q: int, tile_kv: int, by_keys: bool = False, ordered: bool = False
+        self,
+        problem: Problem,
+        chip: Chip,
+        tile_q: int,
+        tile_kv: int,
+        by_keys: bool = False,
+        ordered: bool = False,
+        ragged: Ragged | None = None,
     ) -> None:
         self._problem, self._chip, self._ordered = replace(problem, scale=1.0), chip, ordered  # layers differ in that
+        self._ragged = ragged
         self._plan = plan(problem.variant.mask, len(problem.captures))
         self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
         self._keys = _Side(True, problem.kv_len, tile_kv, _Kinds.of(self._plan.kv_summaries))
         self._own, self._other = (self._keys, self._queries) if by_keys else (self._queries, self._keys)
         self._capacity = min(self._other.tiles // 2 + 2, MAX_RUNS)
-        copies = self._plan.copies(problem.batch, problem.heads)
-        self.shape = *copies, self._own.tiles, kernels.RUNS.value + 4 * self._capacity
+        self._copies = self._plan.copies(problem.batch, problem.heads)
+        rows = (1, self._copies[1], ragged.rows) if ragged else (*self._copies, self._own.tiles)
+        self.shape = *rows, kernels.RUNS.value + 4 * self._capacity
 
     def add_to(self, program: Program, captures: Sequence[Pointer]) -> Schedule:
         """Make building the schedule a program's next steps, unless it is a frozen mask's, which is kept."""
@@ -89,7 +99,7 @@ class Scheduler:
 
     def _build(self, program: Program, captures: Sequence[Pointer], rows: Pointer) -> Schedule:
         problem, own, other, overlaps = self._problem, self._own, self._other, self._chip.overlaps_launches
-        code, head_copies, copies = plan_code(self._plan), self.shape[1], self.shape[0] * self.shape[1]
+        code, head_copies, copies = plan_code(self._plan), self._copies[1], self._copies[0] * self._copies[1]
         tables = []
         for span in self._plan.spans:
             spec = Spec.contiguous(span.shape(problem.batch, problem.heads, problem.kv_len), "int32")
@@ -103,22 +113,29 @@ class Scheduler:
         )
 
         def call(kernel: Any, programs: int, *args: Any, warps: int = 4) -> None:
-            program.call(
-                kernel, (copies * programs,), *args, overlaps, num_warps=warps, num_stages=1, launch_pdl=overlaps
-            )
+            program.call(kernel, (programs,), *args, overlaps, num_warps=warps, num_stages=1, launch_pdl=overlaps)
 
         for side in self._keys, self._queries:  # in this order, as the queries' summaries read the spans
             kinds = side.kinds if side is other else _Kinds()
             if kinds.count or (side.is_keys and tables):
                 constants = code, side.tile, side.is_keys, kinds
-                call(kernels.survey, side.tiles, operands, summaries, side.length, head_copies, *constants)
-        call(
-            *(kernels.classify, own.tiles, operands, schedule, summaries, own.length, other.length, head_copies),
-            *(code, own.tile, other.tile, own.is_keys, other.kinds, self._plan.scans),
-            warps=8 if self._plan.scans else 1,
-        )
+                call(kernels.survey, copies * side.tiles, operands, summaries, side.length, head_copies, *constants)
+        lists, count, warps = self.shape[0] * self.shape[1], self.shape[2], 8 if self._plan.scans else 1
+        if self._ragged:
+            call(
+                *(classify_requests, lists * count, operands, schedule, summaries),
+                *(self._ragged.requests(problem, captures), head_copies),
+                *(code, own.tile, other.tile, other.kinds, self._plan.scans),
+                warps=warps,
+            )
+        else:
+            call(
+                *(kernels.classify, lists * count, operands, schedule, summaries, own.length, other.length),
+                *(head_copies, code, own.tile, other.tile, own.is_keys, other.kinds, self._plan.scans),
+                warps=warps,
+            )
         if self._ordered:
-            call(kernels.order, -(-own.tiles // kernels.ORDER_BLOCK.value), schedule, own.tiles, head_copies)
+            call(kernels.order, lists * -(-count // kernels.ORDER_BLOCK.value), schedule, count, head_copies)
         return schedule
 
     @functools.cached_property

@@ -17,7 +17,8 @@ PARTIAL_RUNS = tl.constexpr(2)
 FULL_RUNS = tl.constexpr(3)
 ORDER = tl.constexpr(4)  # in row i of an ordered schedule, the tile with the i-th most work
 COUNTER = tl.constexpr(5)  # 0, for a persistent kernel to draw its work from, and to leave as it was
-RUNS = tl.constexpr(8)
+EXTRA = tl.constexpr(8)  # from here to the runs, a paged call says whose the row is
+RUNS = tl.constexpr(16)
 
 ORDER_WINDOW = tl.constexpr(1024)  # tiles are sorted among this many neighbours, which keeps the work linear
 ORDER_BLOCK = tl.constexpr(8)
@@ -119,12 +120,24 @@ def classify(
     PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, KINDS: tl.constexpr,
     SCANS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """Write one row. `summaries` are those of the other side."""
     await_predecessor(OVERLAPS)
     b, h, tile = _locate(tl.cdiv(length, TILE), head_copies)
+    classify_row(
+        operands, schedule_row(schedule, b, h, tile), schedule.capacity, summaries, b, h, head_copies, tile, length,
+        other_length, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS, KINDS, SCANS,
+    )  # fmt: skip
+
+
+@jit
+def classify_row(
+    operands, row, capacity, summaries, b, h, head_copies, tile, length, other_length, surveyed_length,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, KINDS: tl.constexpr,
+    SCANS: tl.constexpr,
+):  # fmt: skip
+    """Write one row. `summaries` are those of the other side, up to a length that may pass this entry's own."""
     own = _summary(operands, b, h, tile, length, PLAN, TILE, BY_KEYS)
     others, line = tl.cdiv(other_length, OTHER_TILE), (b * head_copies + h).to(tl.int64) * KINDS.count
-    row = schedule_row(schedule, b, h, tile)
+    surveyed = tl.cdiv(surveyed_length, OTHER_TILE)
     kind, start = _EMPTY, 0  # the run in progress
     partial_runs, full_runs, partial_tiles, full_tiles = 0, 0, 0, 0
     surplus_start, surplus_stop = others, 0
@@ -132,13 +145,13 @@ def classify(
     while (chunk * CHUNK < others) | (kind != _EMPTY):  # an empty tile past the end closes the last run
         if (others > COARSE_TILES) & (kind == _EMPTY):
             chunk = _next_chunk(
-                operands, b, h, own, summaries, line, chunk, other_length, PLAN, OTHER_TILE, BY_KEYS, KINDS
+                operands, b, h, own, summaries, line, chunk, surveyed_length, PLAN, OTHER_TILE, BY_KEYS, KINDS
             )
         place = chunk * CHUNK + tl.arange(0, CHUNK)
         other = tl.minimum(place, others - 1)
         theirs = _ends(other, other_length, OTHER_TILE)
         for i in tl.static_range(tl.constexpr(KINDS.count)):
-            theirs += (tl.load(summaries.of_tiles + (line + i) * others + other),)
+            theirs += (tl.load(summaries.of_tiles + (line + i) * surveyed + other),)
         queries, keys = _in_order(own, theirs, BY_KEYS)
         sometimes, always = PLAN.bounds(operands, b, h, queries, keys)
         classes = tl.where((place < others) & sometimes, tl.where(always, _FULL, _PARTIAL), _EMPTY)
@@ -152,13 +165,13 @@ def classify(
         while change != _NONE:
             stop = change // 4
             if kind != _EMPTY:
-                if (schedule.capacity - 1 == partial_runs) | (schedule.capacity == full_runs):
+                if (capacity - 1 == partial_runs) | (capacity == full_runs):
                     surplus_start, surplus_stop = tl.minimum(surplus_start, start), stop
                 elif kind == _PARTIAL:
                     _store_run(row, partial_runs, start, stop)
                     partial_runs, partial_tiles = partial_runs + 1, partial_tiles + stop - start
                 else:
-                    _store_run(row, schedule.capacity + full_runs, start, stop)
+                    _store_run(row, capacity + full_runs, start, stop)
                     full_runs, full_tiles = full_runs + 1, full_tiles + stop - start
             kind, start = change % 4, stop
             change = tl.min(tl.where((classes != kind) & (place > stop), marks, _NONE), 0)

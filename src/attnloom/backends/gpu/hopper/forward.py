@@ -1,74 +1,60 @@
-"""The forward pass: one persistent program on each multiprocessor.
+"""The forward pass: persistent programs, whose warps each have a role.
 
-One warp plans items and loads their queries, another streams keys and values, and two warpgroups each own 64
-queries. A step starts Q.K of one tile and P.V of the one before, then runs its softmax while the other warpgroup has
-the tensor cores. The pipeline does not drain between items.
+One warp plans items and loads their queries, and another streams keys and values; see `forward_loads`. Each warpgroup
+owns 64 queries. A step starts Q.K of one tile and P.V of the one before, then runs its softmax while another warpgroup
+has the tensor cores. The pipeline does not drain between items.
+
+Values that are too wide for one warpgroup's registers are halved, and a follower multiplies the second half by the
+weights that its leader passes on.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnloom.backends.gpu.hopper import softmax
+from attnloom.backends.gpu.hopper import rows, softmax, strips
+from attnloom.backends.gpu.hopper.dequantise import dequantise, stage
+from attnloom.backends.gpu.hopper.forward_loads import Channels, key_count, plan, query_span, stream
 from attnloom.backends.gpu.hopper.registers import (
     PART,
     QUADS,
     accumulator,
     add_product,
     column_indices,
-    inner_products,
     keep_packed,
     pack,
     per_row,
+    product,
     row_indices,
+    unpack,
     zeros,
 )
 from attnloom.backends.gpu.hopper.rings import (
     Ring,
     barriers,
-    blocks,
     give_turn,
     instruction,
     mailbox,
-    matrix,
-    post,
+    publish,
     read,
     release,
+    signal,
     slot,
-    start_load,
-    tma_load,
-    tma_store,
     wait_empty,
     wait_full,
     wait_turn,
 )
-from attnloom.backends.gpu.hopper.visibility import (
-    FULL,
-    UNPOOLED,
-    checked_if_uniform,
-    first_place,
-    hide,
-    pooled_words,
-)
-from attnloom.backends.gpu.hopper.work import (
-    ITEM_SLOTS,
-    STOP,
-    ask_for_next,
-    draw_one_each,
-    kind_of,
-    locate,
-    next_run,
-    post_item,
-    take_item,
-    wait_until_asked,
-)
-from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL_RUNS, schedule_row
+from attnloom.backends.gpu.hopper.visibility import FULL, Masking, hide, pooled_words
+from attnloom.backends.gpu.hopper.work import ITEM_SLOTS, STOP, take_item
+
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Results(NamedTuple):
     out: Any
+    tokens: Any  # of the queries; see `strips`
     lse: Any
     lse_errors: Any  # what rounding took from lse, laid out like it
     lse_strides: Any
@@ -76,105 +62,105 @@ class Results(NamedTuple):
     keep_scale: Any
 
 
-class _Channels(NamedTuple):
-    items: Ring
-    gate: Any
-    q: Ring
-    k: Ring
-    v: Ring
-    steps: Any  # a message for each step: its first key and its kind
-    out: Any
+class _Passed(NamedTuple):
+    """From a leader to its follower."""
+
+    weights: Ring
+    decays: Any  # of the accumulator, before those weights join it
+    normalisers: Ring
 
 
 @gluon.jit
-def forward(q, k, v, results, queue, masking, group, C: gl.constexpr):
-    """`C` is a `Constants`."""
-    PARTS: gl.constexpr = C.tiles.parts
-    STAGES: gl.constexpr = C.tiles.stages
-    channels = _Channels(
-        Ring(mailbox(ITEM_SLOTS), barriers(ITEM_SLOTS, 1), barriers(ITEM_SLOTS, PARTS + 1)),
+def forward(q, keys, results, queue, masking, C: gl.constexpr):
+    """`C` is a `ForwardConstants`."""
+    T: gl.constexpr = C.tiles
+    PIECES: gl.constexpr = T.width // T.piece
+    staged, offsets, passed = 0, 0, 0
+    if T.dequantises:
+        STORED: gl.constexpr = keys.k.descriptor.dtype if C.strip else keys.k.address.dtype.element_ty
+        staged = stage(STORED, T.keys, T.width), stage(STORED, T.keys, T.v_width)
+    if not C.strip:
+        offsets = rows.offsets_buffer(T.keys)
+    channels = Channels(
+        Ring(mailbox(ITEM_SLOTS), barriers(ITEM_SLOTS, 1), barriers(ITEM_SLOTS, T.warpgroups + 1 + T.dequantises)),
+        mailbox(2 * ITEM_SLOTS),
         barriers(1, 1),
-        Ring(blocks(q, C.tiles.q_slots * PARTS), barriers(C.tiles.q_slots, 1), barriers(C.tiles.q_slots, PARTS)),
-        Ring(blocks(k, STAGES), barriers(STAGES, 1), barriers(STAGES, PARTS)),
-        Ring(blocks(v, STAGES), barriers(STAGES, 1), barriers(STAGES, PARTS)),
+        _ring(_tiles(q.descriptor.dtype, T.q_slots * T.parts * PIECES, PART, T.piece), T.q_slots, T.parts),
+        _ring(_tiles(q.descriptor.dtype, T.stages * PIECES, T.keys, T.piece), T.stages, T.parts),
+        _ring(_tiles(q.descriptor.dtype, T.stages * T.halves, T.keys, T.v_width // T.halves), T.stages, T.warpgroups),
         mailbox(8),
-        blocks(results.out, PARTS),
+        staged,
+        offsets,
+        _tiles(q.descriptor.dtype, T.warpgroups, PART, T.out_width),
     )
+    if T.halves == 2:
+        passed = _Passed(
+            _ring(_tiles(q.descriptor.dtype, 1, PART, T.keys), 1, 1),
+            gl.allocate_shared_memory(gl.float32, [PART], _UNSWIZZLED),
+            _ring(gl.allocate_shared_memory(gl.float32, [PART], _UNSWIZZLED), 1, 1),
+        )
     fence_async_shared()
     instruction("griddepcontrol.wait;")
-    FEW: gl.constexpr = C.spare_registers
-    gl.warp_specialize(
-        [
-            (_compute, (channels, results, masking, C, 0)),
-            (_compute, (channels, results, masking, C, 1)),
-            (_plan, (channels, q, queue, C)),
-            (_stream, (channels, k, v, queue.schedule, masking, group, C)),
-        ],
-        [4, 1, 1],
-        [C.tiles.registers, FEW, FEW],
-    )
+    FEW: gl.constexpr = T.spare_registers
+    if T.dequantises:
+        gl.warp_specialize(
+            [
+                (_compute, (channels, passed, results, masking, C, 0)),
+                (_second, (channels, passed, results, masking, C)),
+                (dequantise, (channels,)),
+                (plan, (channels, q, results.tokens, queue, masking, C)),
+                (stream, (channels, keys, queue.schedule, masking, C)),
+            ],
+            [4, 4, 1, 1],
+            [T.registers, T.dequantising_registers, FEW, FEW],
+        )
+    elif T.warpgroups == 1:
+        gl.warp_specialize(
+            [
+                (_compute, (channels, passed, results, masking, C, 0)),
+                (plan, (channels, q, results.tokens, queue, masking, C)),
+                (stream, (channels, keys, queue.schedule, masking, C)),
+            ],
+            [1, 1],
+            [FEW, FEW],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (channels, passed, results, masking, C, 0)),
+                (_second, (channels, passed, results, masking, C)),
+                (plan, (channels, q, results.tokens, queue, masking, C)),
+                (stream, (channels, keys, queue.schedule, masking, C)),
+            ],
+            [4, 1, 1],
+            [T.registers, FEW, FEW],
+        )
 
 
 @gluon.jit
-def _plan(channels, q, queue, C: gl.constexpr):
-    PARTS: gl.constexpr = C.tiles.parts
-    item, number = 0, gl.program_id(0)
-    while number < queue.all_heads * queue.tiles:
-        b, h, tile = locate(queue, number, 1, C.ordering)
-        steps = gl.load(schedule_row(queue.schedule, b, h, tile) + ALL_TILES)
-        post_item(channels.items, item, b, h, tile, gl.maximum(steps, 1))
-        wait_empty(channels.q, item)
-        at = slot(channels.q, item)
-        mbarrier.expect(channels.q.full.index(at), PARTS * q.block_type.nbytes)
-        for part in gl.static_range(PARTS):
-            buffer = channels.q.buffers.index(at * PARTS + part)
-            tma_load(q, [b, h, (tile * PARTS + part) * PART, 0], channels.q.full.index(at), buffer)
-        wait_until_asked(channels.gate, item)
-        item, number = item + 1, gl.num_programs(0) + draw_one_each(queue)
-    post_item(channels.items, item, 0, 0, 0, STOP)
+def _tiles(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr):
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], gl.NVMMASharedLayout(min(128, 2 * WIDTH), 16))
 
 
 @gluon.jit
-def _stream(channels, k, v, schedule, masking, group, C: gl.constexpr):
-    item, step, pool = 0, 0, masking.pool
-    b, h, tile, steps = take_item(channels.items, item)
-    while steps != STOP:
-        row, place, kv_head = schedule_row(schedule, b, h, tile), first_place(pool, b, h, tile), h // group
-        partial_runs, full_runs = gl.load(row + PARTIAL_RUNS), gl.load(row + FULL_RUNS)
-        stop_place, stop_step = place + pool.share, step + steps
-        if partial_runs + full_runs == 0:  # an item needs a step, and the mask hides all of this one
-            ask_for_next(channels.gate, 1, 1)
-            _load_step(channels, k, v, step, b, kv_head, 0, UNPOOLED)
-            step += 1
-        while step < stop_step:
-            start, stop, is_partial, partial_runs, full_runs = next_run(row, schedule.capacity, partial_runs, full_runs)
-            while stop > start:
-                stop -= 1
-                kind = kind_of(is_partial, place, stop_place)
-                kind = checked_if_uniform(kind, masking, b, h, tile * C.tiles.queries, stop * C.tiles.keys, C)
-                ask_for_next(channels.gate, steps, stop_step - step)
-                _load_step(channels, k, v, step, b, kv_head, stop, kind)
-                step, place = step + 1, place + is_partial.to(gl.int32)
-        item += 1
-        b, h, tile, steps = take_item(channels.items, item)
+def _ring(buffers, SLOTS: gl.constexpr, READERS: gl.constexpr):
+    return Ring(buffers, barriers(SLOTS, 1), barriers(SLOTS, READERS))
 
 
 @gluon.jit
-def _load_step(channels, k, v, step, b, kv_head, kv_tile, kind):
-    first_key = kv_tile * k.block_shape[2]
-    wait_empty(channels.k, step)
-    post(channels.steps, step, (first_key, kind))
-    start_load(channels.k, step, k, b, kv_head, first_key)
-    wait_empty(channels.v, step)
-    start_load(channels.v, step, v, b, kv_head, first_key)
+def _second(channels, passed, results, masking, C: gl.constexpr):
+    if C.tiles.halves == 2:
+        _follow(channels, passed, results, masking, C)
+    else:
+        _compute(channels, passed, results, masking, C, 1)
 
 
 @gluon.jit
-def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
+def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.constexpr):
     V: gl.constexpr = C.variant
     KEYS: gl.constexpr = C.tiles.keys
     DTYPE: gl.constexpr = channels.v.buffers.dtype
-    acc, weights = zeros(channels.v.buffers.shape[4]), pack(zeros(KEYS), DTYPE)
+    acc, weights = zeros(channels.v.buffers.shape[2]), pack(zeros(KEYS), DTYPE)
     row_max, row_sum = softmax.lowest_max(KEYS), gl.zeros([PART, 4], gl.float32, QUADS)
     item, step, steps, b, h, first_query = 0, 0, 0, 0, 0, 0
     if C.tiles.takes_turns and OWN == 1:
@@ -182,33 +168,74 @@ def _compute(channels, results, masking, C: gl.constexpr, OWN: gl.constexpr):
     while steps != STOP:
         # An item's first Q.K goes with the last P.V of the one before. Before the first item and after the last, one of
         # the two reads stale memory and is thrown away: a product inside a branch would be serialised.
-        old_b, old_h, old_first_query, old_max, old_sum = b, h, first_query, row_max, row_sum
+        old, old_max, old_sum = (item - 1, b, h, first_query), row_max, row_sum
         b, h, tile, steps = take_item(channels.items, item)
         first_query = (tile * C.tiles.parts + OWN) * PART
         shared = V.shared(masking.operands, b, h)
         place = b, h, first_query, shared, V.queries(shared, row_indices(first_query, accumulator(KEYS)))
         factor = V.factors(shared)[0]
+        own_masking = Masking(
+            masking.operands,
+            masking.uniform_operands,
+            masking.pool,
+            masking.row_length,
+            key_count(channels, masking, item, C),
+        )
         wait_full(channels.q, item, steps != STOP)
-        q = matrix(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN)
+        q = _queries(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN, C)
+        if C.tiles.holds_queries:
+            release(channels.q, item, steps != STOP)
         pending, values, first_key = _step(
-            channels, masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN
+            channels, own_masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN
         )
         acc = _settle(channels, pending, step, item > 0)
         row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
         first_weights, row_sum = softmax.weigh(values, row_max, factor, V)
         weights = _drop(pack(first_weights, DTYPE), place, first_key, C)
         if item > 0:
-            _store(channels, results, masking, acc, old_max, old_sum, old_b, old_h, old_first_query, C, OWN)
+            _finish(channels, passed, results, masking, acc, old_max, old_sum, old, C, OWN)
+        if C.tiles.halves == 2 and steps != STOP:
+            _pass_on(passed, step, weights, gl.zeros_like(row_max))
         acc = zeros(acc.shape[1])
         for later in range(step + 1, step + steps):
-            pending, values, first_key = _step(channels, masking, place, q, weights, acc, later, True, True, C, OWN)
+            pending, values, first_key = _step(channels, own_masking, place, q, weights, acc, later, True, True, C, OWN)
+            earlier_max = row_max
             acc, row_max, row_sum, weights = _absorb(channels, pending, later, row_max, row_sum, values, factor, C)
             weights = _drop(weights, place, first_key, C)
-        release(channels.q, item, steps != STOP)
+            if C.tiles.halves == 2:
+                _pass_on(passed, later, weights, softmax.decay(earlier_max, row_max, V))
+        if not C.tiles.holds_queries:
+            release(channels.q, item, steps != STOP)
         item, step = item + 1, step + steps
     if C.tiles.takes_turns and OWN == 0:
         wait_turn(0)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _segments(buffers, index, C: gl.constexpr):
+    """The columns of a tile of q or k that are not all padding, in powers of two."""
+    found = ()
+    for i in gl.static_range(len(C.tiles.segments)):
+        found += (_segment(buffers, index, C.tiles.segments[i][0], C.tiles.segments[i][1], C),)
+    return found
+
+
+@gluon.jit
+def _segment(buffers, index, START: gl.constexpr, DEPTH: gl.constexpr, C: gl.constexpr):
+    piece = buffers.index(index * (C.tiles.width // C.tiles.piece) + START // C.tiles.piece)
+    return piece.slice(START % C.tiles.piece, DEPTH, dim=1) if C.tiles.piece > DEPTH else piece
+
+
+@gluon.jit
+def _queries(buffers, index, C: gl.constexpr):
+    segments = _segments(buffers, index, C)
+    if C.tiles.holds_queries:
+        held = ()
+        for i in gl.static_range(len(segments)):
+            held += (segments[i].load(gl.DotOperandLayout(0, accumulator(C.tiles.keys), 2)),)
+        segments = held
+    return segments
 
 
 @gluon.jit
@@ -220,11 +247,16 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
     first_key = gl.where(has_k, read(channels.steps, step, 0), 0)
     kind = gl.where(has_k, read(channels.steps, step, 1), FULL)
     words = pooled_words(masking, b, h, kind, first_query, first_key, OWN, C)
+    _fence_rows(C)
     if C.tiles.takes_turns:
         wait_turn(OWN)
-    dots = inner_products(q, matrix(channels.k.buffers, slot(channels.k, step)), C.depth)
+    k = _segments(channels.k.buffers, slot(channels.k, step), C)
+    dots = product(q[0], k[0].permute((1, 0)))
+    for i in gl.static_range(1, len(k)):
+        dots = warpgroup_mma(q[i], k[i].permute((1, 0)), dots, is_async=True)
     wait_full(channels.v, step - 1, has_v)
-    pending = add_product(acc, weights, matrix(channels.v.buffers, slot(channels.v, step - 1)))
+    _fence_rows(C)
+    pending = add_product(acc, weights, channels.v.buffers.index(slot(channels.v, step - 1) * C.tiles.halves))
     if C.tiles.takes_turns:
         give_turn(1 - OWN)
     dots = warpgroup_mma_wait(1, deps=[dots])
@@ -242,6 +274,13 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
 
 
 @gluon.jit
+def _fence_rows(C: gl.constexpr):
+    """Products see shared memory through the same proxy as strips do, but rows come through the other."""
+    if not C.strip and not C.tiles.dequantises:
+        fence_async_shared()
+
+
+@gluon.jit
 def _settle(channels, pending, step, has_v):
     acc = warpgroup_mma_wait(0, deps=[pending])
     release(channels.v, step - 1, has_v)
@@ -255,7 +294,7 @@ def _absorb(channels, pending, step, row_max, row_sum, values, factor, C: gl.con
     DTYPE: gl.constexpr = channels.v.buffers.dtype
     if C.tiles.overlaps:
         weights, sums = softmax.weigh(values, row_max, factor, V)
-        is_stale = softmax.is_stale(sums)
+        is_stale = softmax.is_stale(sums, DTYPE)
         wait_full(channels.v, step - 1)  # returns at once, but ptxas cannot hoist the wait for P.V across it
         acc = _settle(channels, pending, step, True)
         packed = pack(weights, DTYPE)
@@ -263,7 +302,7 @@ def _absorb(channels, pending, step, row_max, row_sum, values, factor, C: gl.con
         acc = _settle(channels, pending, step, True)
         weights, sums = softmax.weigh(values, row_max, factor, V)
         packed = pack(weights, DTYPE)
-        is_stale = softmax.is_stale(sums)
+        is_stale = softmax.is_stale(sums, DTYPE)
     if is_stale:
         acc, row_max, row_sum = softmax.rebase(acc, row_max, row_sum, values, factor, V)
         weights, sums = softmax.weigh(values, row_max, factor, V)
@@ -281,21 +320,79 @@ def _drop(weights, place, first_key, C: gl.constexpr):
 
 
 @gluon.jit
-def _store(channels, results, masking, acc, row_max, row_sum, b, h, first_query, C: gl.constexpr, OWN: gl.constexpr):
+def _pass_on(passed, step, weights, decay):
+    buffer = passed.weights.buffers.index(0)
+    wait_empty(passed.weights, step)
+    buffer.store(unpack(weights, buffer.dtype, accumulator(buffer.shape[1])))
+    passed.decays.store(decay)
+    publish(passed.weights, step)
+
+
+@gluon.jit
+def _follow(channels, passed, results, masking, C: gl.constexpr):
+    ROWS: gl.constexpr = gl.SliceLayout(1, accumulator(channels.v.buffers.shape[2]))
+    item, step = 0, 0
+    b, h, tile, steps = take_item(channels.items, item)
+    while steps != STOP:
+        acc = zeros(channels.v.buffers.shape[2])
+        for each in range(step, step + steps):
+            wait_full(passed.weights, each)
+            acc *= passed.decays.load(ROWS)[:, None]
+            wait_full(channels.v, each)
+            _fence_rows(C)
+            values = channels.v.buffers.index(slot(channels.v, each) * 2 + 1)
+            acc = warpgroup_mma_wait(
+                0, deps=[warpgroup_mma(passed.weights.buffers.index(0), values, acc, is_async=True)]
+            )
+            release(passed.weights, each)
+            release(channels.v, each)
+        span = query_span(channels, masking, item, b, C)
+        wait_full(passed.normalisers, item)
+        acc *= passed.normalisers.buffers.load(ROWS)[:, None]
+        release(passed.normalisers, item)
+        _store(channels, results, acc, span, h, tile * PART, acc.shape[1], 1)
+        item, step = item + 1, step + steps
+        b, h, tile, steps = take_item(channels.items, item)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _finish(channels, passed, results, masking, acc, row_max, row_sum, where, C: gl.constexpr, OWN: gl.constexpr):
     V: gl.constexpr = C.variant
+    item, b, h, first_query = where
+    span = query_span(channels, masking, item, b, C)
     normaliser, lse, lse_error = softmax.finish(row_max, row_sum, results.sinks, h, V, C.has_sinks)
-    out = (acc * per_row(normaliser * results.keep_scale, acc)).to(results.out.dtype)
-    WIDTH: gl.constexpr = results.out.block_shape[3]
-    if out.shape[1] > WIDTH:  # noqa: SIM108
-        pieces = gl.split(out.reshape([PART, 2, WIDTH]).permute((0, 2, 1)))
-    else:
-        pieces = (out,)
+    normaliser *= results.keep_scale
+    if C.tiles.halves == 2:
+        wait_empty(passed.normalisers, item)
+        passed.normalisers.buffers.store(normaliser)
+        signal(passed.normalisers, item)
+    outer, token, exists = strips.token_at(results.tokens, span, first_query + gl.arange(0, PART, lse.type.layout))
+    _store(channels, results, acc * per_row(normaliser, acc), span, h, first_query, 0, OWN)
+    offsets = outer * results.lse_strides[0] + h * results.lse_strides[1] + token * results.lse_strides[2]
+    gl.store(results.lse + offsets, lse, exists)
+    gl.store(results.lse_errors + offsets, lse_error, exists)
+
+
+@gluon.jit
+def _store(channels, results, out, span, h, first_query, first_column, OWN: gl.constexpr):
+    WIDTH: gl.constexpr = channels.out.shape[2]
+    found = strips.locate(results.tokens, span, first_query, PART, results.out.descriptor.block_shape[-2])
+    pieces = _cut(out.to(results.out.descriptor.dtype), WIDTH)
     for i in gl.static_range(len(pieces)):
         tma.store_wait(0)
-        matrix(channels.out, OWN).store(pieces[i])
+        channels.out.index(OWN).store(pieces[i])
         fence_async_shared()
-        tma_store(results.out, [b, h, first_query, i * WIDTH], channels.out.index(OWN))
-    q_idx = first_query + gl.arange(0, PART, lse.type.layout)
-    offsets = b * results.lse_strides[0] + h * results.lse_strides[1] + q_idx * results.lse_strides[2]
-    gl.store(results.lse + offsets, lse, q_idx < masking.row_length)
-    gl.store(results.lse_errors + offsets, lse_error, q_idx < masking.row_length)
+        strips.store(results.out, h, found, first_column + i * WIDTH, channels.out, OWN)
+
+
+@gluon.jit
+def _cut(tile, WIDTH: gl.constexpr):
+    pieces = (tile,)
+    for _ in gl.static_range(3):
+        if pieces[0].shape[1] > WIDTH:
+            halves = ()
+            for i in gl.static_range(len(pieces)):
+                halves += gl.split(pieces[i].reshape([PART, 2, pieces[i].shape[1] // 2]).permute((0, 2, 1)))
+            pieces = halves
+    return pieces

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import first_fitting
-from attnloom.backends.gpu.hopper import tiles
 from attnloom.backends.gpu.hopper.backward_program import backward_launch
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles, backward_ladder, has_backward
-from attnloom.backends.gpu.hopper.programs import Pass, forward_launch
+from attnloom.backends.gpu.hopper.forward_program import forward_launch
+from attnloom.backends.gpu.hopper.forward_tiles import forward_tiles
+from attnloom.backends.gpu.hopper.programs import Pass
 from attnloom.backends.gpu.program import GpuLaunch
 from attnloom.backends.gpu.triton import is_decoding
 from attnloom.backends.gpu.triton.attention import Attention
@@ -24,14 +25,16 @@ class HopperKernels:
 
     @property
     def tile(self) -> tuple[int, int]:
-        shape = tiles.forward_tiles(self._problem)
+        shape = forward_tiles(self._problem)
         return self._decoding.tile if self._decoding else (shape.queries, shape.keys)
 
     def source(self) -> str:
         return self._decoding.source() if self._decoding else self._forward_pass().variant.source
 
     def forward(self) -> GpuLaunch:
-        return self._decoding.forward() if self._decoding else forward_launch(self._forward_pass()).load()
+        if self._decoding:
+            return self._decoding.forward()
+        return forward_launch(self._problem, self._chip, forward_tiles(self._problem)).load()
 
     def backward(self, given: Given) -> GpuLaunch:
         def load(shape: BackwardTiles) -> GpuLaunch:
@@ -42,4 +45,4 @@ class HopperKernels:
         return first_fitting(backward_ladder(self._problem), load)
 
     def _forward_pass(self) -> Pass:
-        return Pass(self._problem, self._chip, tiles.forward_tiles(self._problem))
+        return Pass(self._problem, self._chip, forward_tiles(self._problem))

@@ -1,23 +1,22 @@
-"""The sequences of kernels that make up each pass, with every argument but the addresses."""
+"""What the programs of the two passes have in common."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from triton.experimental.gluon import language as gl
-
-from attnloom.backends.gpu.arguments import Descriptor, Pointer
+from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.hopper import work
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
-from attnloom.backends.gpu.hopper.forward import Results, forward
-from attnloom.backends.gpu.hopper.tiles import PART, ForwardTiles, depth, padded
+from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
+from attnloom.backends.gpu.hopper.tiles import PART, depth, padded
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
 from attnloom.backends.gpu.hopper.words import as_word
-from attnloom.backends.gpu.program import GpuLaunch, Program
+from attnloom.backends.gpu.program import Program
+from attnloom.backends.gpu.requests import Ragged
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
-from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.lowering import Lowered
@@ -74,7 +73,12 @@ class Pass:
     """What the two passes have in common: the schedule, the mask's words and the queue of work."""
 
     def __init__(
-        self, problem: Problem, chip: Chip, tiles: ForwardTiles | BackwardTiles, slots: tuple[int, ...] = ()
+        self,
+        problem: Problem,
+        chip: Chip,
+        tiles: ForwardTiles | BackwardTiles,
+        slots: tuple[int, ...] = (),
+        ragged: Ragged | None = None,
     ) -> None:
         by_keys = isinstance(tiles, BackwardTiles)
         self.problem, self.chip, self.by_keys = problem, chip, by_keys
@@ -92,10 +96,12 @@ class Pass:
         recipe = plan(problem.variant.mask, len(problem.captures))
         self.copies = recipe.copies(problem.batch, problem.heads)
         # Under plain intervals of the indices, the work mostly rises or falls along them, and needs no sort.
-        ordering = work.SORTED if word is None or recipe.q_summaries or recipe.kv_summaries else work.HEAVIER_END
+        ordering = (
+            work.SORTED if ragged or word is None or recipe.q_summaries or recipe.kv_summaries else work.HEAVIER_END
+        )
         if by_keys and problem.deterministic:
             ordering = work.ASCENDING
-        self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, ordering is work.SORTED)
+        self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, ordering is work.SORTED, ragged)
 
         self.constants = Constants(
             self.variant,
@@ -113,66 +119,31 @@ class Pass:
         )
         self.options = {"num_warps": 4, "maxnreg": _AT_LAUNCH, "launch_pdl": True}
 
-    def begin(self, program: Program) -> tuple[Schedule, Masking]:
-        """Declare the captures as the next inputs, and build the schedule."""
-        captures = capture_inputs(program, self.problem)
+    def begin(self, program: Program, captures: Sequence[Pointer] | None = None) -> tuple[Schedule, Masking]:
+        """Declare the captures as the next inputs unless they are given, and build the schedule."""
+        captures = capture_inputs(program, self.problem) if captures is None else captures
         schedule = self.scheduler.add_to(program, captures)
         form, (batch, heads) = self.constants, self.copies
         sharers = self.problem.batch * self.problem.heads // (batch * heads)
         share = min(self.column_tiles, max(_LEAST_POOL_SHARE, _POOL_SHARE * sharers * (128 // form.columns)))
+        share *= self.problem.paging is None
         places = self.row_tiles * share * form.is_pooled
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
         pool = Pool(words, share * form.is_pooled, places * heads * (batch > 1), places * (heads > 1))
         uniform_operands = form.uniform_test.operands(self.problem, captures) if form.uniform_test else 0
         masking = Masking(self.variant.operands(self.problem, captures), uniform_operands, pool, *self.lengths)
-        if form.is_pooled:
+        if places:
             count = batch * heads * self.row_tiles * form.parts
             grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))
             program.call(fill_pool, grid, masking, schedule, heads, form, launch_pdl=True)
         return schedule, masking
 
-    def queue(self, counter: Pointer, schedule: Schedule) -> work.Queue:
-        count = self.problem.batch * self.problem.heads
-        tail = min(count, -(-TAIL * self.chip.multiprocessors // self.row_tiles))
-        return work.Queue(counter, schedule, self.problem.heads, count, self.row_tiles, 1, tail)
-
     def grid(self, queue: work.Queue) -> tuple[int]:
         return (min(self.chip.multiprocessors, queue.all_heads * queue.tiles),)
 
 
-def _descriptor(pointer: Pointer, spec: Spec, rows: int, width: int = 0) -> Descriptor:
-    strides = (*(stride if size > 1 else 8 for size, stride in zip(spec.shape[:3], spec.strides, strict=False)), 1)
-    block = 1, 1, rows, width or padded(spec.shape[3])
-    return Descriptor(pointer, spec.shape, strides, block, gl.NVMMASharedLayout(128, 16, rank=4))
-
-
 def output(program: Program, problem: Problem, spec: Spec) -> Pointer:
     return program.output(problem.layout.swap(spec.shape), spec.dtype)
-
-
-def forward_launch(common: Pass) -> GpuLaunch:
-    problem, tiles, program = common.problem, common.constants.tiles, Program(common.chip)
-    assert isinstance(tiles, ForwardTiles)
-    q, k, v = (
-        _descriptor(program.input(problem.dtype), spec, rows)
-        for spec, rows in ((problem.q, PART), (problem.k, tiles.keys), (problem.v, tiles.keys))
-    )
-    out, lse = output(program, problem, problem.out), output(program, problem, problem.lse)
-    results = Results(
-        out=_descriptor(out, problem.out, PART, min(padded(problem.v_dim), tiles.out_width)),
-        lse=lse,
-        lse_errors=output(program, problem, problem.lse),
-        lse_strides=problem.lse.strides,
-        sinks=program.input("float32", aligned=False),
-        keep_scale=keep_scale(problem),
-    )
-    schedule, masking = common.begin(program)
-    queue = common.queue(schedule.rows + COUNTER.value, schedule)
-    constants = replace(common.constants, has_sinks=problem.has_sinks)
-    program.call(
-        forward, common.grid(queue), q, k, v, results, queue, masking, problem.group, constants, **common.options
-    )
-    return program.finish()
 
 
 def keep_scale(problem: Problem) -> float:

@@ -16,6 +16,13 @@ def _tma_add(descriptor, coordinates, source, _semantic=None):
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, indices, source.handle)
 
 
+@builtin
+def reinterpret(buffers, dtype, shape, layout, _semantic=None):
+    """The same shared memory as another array. Only newer releases have a public name for it."""
+    method = getattr(buffers, "reinterpret", None) or buffers._reinterpret
+    return method(dtype, shape, layout, _semantic=_semantic)
+
+
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _tma_add)

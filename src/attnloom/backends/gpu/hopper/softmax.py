@@ -15,7 +15,9 @@ from attnloom.backends.gpu.operations import LOG2E
 
 # No finite score is below this, and unlike -inf it can be subtracted from a hidden pair's -inf.
 _LOWEST = gl.constexpr(-3.4028234663852886e38)
-_LIMIT = gl.constexpr(1024.0)  # on one thread's sum of a step's weights in a row; far inside float16's range
+# Limits on one thread's sum of a step's weights in a row. Under a low one, sharp logits rebase in every few steps.
+_FLOAT16_LIMIT = gl.constexpr(2.0**15)
+_BFLOAT16_LIMIT = gl.constexpr(2.0**24)
 
 
 @gluon.jit
@@ -42,17 +44,22 @@ def weigh(values, row_max, factor, V: gl.constexpr):
 
 
 @gluon.jit
-def is_stale(sums):
+def is_stale(sums, DTYPE: gl.constexpr):
     """Whether this warp must `rebase` before it uses the weights that have these sums."""
-    return warp_exceeds(sums, _LIMIT)
+    return warp_exceeds(sums, _BFLOAT16_LIMIT if DTYPE.is_bf16() else _FLOAT16_LIMIT)
+
+
+@gluon.jit
+def decay(row_max, new_max, V: gl.constexpr):
+    return gl.exp2((row_max - new_max) * (1.0 if V.is_bounded else LOG2E))
 
 
 @gluon.jit
 def rebase(acc, row_max, row_sum, values, factor, V: gl.constexpr):
     """Raise the maximum to cover `values`. No product may be in flight, or ptxas would serialise them all."""
     new_max = raised_max(row_max, values, factor, V)
-    decay = gl.exp2((row_max - new_max) * (1.0 if V.is_bounded else LOG2E))
-    return acc * per_row(decay, acc), new_max, row_sum * per_row(decay, row_sum)
+    share = decay(row_max, new_max, V)
+    return acc * per_row(share, acc), new_max, row_sum * per_row(share, row_sum)
 
 
 @gluon.jit
@@ -62,12 +69,12 @@ def finish(row_max, row_sum, sinks, h, V: gl.constexpr, HAS_SINKS: gl.constexpr)
     top = gl.convert_layout(row_max, gl.SliceLayout(1, QUADS), assert_trivial=True)
     if V.is_bounded:
         top *= 1.0 / LOG2E
-    decay = 1.0
+    share = 1.0
     if HAS_SINKS:
         sink = gl.load(sinks + h)
-        decay = gl.exp2(gl.minimum(top - sink, 0.0) * LOG2E)
+        share = gl.exp2(gl.minimum(top - sink, 0.0) * LOG2E)
         top = gl.maximum(top, sink)
-        total = total * decay + gl.exp2((sink - top) * LOG2E)
+        total = total * share + gl.exp2((sink - top) * LOG2E)
     log_total = gl.log2(total) * (1.0 / LOG2E)
     lse = top + log_total
-    return gl.where(total == 0, 0.0, decay / total), lse, (top - lse) + log_total
+    return gl.where(total == 0, 0.0, share / total), lse, (top - lse) + log_total

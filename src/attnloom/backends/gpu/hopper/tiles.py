@@ -1,30 +1,12 @@
-"""Which problems the kernels take, and the tile shapes for each. The choices were measured on an H100 and an H200."""
+"""Which problems the kernels take, and what the tiles of both passes have in common."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 from attnloom.call.problem import Problem, Spec
 
 PART = 64  # the rows of a wgmma, and so those that one warpgroup owns
 MAX_DIM = 256
 _VECTOR = 8  # the elements in 16 bytes, which is the tensor memory accelerator's unit
-
-
-@dataclass(frozen=True)
-class ForwardTiles:
-    keys: int
-    stages: int
-    parts: int = 2  # of 64 queries, one for each warpgroup that computes
-    q_slots: int = 2
-    takes_turns: bool = True
-    registers: int = 232  # for each thread that computes; the loading warps have the rest
-    out_width: int = 128  # at most. A wider output leaves shared memory in two pieces
-    overlaps: bool = False  # the exponentials run during P.V, which takes 64 more registers
-
-    @property
-    def queries(self) -> int:
-        return self.parts * PART
 
 
 def padded(dim: int) -> int:
@@ -36,17 +18,6 @@ def depth(dim: int) -> int:
     """The columns that products take of that width: its last quarter is left out if it is all padding."""
     width = padded(dim)
     return width * 3 // 4 if 64 < dim <= width * 3 // 4 else width
-
-
-def forward_tiles(problem: Problem) -> ForwardTiles:
-    width = padded(max(problem.dim, problem.v_dim))
-    if width == 64:
-        return ForwardTiles(keys=128, stages=4, takes_turns=False, overlaps=True)
-    if width == 128:
-        return ForwardTiles(keys=128, stages=2)
-    if padded(problem.v_dim) < width:
-        return ForwardTiles(keys=64, stages=3, q_slots=1, out_width=64)
-    return ForwardTiles(keys=64, stages=2, q_slots=1)
 
 
 def is_addressable(spec: Spec) -> bool:

@@ -1,0 +1,107 @@
+"""The tile shapes of the forward pass. The choices were measured on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from attnloom.backends.gpu.hopper.tiles import PART
+from attnloom.call.problem import Problem
+
+MAX_V_DIM = 512  # two accumulators of 128 registers
+_REGISTER_FILE = 512  # for one thread of each warpgroup
+_SHARED_MEMORY = 228 * 1024  # of a multiprocessor
+_RESERVED = 2048  # for each program: half by the driver, and half for barriers and messages
+_CHUNK = 64  # the columns that one swizzle spans
+_WGMMA_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class ForwardTiles:
+    dim: int  # rounded up to what a product takes
+    v_width: int  # in shared memory, where the columns past the dim read as 0
+    keys: int = 128
+    stages: int = 2
+    parts: int = 2  # of 64 queries, one for each warpgroup that runs a softmax
+    halves: int = 1  # of the values; with two, a follower takes the second
+    programs: int = 1  # on a multiprocessor
+    q_slots: int = 2
+    takes_turns: bool = True
+    spare_registers: int = 40  # for each thread that loads; those that compute have the rest
+    out_width: int = 128  # a wider output leaves shared memory in pieces
+    overlaps: bool = False  # the exponentials run during P.V, which takes a register more for each score
+    holds_queries: bool = False  # in registers, which spares shared memory's bandwidth
+    dequantising_registers: int = 0  # for each thread of the warpgroup that 8-bit pages need
+
+    @property
+    def queries(self) -> int:
+        return self.parts * PART
+
+    @property
+    def warpgroups(self) -> int:
+        return self.parts * self.halves
+
+    @property
+    def dequantises(self) -> bool:
+        return self.dequantising_registers > 0
+
+    @property
+    def width(self) -> int:
+        """Of q and k in shared memory."""
+        return 32 if self.dim <= 32 else -(-self.dim // _CHUNK) * _CHUNK
+
+    @property
+    def piece(self) -> int:
+        """Gluon's tiles are powers of two, so q and k are kept in pieces of this many columns."""
+        return min(self.width & -self.width, 256)
+
+    @property
+    def segments(self) -> tuple[tuple[int, int], ...]:
+        """The first column and the depth of each product that makes up Q.K."""
+        found, start = [], 0
+        while start < self.dim:
+            found.append((start, min(self.piece, 1 << (self.dim - start).bit_length() - 1)))
+            start += found[-1][1]
+        return tuple(found)
+
+    @property
+    def registers_at_launch(self) -> int:
+        """The single warps count as one more warpgroup."""
+        return _REGISTER_FILE // (self.programs * (self.warpgroups + 1 + self.dequantises)) // 8 * 8
+
+    @property
+    def registers(self) -> int:
+        total = (self.warpgroups + 1 + self.dequantises) * self.registers_at_launch
+        return (total - self.spare_registers - self.dequantising_registers) // self.warpgroups // 8 * 8
+
+    @property
+    def fits(self) -> bool:
+        rows = self.q_slots * self.queries * self.width + self.stages * self.keys * (self.width + self.v_width)
+        passed = PART * self.keys * (self.halves - 1)
+        size = 2 * (rows + self.warpgroups * PART * self.out_width + passed)
+        size += self.dequantises * self.keys * (self.width + self.v_width + 8)
+        return (size + _RESERVED) * self.programs <= _SHARED_MEMORY
+
+
+def forward_tiles(problem: Problem) -> ForwardTiles:
+    dim = -(-problem.dim // _WGMMA_DEPTH) * _WGMMA_DEPTH
+    v_width = max(32, 1 << (problem.v_dim - 1).bit_length())
+    tiles = ForwardTiles(dim, v_width, out_width=min(v_width, 128))
+    if problem.k.dtype != problem.dtype:
+        tiles = replace(tiles, dequantising_registers=56, spare_registers=24, out_width=min(v_width, 64))
+    if max(dim, v_width) > 256:
+        v_width = max(v_width, 128)
+        wide = ForwardTiles(dim, v_width, 64, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
+        return _fitted(replace(wide, out_width=64))
+    if max(dim, v_width) <= 64:
+        return replace(tiles, stages=4, takes_turns=False, overlaps=True)
+    if dim > 192 or v_width > 128:
+        return _fitted(replace(tiles, keys=64, stages=3 if v_width <= 128 else 2))
+    return _fitted(tiles)
+
+
+def _fitted(tiles: ForwardTiles) -> ForwardTiles:
+    """Give up what matters least, until the rest fits in shared memory."""
+    for change in {"q_slots": 1}, {"out_width": min(tiles.out_width, 64)}, {"stages": 1}, {"out_width": 32}:
+        if not tiles.fits:
+            tiles = replace(tiles, **change)
+    return tiles
