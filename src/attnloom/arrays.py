@@ -60,6 +60,10 @@ class Library:
             total = step(number, total)
         return total
 
+    def add_product(self, target: AnyArray, a: AnyArray, b: AnyArray) -> AnyArray:
+        """`target + a * b`. May change `target`; use the result."""
+        return target + a * b
+
     def detach(self, array: AnyArray) -> AnyArray:
         """The same values, with no gradient."""
         return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -73,7 +74,7 @@ class PagedCache:
         only reserved, so that each layer can fill its own when it runs.
 
         Raises:
-            MemoryError: There are too few free pages. Nothing has changed.
+            MemoryError: There are too few free pages. Like any other failure, it changes nothing.
         """
         if not isinstance(counts, Mapping):
             raise TypeError(f"append takes a dict from each sequence's name to its count, but was given {counts!r}.")
@@ -86,15 +87,23 @@ class PagedCache:
                 f"The cache is full: this append needs {needed} more pages, and {len(self._free)} are free. "
                 "Nothing has changed. Free or truncate a sequence, or append fewer tokens."
             )
+        # The books change only once every write has succeeded. Until then those go to slots that no sequence holds.
+        taken, grown, copies = reversed(self._free), {}, []
         for name, count in counts.items():
             pages, length = self._sequences.get(name, _Sequence())
             if name in copying:
-                pages = (*pages[:-1], self._copy(pages[-1]))
-            added = [self._take() for _ in range(self._growth(name, count))]
-            self._sequences[name] = _Sequence((*pages, *added), length + count)
-        step = self._step(counts)
+                copies.append((pages[-1], next(taken)))
+                pages = (*pages[:-1], copies[-1][1])
+            grown[name] = _Sequence((*pages, *itertools.islice(taken, self._growth(name, count))), length + count)
+        step = self._step(list(grown.values()), list(counts.values()))
+        for pool in self._pools:
+            for shared, own in copies:
+                pool[own] = pool[shared]
         for pool, values in zip(self._pools, new, strict=False):
             pool[step.slots] = values
+        self._holders.update(self._free.pop() for _ in range(needed))
+        self._holders.subtract(shared for shared, _ in copies)
+        self._sequences |= grown
         return step
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
@@ -157,27 +166,14 @@ class PagedCache:
                 left[pages[-1]] += 1
         return copying
 
-    def _take(self) -> int:
-        page = self._free.pop()
-        self._holders[page] = 1
-        return page
-
-    def _copy(self, shared: int) -> int:
-        own = self._take()
-        self._holders[shared] -= 1
-        for pool in self._pools:
-            pool[own] = pool[shared]
-        return own
-
-    def _step(self, counts: Mapping[Hashable, int]) -> Step:
-        sequences = [self._sequences[name] for name in counts]
-        # A power of two, so that the table's shape, and what is cached for it, rarely changes as sequences grow.
+    def _step(self, sequences: list[_Sequence], counts: list[int]) -> Step:
+        # A power of two, so that the table's shape, which a compiler may be tied to, rarely changes.
         width = 1 << (max([1, *(len(pages) for pages, _ in sequences)]) - 1).bit_length()
         table = np.zeros((len(sequences), width), np.int32)
         for row, (pages, _) in zip(table, sequences, strict=True):
             row[: len(pages)] = pages
         kv_lengths = np.array([length for _, length in sequences], np.int32)
-        q_lengths = np.array(list(counts.values()), np.int32)
+        q_lengths = np.array(counts, np.int32)
         requests = np.repeat(np.arange(len(sequences)), q_lengths)
         positions = np.arange(len(requests)) + (kv_lengths - q_lengths.cumsum())[requests]
         places = table[requests, positions // self._page_size].astype(np.int64), positions % self._page_size

@@ -124,6 +124,12 @@ def _biased(arrays):
     return {"mask": masks.causal(), "score": scores.bias(arrays["bias"])}
 
 
+def _padded(arrays):
+    """Half of the rows have a bias that rounds all of their scores, and lse, to one number."""
+    lowest = float(np.finfo(np.float32).min)
+    return {"score": lambda score, b, h, q_idx, kv_idx: score * (q_idx % 2) + (1 - q_idx % 2) * 1.0 * lowest}
+
+
 def _at_end(arrays):
     offset = arrays["bias"].shape[3] - arrays["bias"].shape[2]
     return {"mask": masks.causal(), "q_offset": offset, "sinks": arrays["sinks"]}
@@ -132,4 +138,20 @@ def _at_end(arrays):
 EVERYTHING = Case(_everything, ("slopes", "sinks"))
 CAUSAL, PACKED, WINDOW = Case(_causal), Case(_packed), Case(_window)
 LATE_START, STRIPES, BIASED = Case(_late_start), Case(_stripes), Case(_biased, ("bias",))
+PADDED = Case(_padded)
 AT_END = Case(_at_end, ("sinks",), length=8, kv_length=40)
+
+
+def paged_arrays(kv_heads):
+    normal = np.random.default_rng(0).standard_normal
+    floats = {"q": (5, 8, 8), "k": (6, 4, kv_heads, 8), "v": (6, 4, kv_heads, 6), "slopes": (8,), "sinks": (8,)}
+    floats |= {"k_scale": (6, 4, kv_heads), "v_scale": (kv_heads,)}
+    integers = {"table": [[4, 1, 0], [2, 5, 3]], "kv_lengths": [11, 6], "q_lengths": [2, 3]}
+    arrays = {name: normal(shape, np.float32) for name, shape in floats.items()}
+    return arrays | {name: np.array(x, np.int32) for name, x in integers.items()}
+
+
+def paged(arrays):
+    options = {name: arrays[name] for name in ("q_lengths", "sinks", "k_scale", "v_scale")}
+    given = (arrays[name] for name in ("q", "k", "v", "table", "kv_lengths"))
+    return attnloom.paged_attention(*given, mask=masks.causal(), score=scores.alibi(arrays["slopes"]), **options)

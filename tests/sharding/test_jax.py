@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import attnloom
 from attnloom import Parallel, masks, scores
 from tests.sharding import cases
-from tests.sharding.cases import AT_END, BIASED, CAUSAL, EVERYTHING, LATE_START, PACKED, STRIPES, WINDOW
+from tests.sharding.cases import AT_END, BIASED, CAUSAL, EVERYTHING, LATE_START, PACKED, PADDED, STRIPES, WINDOW
 from tests.sharding.workers import Workers, on
 
 COLLECTIVE = re.compile(r"= \(?(\w+)\[([\d,]*)\].* (all-\w+|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(")
@@ -111,6 +111,8 @@ SHARDINGS = {
     "explicit, KV replicated": (EVERYTHING.but(heads=12, kv_heads=3, kv_batch=1), (2, 2, 2), "bhs", {"kv": "---"}),
     "explicit, scattered blocks": (STRIPES, (4, 2), "hs", {}),
     "explicit, balanced window": (WINDOW.but(layout="bshd"), (2, 4), "bs", {"order": "known"}),
+    "explicit, huge bias": (PADDED, (2, 4), "bs", {}),
+    "auto, huge bias, only KV sharded": (PADDED, (2, 4), "h-", {"kv": "hs"}),
     "manual, ring": (EVERYTHING, (2, 4), "hs", {"order": "traced"}),
     "manual, unchecked": (EVERYTHING, (2, 2, 2), "bhs", CAPTURES | {"check_vma": False}),
     "manual, by heads": (GROUPED, (4, 2), "hs", BY_HEADS | {"kv": "-s", "order": "known"}),
@@ -152,6 +154,24 @@ def batch_and_heads_communicate_nothing():
         assert not collectives(compiled)
         assert "f32[1,2,32,6]" in compiled.as_text()  # a device computes its own share, and no more
         assert "f32[2,8,32,6]" not in compiled.as_text()
+
+
+@on(1)
+def pages_stay_on_their_heads():
+    for kind, kv_heads, pools in (AxisType.Auto, 4, "y"), (AxisType.Explicit, 4, "y"), (AxisType.Explicit, 2, None):
+        mesh, arrays = mesh_of((2, 4), kind), jax.tree.map(jnp.asarray, cases.paged_arrays(kv_heads))
+        wanted = cases.paged(arrays)
+        specs = {"q": (None, "y"), **dict.fromkeys(("k", "v", "k_scale"), (None, None, pools))}
+        arrays = {
+            name: jax.device_put(x, NamedSharding(mesh, PartitionSpec(*specs.get(name, ()))))
+            for name, x in arrays.items()
+        }
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(cases.paged).lower(arrays).compile()
+            found = compiled(arrays)
+        assert not collectives(compiled)
+        assert found.sharding.is_equivalent_to(arrays["q"].sharding, 3)
+        assert_close(found, wanted)
 
 
 @on(1)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils.checkpoint import checkpoint
@@ -16,8 +17,10 @@ import attnloom
 from attnloom import Parallel, masks, scores
 from attnloom.backends.cpu import prepare as prepare_on_cpu
 from tests.sharding import cases
-from tests.sharding.cases import AT_END, BIASED, CAUSAL, EVERYTHING, LATE_START, PACKED, STRIPES, WINDOW
+from tests.sharding.cases import AT_END, BIASED, CAUSAL, EVERYTHING, LATE_START, PACKED, PADDED, STRIPES, WINDOW
 from tests.sharding.workers import Workers, on
+
+DEVICE = "cpu"
 
 
 def join(rank, count, path):
@@ -36,7 +39,7 @@ def groups():
 
 @functools.cache
 def mesh_of(*shape):
-    return init_device_mesh("cpu", shape, mesh_dim_names=tuple("xyz"[: len(shape)]))
+    return init_device_mesh(DEVICE, shape, mesh_dim_names=tuple("xyz"[: len(shape)]))
 
 
 def put(array, mesh, letters, axes="bhsd"):
@@ -122,6 +125,8 @@ SHARDINGS = {
     "balanced, KV replicated": (BIASED, (4,), "s", BALANCED | {"kv": "-"}),
     "cpu kernels": (UNEVEN.but(length=600, batch=1), (2, 2), "hs", {"dtype": torch.float32}),
     "cpu kernels, balanced": (PACKED.but(length=1100, layout="bshd"), (2,), "s", BALANCED | {"dtype": torch.bfloat16}),
+    "huge bias": (PADDED.but(length=37), (4,), "s", {"dtype": torch.float32}),
+    "huge bias, only KV sharded": (PADDED.but(length=37), (4,), "-", {"kv": "s", "dtype": torch.float32}),
     "checkpointed": (EVERYTHING, (2,), "s", {"wrap": recomputed}),
     "compiled": (PACKED, (2,), "s", {"wrap": compiled}),
 }
@@ -215,6 +220,23 @@ def takes_the_results_of_collectives_under_way():
     torch.testing.assert_close(*([whole(x) for x in some] for some in gradients))
 
 
+@on(4)
+def pages_stay_on_their_heads():
+    mesh = mesh_of(2, 2)
+    for kv_heads, pools, scales in (4, "hh", "hh"), (4, "hh", "--"), (2, "--", "--"):
+        arrays = {name: torch.tensor(x) for name, x in cases.paged_arrays(kv_heads).items()}
+        wanted = cases.paged(arrays)
+        arrays |= {name: put(arrays[name], mesh, pools, "psh") for name in "kv"}
+        arrays |= {"q": put(arrays["q"], mesh, "hh", "th"), "k_scale": put(arrays["k_scale"], mesh, scales, "psh")}
+        with CommDebugMode() as mode:
+            found = cases.paged(arrays)
+        assert not any("gather" in str(op) or "all_to_all" in str(op) for op in mode.get_comm_counts())
+        assert found.placements == (Shard(1), Shard(1))
+        torch.testing.assert_close(found.full_tensor(), wanted)
+    with pytest.raises(ValueError, match="shards of the heads"):
+        cases.paged(arrays | {name: put(arrays[name].full_tensor(), mesh, "s-", "psh") for name in "kv"})
+
+
 @on(2)
 def no_tokens():
     q, k, v = qkv()
@@ -250,6 +272,7 @@ def what_cannot_be_sharded_raises():
     mesh = mesh_of(2, 2)
     q, k, v = qkv("bs", mesh=mesh)
     partial = DTensor.from_local(q.to_local(), mesh, [Shard(0), Partial()])
+    descending = DeviceMesh(DEVICE, [[1, 0], [3, 2]])
     by_keys = put(torch.zeros(32, 32), mesh, "-k", "qk")
     for arrays, options, error, message in [
         (qkv("bd", mesh=mesh), {}, ValueError, r"head dim \(axis 3\) sharded over mesh axis 'y'"),
@@ -261,6 +284,8 @@ def what_cannot_be_sharded_raises():
         ([q, *qkv()[1:]], {}, ValueError, "one mesh"),
         ([q, k.full_tensor(), v], {}, TypeError, "k is a plain tensor"),
         ([q.full_tensor(), k, v], {}, TypeError, "q is a plain tensor"),
+        (qkv("-s", mesh=descending), {}, ValueError, "do not ascend"),
+        ([q, k, v], {"invariant": True}, ValueError, "sequence sharded over mesh axis 'y'"),
         ([q, k, v], {"parallel": Parallel(sequence="y")}, ValueError, "Leave the names out"),
         ([q, k, v], {"parallel": Parallel(order=np.arange(16))}, ValueError, "order has 16 tokens"),
         ([q, k, v], {"mask": masks.documents(torch.zeros(2, 16, dtype=torch.int32))}, IndexError, "from 0 to 31"),

@@ -162,9 +162,7 @@ class Frontend(Library, abc.ABC):
             return self.run(bound, (inputs.q, *inputs.captures))[0]
         key = bound[0].identity, bound[1], context.stream
         if (rows := memo.get(key)) is None:
-            if len(memo) >= _MOST_SCHEDULES:
-                memo.clear()
-            rows = memo[key] = self.run(bound, (inputs.q, *inputs.captures))[0]
+            remember(memo, key, rows := self.run(bound, (inputs.q, *inputs.captures))[0])
         return rows
 
     def _nothing(self, problem: Problem, inputs: Inputs) -> Result:
@@ -175,6 +173,12 @@ class Frontend(Library, abc.ABC):
         out, lse, lse_error = (self.full(swap(spec.shape), 0.0, spec.dtype, inputs.q) for spec in specs)
         sinks = -math.inf if inputs.sinks is None else _along_heads(problem.layout, inputs.sinks)
         return Result(out, lse + sinks, lse_error)
+
+
+def remember(memo: dict[Any, Any], key: Any, schedule: Any) -> None:
+    if len(memo) >= _MOST_SCHEDULES:
+        memo.clear()
+    memo[key] = schedule
 
 
 def _along_heads(layout: Layout, per_head: AnyArray) -> AnyArray:

@@ -19,13 +19,23 @@ class Across(NamedTuple):
     total: Callable[[AnyArray], AnyArray] = lambda array: array
 
 
-_ALONE = Across()
+Totals = Sequence[tuple[AnyArray, AnyArray | None]]  # each part's lse, and its error if that is known
 
 
-def merged_totals(
-    library: Library, parts: Sequence[tuple[AnyArray, AnyArray | None]], across: Across = _ALONE
-) -> tuple[list[AnyArray], AnyArray, AnyArray]:
-    """From each part's lse and its error, the weight of each part's output, and the lse and its error of the whole."""
+def merged_totals(library: Library, parts: Totals) -> tuple[list[AnyArray], AnyArray, AnyArray]:
+    """The weight of each part's output, and the whole's lse and its error."""
+    weights, total, lse, lse_error = _weighed(library, parts, Across())
+    return [weight / total for weight in weights], lse, lse_error
+
+
+def merged_across(library: Library, own: Result, across: Across) -> Result:
+    """Differentiable. The division comes last, so that what each rank feeds into a sum is its own alone."""
+    (weight,), total, lse, lse_error = _weighed(library, [own[1:]], across)
+    out = across.total(own.out * weight[..., None]) / total[..., None]
+    return Result(library.cast(out, dtype_name(own.out.dtype)), lse, lse_error)
+
+
+def _weighed(library: Library, parts: Totals, across: Across) -> tuple[list[AnyArray], AnyArray, AnyArray, AnyArray]:
     xp = library.xp
 
     def greatest(arrays: Sequence[AnyArray]) -> AnyArray:
@@ -39,11 +49,4 @@ def merged_totals(
     weights = [xp.exp(log - shift) for log in logs]
     total = xp.where(is_empty, 1.0, across.total(functools.reduce(operator.add, weights)))
     lse = top + (rest := shift + xp.log(total))
-    return [weight / total for weight in weights], xp.where(is_empty, -math.inf, lse), library.detach(top - lse + rest)
-
-
-def merged(library: Library, parts: Sequence[Result], across: Across = _ALONE) -> Result:
-    """Differentiable. The output has the dtype of lse."""
-    weights, lse, error = merged_totals(library, [part[1:] for part in parts], across)
-    outs = (library.cast(x.out, dtype_name(lse.dtype)) * w[..., None] for x, w in zip(parts, weights, strict=True))
-    return Result(across.total(functools.reduce(operator.add, outs)), lse, error)
+    return weights, total, xp.where(is_empty, -math.inf, lse), library.detach(top - lse + rest)

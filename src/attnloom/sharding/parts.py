@@ -16,6 +16,7 @@ import numpy as np
 from attnloom.arrays import AnyArray, dtype_name
 from attnloom.call.arguments import Call, Inputs
 from attnloom.call.checks import Extent, check_arrays, check_variant
+from attnloom.call.pages import checked_paging
 from attnloom.call.parallel import ByAxis, Parallel, check_order
 from attnloom.call.problem import Spec
 from attnloom.expr.evaluate import Evaluator
@@ -90,9 +91,13 @@ def spec_of(array: AnyArray) -> Spec:
 def check_whole(call: Call, inputs: Inputs, how: Parallel) -> Extent:
     """Check a call against the shapes of all its parts together. The parts' own calls can no longer tell."""
     layout, (q, k, v) = call.options.layout, map(spec_of, inputs[:3])
-    check_arrays((q, k, v), None if inputs.sinks is None else spec_of(inputs.sinks), layout)
+    sinks, captures = None if inputs.sinks is None else spec_of(inputs.sinks), tuple(map(spec_of, inputs.captures))
+    if call.options.paging is not None:
+        checked_paging(call, (q, k, v), sinks, captures)
+        return Extent.of(layout, q.shape, k.shape)
+    check_arrays((q, k, v), sinks, layout)
     extent = Extent.of(layout, q.shape, k.shape)
-    check_variant(call, tuple(map(spec_of, inputs.captures)), extent)
+    check_variant(call, captures, extent)
     check_order(how, extent.q_len, extent.kv_len)
     return extent
 
@@ -112,7 +117,7 @@ def place(call: Call, captures: Sequence[AnyArray], part: Part) -> tuple[Call, t
     return Call(variant, (*call.scalars, *numbers), call.options), (*captures, *arrays)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _placed(
     variant: Variant, forms: tuple[_Form | None, ...], followers: tuple[Follower, ...], scalars: int, arrays: int
 ) -> Variant:
@@ -156,8 +161,9 @@ def within(call: Call, limits: Extent) -> Call:
 
 def followers(call: Call, shapes: Sequence[tuple[int, ...]], extent: Extent, how: Parallel) -> list[Follower]:
     """The axes of the captures that a rank needs only its own shard of."""
-    leaders = {BATCH: 0, HEAD: 1}
-    if how.order is None and how.exchange == "blocks":
+    is_paged = call.options.paging is not None
+    leaders = {HEAD: 1} if is_paged else {BATCH: 0, HEAD: 1}
+    if how.order is None and how.exchange == "blocks" and not is_paged:
         offset = call.variant.q_offset
         starts_at_zero = offset.op is Op.SCALAR and call.scalars[offset.attr.slot] == 0
         leaders |= dict.fromkeys((Q_INDEX, Q_POSITION) if starts_at_zero else (Q_INDEX,), 2)
@@ -173,6 +179,12 @@ def followers(call: Call, shapes: Sequence[tuple[int, ...]], extent: Extent, how
         for (slot, axis), leader in found.items()
         if leader is not None and shapes[slot][axis] == extent[leader]
     ]
+
+
+def scale_axes(call: Call, shapes: Sequence[tuple[int, ...]]) -> dict[int, int]:
+    """By slot, the last axis of each of a paged call's scales that has an entry for each KV head."""
+    slots = () if call.options.paging is None else (call.options.paging.k_scale, call.options.paging.v_scale)
+    return {slot: len(shapes[slot]) - 1 for slot in slots if slot is not None and shapes[slot][-1:] > (1,)}
 
 
 def refuse_to_gather(call: Call, slot: int, shape: tuple[int, ...], axis: int, mesh_axis: str) -> None:

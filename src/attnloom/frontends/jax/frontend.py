@@ -19,7 +19,7 @@ from attnloom.call.parallel import DEFAULT, Parallel
 from attnloom.expr import nodes
 from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rewrite
 from attnloom.expr.variant import Traced, Variant
-from attnloom.frontends.jax import primitives, sharding
+from attnloom.frontends.jax import sharding
 from attnloom.frontends.jax.arrays import Arrays, allows_tf32, is_traced
 from attnloom.frontends.jax.primitives import Static
 
@@ -56,13 +56,7 @@ class JaxFrontend(Arrays):
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _staged(self, static: Static, parallel: Parallel, inputs: Inputs, order: Array | None) -> Result:
-        inputs = self.gather(inputs)
-        if static.call.options.paging is None:
-            result = sharding.forward(sharding.Request(static, parallel, order), inputs)
-        else:
-            self.problem(static.call, inputs)
-            result = primitives.forward(static, inputs)
-        return result
+        return sharding.forward(sharding.Staged(static, parallel, order), self.gather(inputs))
 
 
 def _is_key(seed: Array) -> bool:

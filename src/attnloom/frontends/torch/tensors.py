@@ -70,11 +70,14 @@ class Tensors(Frontend):
     def add_at(self, target: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:
         return target.index_put_(index, values, accumulate=True)
 
+    def add_product(self, target: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return target.addcmul_(a, b)
+
     def detach(self, array: Tensor) -> Tensor:
         return array.detach()
 
     def copy(self, array: Tensor) -> Tensor:
-        return array.clone()
+        return _resolved(array, "An array that a mask reads").clone()
 
     def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
@@ -95,7 +98,7 @@ class Tensors(Frontend):
             return _resolved(array, role)
         if not (array.is_cpu and array.ndim == 0):
             raise ValueError(f"{role} is on {array.device}, but q is on {like.device}. Move it with .to(q.device).")
-        if array.requires_grad or not is_direct([array]):
+        if _resolved(array, role).requires_grad or not is_direct([array]):
             return array.to(like.device)
         return torch.full((), array.item(), dtype=array.dtype, device=like.device)  # a CUDA graph can record this
 
@@ -107,8 +110,7 @@ class Tensors(Frontend):
         return super().gather(inputs)
 
     def readable(self, array: Tensor) -> Tensor:
-        if array.layout is not torch.strided or array.is_nested or array.is_neg():
-            array = _resolved(array, "q, k or v")
+        array = _resolved(array, "q, k or v")
         return array if not array.ndim or array.stride()[-1] == 1 else array.contiguous()
 
     def aligned(self, array: Tensor) -> Tensor:
@@ -122,11 +124,6 @@ class Tensors(Frontend):
         sizes: Sizes = ()
         addresses = [*map(Tensor.data_ptr, arrays)]
         for array, address in zip(arrays, addresses, strict=True):
-            if not array.untyped_storage().nbytes() and array.numel():
-                raise ValueError(
-                    f"A tensor of shape {tuple(array.shape)} has had its memory freed, as FSDP does to a parameter "
-                    "between uses. Build the mask or score inside `forward`, from the parameter as it is then."
-                )
             forms += ((array.dtype, array.ndim, not address & 15),)
             sizes += ((array.shape, array.stride()),)
         return forms, sizes, addresses[1] == addresses[2]
@@ -200,6 +197,11 @@ def _resolved(array: Tensor, role: str) -> Tensor:
     if array.layout is not torch.strided or array.is_nested:
         raise TypeError(
             f"{role} must be an ordinary dense tensor, but is {'nested' if array.is_nested else array.layout}."
+        )
+    if type(array) in _PLAIN_TYPES and has_storage(array) and not array.untyped_storage().nbytes() and array.numel():
+        raise ValueError(
+            f"{role} has shape {tuple(array.shape)}, but its memory has been freed, as FSDP does to a parameter "
+            "between uses. Build the mask or score inside `forward`, from the tensors as they are then."
         )
     return array.resolve_neg() if array.is_neg() else array
 

@@ -1,4 +1,4 @@
-"""Attention on a mesh. However a sharding becomes known, each device ends up running `passes` on its `Shard`."""
+"""Attention on a mesh. However a sharding becomes known, each device ends up attending to its share."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from attnloom.call.parallel import mesh_axes
 from attnloom.frontends.jax import primitives
 from attnloom.frontends.jax.sharding import meshes
 from attnloom.frontends.jax.sharding.automatic import Partitioner
-from attnloom.frontends.jax.sharding.shard import Request
+from attnloom.frontends.jax.sharding.device import Staged
 
-__all__ = ["Request", "forward"]
+__all__ = ["Staged", "forward"]
 
 
-def forward(request: Request, inputs: Inputs) -> Result:
-    if any(mesh_axes(request.parallel)):
-        return meshes.manual(request, inputs)
+def forward(staged: Staged, inputs: Inputs) -> Result:
+    if any(mesh_axes(staged.parallel)):
+        return meshes.manual(staged, inputs)
     mesh = max((jax.typeof(x).sharding.mesh for x in inputs[:3]), key=lambda mesh: len(mesh.axis_names))
     if mesh.explicit_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
-        return meshes.explicit(request, inputs, mesh)
-    static, survey, inputs = request.checked(inputs, inputs)
+        return meshes.explicit(staged, inputs, mesh)
+    static, survey, inputs = staged.checked(inputs, inputs)
     return primitives.forward(static._replace(partitioner=Partitioner(survey)), inputs)

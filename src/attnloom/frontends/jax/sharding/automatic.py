@@ -5,6 +5,7 @@ This happens while a primitive is lowered, when `grad` and `vmap`, which `custom
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,8 +23,8 @@ from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, MeshAxes
 from attnloom.errors import UnsupportedError
 from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, Static
-from attnloom.frontends.jax.sharding import passes, specs
-from attnloom.frontends.jax.sharding.shard import Shard
+from attnloom.frontends.jax.sharding import specs, transpose
+from attnloom.frontends.jax.sharding.device import OnDevice, show
 from attnloom.sharding.parts import Survey, within
 
 # A lowering is otherwise shared between sets of devices, and is not told which; `custom_partitioning` needs them.
@@ -51,7 +52,7 @@ def _is_partitioned(axis_context: Any) -> bool:
         sizes = axis_context.mesh.shape
         if open_axes := tuple(name for name in sizes if name not in axis_context.manual_axes and sizes[name] > 1):
             raise UnsupportedError(
-                f"attention is inside a shard_map that leaves the mesh axis {specs.show(open_axes)} to the compiler, "
+                f"attention is inside a shard_map that leaves the mesh axis {show(open_axes)} to the compiler, "
                 "which would gather q, k and v along it. Add the axis to the shard_map, or make it an explicit one."
             )
         return False
@@ -79,7 +80,7 @@ class _Rule(NamedTuple):
         # Fewer KV heads than shards cannot be split as the query heads are, so those two stay apart.
         heads = ("heads",) if shard.kv_heads == shard.extent.heads else ("kv_heads",)
         keys = ("queries",) if shard.extent.q_len == shard.extent.kv_len else ("keys",)
-        of_inputs = specs.input_specs(shard._replace(kv=ByAxis(named.batch, heads, keys)), inputs)
+        of_inputs = specs.input_specs(dataclasses.replace(shard, kv=ByAxis(named.batch, heads, keys)), inputs)
         labels = [
             [some[0] if some else f"own_{place}_{axis}" for axis, some in enumerate(specs.names_in(spec, array.ndim))]
             for place, (array, spec) in enumerate(zip(*map(jax.tree.leaves, (inputs, of_inputs)), strict=True))
@@ -88,7 +89,7 @@ class _Rule(NamedTuple):
         lse = of_inputs.q[:3]
         out = [*lse, of_inputs.v[3]]
         labels += [out if x.ndim == 4 else lse for x in jax.tree.leaves(others)]
-        results = [out, lse, lse] if self.slots is None else passes.differentiated(of_inputs, self.slots)
+        results = [out, lse, lse] if self.slots is None else transpose.differentiated(of_inputs, self.slots)
         return SdyShardingRule(*(tuple(ArrayMapping(*x) for x in side) for side in (labels, results)))
 
     def infer(self, mesh: Any, operands: Sequence[Any], results: Any) -> Any:
@@ -101,17 +102,17 @@ class _Rule(NamedTuple):
         specs.check_captures(shard, inputs)
         of_inputs, rows = specs.input_specs(shard, inputs), specs.rows_spec(shard)
         given = jax.tree.leaves(of_inputs) + [rows] * len(jax.tree.leaves(others))
-        wanted = [rows] * 3 if self.slots is None else passes.differentiated(of_inputs, self.slots)
+        wanted = [rows] * 3 if self.slots is None else transpose.differentiated(of_inputs, self.slots)
 
         def on_device(*arrays: Array) -> tuple[Array, ...]:
             cleared = self.tree.unflatten(map(functools.partial(_without_padding, shard), arrays, operands, given))
             if self.slots is None:
-                return tuple(jax.tree.leaves(passes.forward(shard, *cleared)))
-            return tuple(passes.backward(shard, *cleared, slots=self.slots, of_inputs=of_inputs))
+                return tuple(jax.tree.leaves(shard.attend(*cleared)))
+            return tuple(transpose.backward(shard, *cleared, slots=self.slots, of_inputs=of_inputs))
 
         return mesh, on_device, *(tuple(NamedSharding(mesh, spec) for spec in some) for some in (wanted, given))
 
-    def _shard(self, inputs: Inputs, sizes: dict[str, int]) -> Shard:
+    def _shard(self, inputs: Inputs, sizes: dict[str, int]) -> OnDevice:
         """q decides. A mesh axis that only k is split over keeps that job, so that k is not gathered along it."""
         of_q, of_k, _ = (specs.by_axis(name, x, self.static, sizes) for name, x in zip("qkv", inputs, strict=False))
         spare = ByAxis(*(tuple(name for name in some if name not in specs.used_axes(of_q)) for some in of_k))
@@ -122,7 +123,7 @@ class _Rule(NamedTuple):
         shard = specs.shard_for(self.static, self.survey, inputs, sizes, of_q, keys)
         is_padded = (size % shard.count(names) for size, names in zip(shard.extent, (*of_q, keys), strict=True))
         limits = Extent(*(size if padded else 0 for size, padded in zip(shard.extent, is_padded, strict=True)))
-        return shard._replace(static=self.static._replace(call=within(self.static.call, limits)))
+        return dataclasses.replace(shard, static=self.static._replace(call=within(self.static.call, limits)))
 
 
 def _with_sharding(operand: Any, mesh: Any) -> Any:
@@ -130,7 +131,7 @@ def _with_sharding(operand: Any, mesh: Any) -> Any:
     return jax.ShapeDtypeStruct(operand.shape, operand.dtype, sharding=sharding)
 
 
-def _without_padding(shard: Shard, array: Array, whole: Any, spec: PartitionSpec) -> Array:
+def _without_padding(shard: OnDevice, array: Array, whole: Any, spec: PartitionSpec) -> Array:
     """The compiler fills the shards of an axis that does not divide with anything, NaN included."""
     for axis, (size, names) in enumerate(zip(whole.shape, specs.names_in(spec, array.ndim), strict=True)):
         if size % shard.count(names):

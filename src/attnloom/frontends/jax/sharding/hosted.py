@@ -14,8 +14,8 @@ from attnloom.call.arguments import Call, Inputs
 from attnloom.call.parallel import Parallel, mesh_axes
 from attnloom.frontends.jax import primitives
 from attnloom.frontends.jax.primitives import Static
-from attnloom.frontends.jax.sharding import meshes, passes, specs
-from attnloom.frontends.jax.sharding.shard import Request, Shard
+from attnloom.frontends.jax.sharding import meshes, specs, transpose
+from attnloom.frontends.jax.sharding.device import OnDevice, Staged, show
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +27,9 @@ class Job:
     mesh: Any  # None on one device
     wanted: tuple[bool, ...] = ()  # whether the sinks and each capture need a gradient
 
-    def _shard(self, inputs: Inputs) -> tuple[Shard, Inputs]:
+    def _shard(self, inputs: Inputs) -> tuple[OnDevice, Inputs]:
         order = None if self.parallel.order is None else jax.numpy.asarray(self.parallel.order)
-        static, survey, inputs = Request(Static(self.call, False), self.parallel, order).checked(inputs, inputs)
+        static, survey, inputs = Staged(Static(self.call, False), self.parallel, order).checked(inputs, inputs)
         names, sizes = mesh_axes(self.parallel), {} if self.mesh is None else dict(self.mesh.shape)
         shard = specs.shard_for(static, survey, inputs, sizes, names, names.sequence)
         for noun, size, some in zip(
@@ -38,14 +38,14 @@ class Job:
             if size % shard.count(some):
                 raise ValueError(
                     f"The {size} {noun} do not divide among the {shard.count(some)} devices of mesh axis "
-                    f"{specs.show(some)}. Pad them, and hide the padding with masks.padding."
+                    f"{show(some)}. Pad them, and hide the padding with masks.padding."
                 )
         return shard, inputs
 
 
 def forward(job: Job, inputs: Inputs) -> Result:
     shard, inputs = job._shard(inputs)
-    return passes.forward(shard, inputs) if job.mesh is None else meshes.on_mesh(shard, inputs, job.mesh)
+    return shard.attend(inputs) if job.mesh is None else meshes.on_mesh(shard, inputs, job.mesh)
 
 
 def backward(job: Job, inputs: Inputs, result: Result, cotangents: Cotangents) -> list[Array]:
@@ -53,8 +53,8 @@ def backward(job: Job, inputs: Inputs, result: Result, cotangents: Cotangents) -
     shard, inputs = job._shard(inputs)
     slots = tuple(slot for slot, is_wanted in enumerate(job.wanted[1:]) if is_wanted)
     of_inputs, rows = specs.input_specs(shard, inputs), specs.rows_spec(shard)
-    of_gradients = passes.differentiated(of_inputs, slots)
-    body = functools.partial(passes.backward, shard, slots=slots, of_inputs=of_inputs)
+    of_gradients = transpose.differentiated(of_inputs, slots)
+    body = functools.partial(transpose.backward, shard, slots=slots, of_inputs=of_inputs)
     if job.mesh is not None:
         body = jax.shard_map(
             body, mesh=job.mesh, in_specs=(of_inputs, rows, rows), out_specs=of_gradients, check_vma=False

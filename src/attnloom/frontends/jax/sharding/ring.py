@@ -7,8 +7,9 @@ go round a ring, as far as any is needed, and the kernels skip what is hidden.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,14 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.call.arguments import Inputs
-from attnloom.frontends.jax.arrays import ARRAYS
 from attnloom.frontends.jax.primitives import equally_varying, sinks_gradient
-from attnloom.frontends.jax.sharding.shard import Shard
 from attnloom.schedule.splits import Split
 from attnloom.sharding.exchange import Shift, shifts
-from attnloom.sharding.merging import merged
 from attnloom.sharding.parts import Part, Survey
+from attnloom.sharding.shard import Block
+
+if TYPE_CHECKING:
+    from attnloom.frontends.jax.sharding.device import OnDevice
 
 Pair = tuple[Array, Array]  # keys and values, or their gradients
 
@@ -35,13 +37,13 @@ def _plan(survey: Survey) -> tuple[tuple[Shift, ...], int]:
 
 
 class Ring(NamedTuple):
-    shard: Shard
+    shard: OnDevice
     size: int
     direct: tuple[Shift, ...]
     hops: int  # none if any blocks go direct
 
     @staticmethod
-    def of(shard: Shard) -> Ring:
+    def of(shard: OnDevice) -> Ring:
         size = shard.count(shard.kv.sequence)
         queries, keys = (Split(length, size) for length in shard.extent[2:])
         return Ring(shard, size, *_plan(shard.survey._replace(queries=queries, keys=keys)))
@@ -52,7 +54,9 @@ class Ring(NamedTuple):
 
         def forward(primals: Inputs) -> tuple[Result, Any]:
             inputs = custom_vjp_primal_tree_values(primals)
-            result = self._replace(shard=self.shard._replace(static=self.shard.static.for_backward())).forward(inputs)
+            result = self._replace(
+                shard=dataclasses.replace(self.shard, static=self.shard.static.for_backward())
+            ).forward(inputs)
             return result, (inputs, result, {slot: () for slot, x in enumerate(primals.captures) if x.perturbed})
 
         def backward(saved: Any, given: Result) -> tuple[Inputs]:
@@ -60,8 +64,7 @@ class Ring(NamedTuple):
             d_out, d_lse = (x if isinstance(x, Array) else None for x in given[:2])
             cotangents = Cotangents(jnp.zeros_like(result.out) if d_out is None else d_out, d_lse)
             *d_qkv, found = self.backward(inputs, result, cotangents, tuple(slots))
-            own = self.shard.placed(inputs, self.shard.part())
-            d_sinks = None if inputs.sinks is None else sinks_gradient(*own, result, cotangents)
+            d_sinks = None if inputs.sinks is None else sinks_gradient(self.shard.static, inputs, result, cotangents)
             d_captures = map(dict(zip(slots, found, strict=True)).get, range(len(inputs.captures)))
             return (Inputs(d_qkv[0], d_qkv[1], d_qkv[2], d_sinks, tuple(d_captures)),)
 
@@ -70,7 +73,7 @@ class Ring(NamedTuple):
 
     def forward(self, inputs: Inputs) -> Result:
         def visit(state: Result, pair: Pair, part: Part) -> Result:
-            return merged(ARRAYS, [state, self.shard.forward(Inputs(inputs.q, *pair, None, inputs.captures), part)])
+            return self.shard.visit(inputs, state, Block(*pair, part))
 
         def hop(carry: tuple[Result, Pair], distance: Array) -> tuple[Any, None]:
             state, pair = carry
@@ -90,14 +93,10 @@ class Ring(NamedTuple):
         return state._replace(out=state.out.astype(inputs.q.dtype))  # type: ignore[no-any-return]
 
     def backward(self, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
-        """With the lse of all the keys, each block gives its exact share of every gradient."""
         axis = self.shard.axes.sequence
 
         def visit(totals: Gradients, pair: Pair, part: Part) -> tuple[Gradients, Pair]:
-            block = Inputs(inputs.q, *pair, None, inputs.captures)
-            found = self.shard.backward(block, part, result, cotangents, slots)
-            captures = tuple(map(jnp.add, totals.captures, found.captures))
-            return totals._replace(q=totals.q + found.q, captures=captures), (found.k, found.v)
+            return self.shard.visit_backward(inputs, result, cotangents, slots, totals, Block(*pair, part))
 
         def passing(totals: Gradients, pair: Pair, distance: Any) -> Gradients:
             """The gradients of the keys and values follow them round, a step behind."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,19 +20,18 @@ from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
 
 from attnloom.arrays import AnyArray
-from attnloom.backends.protocol import Cotangents, Result
+from attnloom.backends.protocol import Cotangents, Gradients, Result
 from attnloom.call.arguments import Call, Inputs
+from attnloom.frontends.base import remember
 from attnloom.frontends.torch import autograd
-from attnloom.frontends.torch.sharding.collectives import gather_flags
-from attnloom.frontends.torch.sharding.local import Local, cut, resized
-from attnloom.frontends.torch.tensors import needs_gradient
+from attnloom.frontends.torch.sharding.collectives import cut, gather_flags, resized
+from attnloom.frontends.torch.tensors import Tensors, needs_gradient
 from attnloom.schedule.splits import Split
 from attnloom.sharding.exchange import rounds
-from attnloom.sharding.merging import merged_totals
 from attnloom.sharding.parts import Survey, mask_alone, read_slots, tokens
+from attnloom.sharding.shard import Block, Shard
 
 Pair = tuple[Tensor, ...]  # keys and values, or their gradients
-_NO_ARRAYS = Inputs(None, None, None, None, ())
 
 
 class Route(NamedTuple):
@@ -59,38 +58,37 @@ class Transfer(NamedTuple):
         return self.received
 
 
-def attend_by_blocks(local: Local, group: ProcessGroup) -> Result:
-    q, k, v, sinks, captures, _ = inputs = local.frontend.gather(local.inputs)
-    steps = _steps(local._replace(inputs=inputs), group)
+def attend(shard: Shard, frontend: Tensors, inputs: Inputs, group: ProcessGroup) -> Result:
+    q, k, v, sinks, captures, _ = inputs = frontend.gather(inputs)
     is_training = needs_gradient((q, k, v, sinks, *captures))
-    local = local._replace(call=local.call.with_options(for_backward=is_training), inputs=_NO_ARRAYS)
-    exchange = Exchange(local, group, steps)
+    shard = replace(shard, call=shard.call.with_options(for_backward=is_training))  # type: ignore[type-var]
+    exchange = Exchange(shard, frontend, group, _steps(shard, inputs, group))
     return autograd.attend(exchange, inputs) if is_training else exchange.forward(inputs)
 
 
-def _steps(local: Local, group: ProcessGroup) -> list[Step]:
+def _steps(shard: Shard, inputs: Inputs, group: ProcessGroup) -> list[Step]:
     """Each rank works out what its own queries see, and tells the others."""
-    rank, q, memo = group.rank(), local.inputs.q, local.inputs.memo
-    queries, keys = (Split(length, group.size()) for length in local.extent[2:])
+    rank, q, memo = group.rank(), inputs.q, inputs.memo
+    queries, keys = (Split(length, group.size()) for length in shard.extent[2:])
     if not queries.length or not keys.length:
         return []
     survey = Survey(
-        mask_alone(local.call),
-        local.part._replace(queries=None, keys=None),
+        mask_alone(shard.call),
+        shard.part()._replace(queries=None, keys=None),
         q.shape[0],
-        q.shape[local.axes.heads],
+        q.shape[shard.axes.heads],
         queries,
         keys,
-        local.parallel,
+        shard.parallel,
         "float64" if q.dtype is torch.float64 else "float32",
     )
     seen: AnyArray
     if not read_slots(survey.call.variant.mask):
         seen = _seen_without_arrays(survey, rank)
     elif memo is None or (seen := memo.get((survey, rank))) is None:
-        seen = survey.seen(local.inputs.captures, range(rank, rank + 1))
+        seen = survey.seen(inputs.captures, range(rank, rank + 1))
         if memo is not None:
-            memo[survey, rank] = seen
+            remember(memo, (survey, rank), seen)
     needs: AnyArray = gather_flags(seen.any(0), group, q.device)
     steps = []
     for receiver, sender in rounds(needs.any(2), rank):
@@ -111,57 +109,39 @@ def _seen_without_arrays(survey: Survey, rank: int) -> np.ndarray:
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    local: Local  # without its arrays, which autograd keeps
+    shard: Shard
+    frontend: Tensors
     group: ProcessGroup
     steps: Sequence[Step]
 
     @property
     def call(self) -> Call:
-        return self.local.call
+        return self.shard.call
 
     @torch.no_grad()
     def forward(self, inputs: Inputs) -> Result:
-        frontend, axis, inputs = self.local.frontend, self.local.axes.sequence, _with_memory(inputs)
-
-        def attend(call: Call, inputs: Inputs) -> Result:
-            return frontend.forward(call, frontend.gather(inputs))
-
+        shard, inputs = self.shard, _with_memory(inputs)
         arrivals = self._arrivals(inputs)
-        result = attend(*self.local._replace(inputs=inputs).placed())
+        result = shard.forward(*shard.placed(inputs, shard.part()))
         for step, pair in arrivals:
             if pair:
-                result = result._replace(out=result.out.to(result.lse.dtype))
-                out, lse, lse_error = (cut(x, axis, step.rows) for x in result)
-                found = attend(*self._visit(inputs, step, pair))
-                (old, new), lse[...], lse_error[...] = merged_totals(frontend, [(lse, lse_error), found[1:]])
-                out.mul_(old[..., None]).addcmul_(found.out, new[..., None])
-                del found
+                result = shard.visit(
+                    inputs, result._replace(out=result.out.to(result.lse.dtype)), self._block(step, pair)
+                )
             del pair  # before the next one is allocated
         return result._replace(out=result.out.to(inputs.q.dtype))
 
     def backward(self, inputs: Inputs, result: Result, cotangents: Cotangents, wanted: Sequence[bool]) -> list[Tensor]:
-        """With the lse of all the keys, each block gives its exact share of every gradient."""
         autograd.refuse_second_derivative('over a sequence that is sharded with exchange="blocks"')
-        frontend, axis = self.local.frontend, self.local.axes.sequence
+        shard, axis, slots = (
+            self.shard,
+            self.shard.axes.sequence,
+            tuple(itertools.compress(itertools.count(), wanted[1:])),
+        )
         inputs, result, cotangents = _with_memory((inputs, result, cotangents))
-
-        def gradients(call: Call, inputs: Inputs, *rest: Any) -> list[Tensor]:
-            return frontend.gradients(call, frontend.gather(inputs), *rest)
-
         arrivals = self._arrivals(inputs)
-        totals = gradients(*self.local._replace(inputs=inputs).placed(), result, cotangents, wanted)
-        totals = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in totals]  # autograd rounds them back
-
-        def attend(step: Step, pair: Pair) -> Pair:
-            rows: list[AnyArray] = [*result, *cotangents]
-            out, lse, lse_error, d_out, d_lse = (x if x is None else cut(x, axis, step.rows) for x in rows)
-            call, block = self._visit(inputs, step, pair)
-            forward, given = Result(out, lse, lse_error), Cotangents(d_out, d_lse)
-            d_q, d_k, d_v, *d_captures = gradients(call, block, forward, given, (False, *wanted[1:]))
-            cut(totals[0], axis, step.rows).add_(d_q)
-            for total, share in zip(totals[3 + wanted[0] :], d_captures, strict=True):
-                total.add_(share)
-            return d_k, d_v
+        totals: Gradients = shard.backward(*shard.placed(inputs, shard.part()), result, cotangents, slots)
+        totals = tree_map_only(Tensor, lambda x: x.to(result.lse.dtype), totals)  # autograd rounds them back
 
         def add_returned(transfer: Transfer, route: Route | None) -> None:
             if (returned := transfer.wait()) and route:
@@ -171,15 +151,18 @@ class Exchange:
 
         returning: tuple[Transfer, Route | None] = Transfer((), None, None), None
         for step, pair in arrivals:
-            pair = pair and attend(step, pair)
+            if pair:
+                totals, pair = shard.visit_backward(inputs, result, cotangents, slots, totals, self._block(step, pair))
             add_returned(*returning)
             returning = self._post(inputs, pair, step.incoming, step.outgoing), step.outgoing
         add_returned(*returning)
-        return totals
+        layout = self.call.options.layout
+        d_sinks = [self.frontend.sinks_gradient(layout, inputs.sinks, result, cotangents)] if wanted[0] else []
+        return [*totals[:3], *d_sinks, *totals.captures]
 
     def _arrivals(self, inputs: Inputs) -> Iterator[tuple[Step, Pair | None]]:
         """Each step with its keys and values. The first sets out now, and each other when the one before is here."""
-        axis = self.local.axes.sequence
+        axis = self.shard.axes.sequence
 
         def post(step: Step) -> Transfer:
             runs = step.outgoing.runs if step.outgoing else ()
@@ -203,22 +186,21 @@ class Exchange:
             sent = tuple(x.contiguous() for x in pair)
             operations += [dist.P2POp(dist.isend, x, group=self.group, group_peer=to.peer) for x in sent]
         if source:
-            sizes = {self.local.axes.sequence: sum(map(len, source.runs))}
+            sizes = {self.shard.axes.sequence: sum(map(len, source.runs))}
             received = tuple(x.new_empty(resized(x, sizes)) for x in inputs[1:3])
             operations += [dist.P2POp(dist.irecv, x, group=self.group, group_peer=source.peer) for x in received]
         return Transfer(dist.batch_isend_irecv(operations) if operations else (), sent, received)
 
-    def _visit(self, inputs: Inputs, step: Step, pair: Pair) -> tuple[Call, Inputs]:
+    def _block(self, step: Step, pair: Pair) -> Block:
         assert step.incoming is not None
-        local, ranks, order = self.local, self.group.size(), self.local.parallel.order
-        own = Split(local.extent.q_len, ranks).shard(self.group.rank())
-        theirs = Split(local.extent.kv_len, ranks).shard(step.incoming.peer)
-        part = local.part._replace(
+        shard, ranks, order = self.shard, self.group.size(), self.shard.parallel.order
+        own = Split(shard.extent.q_len, ranks).shard(self.group.rank())
+        theirs = Split(shard.extent.kv_len, ranks).shard(step.incoming.peer)
+        part = shard.part()._replace(
             queries=tokens([own[step.rows.start : step.rows.stop]], order),
             keys=tokens([theirs[run.start : run.stop] for run in step.incoming.runs], order),
         )
-        inputs = Inputs(cut(inputs.q, local.axes.sequence, step.rows), pair[0], pair[1], None, inputs.captures)
-        return local._replace(inputs=inputs, part=part).placed()
+        return Block(pair[0], pair[1], part, step.rows)
 
 
 def _with_memory(tree: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The collectives that sharded attention uses, with their gradients."""
+"""The collectives that sharded attention uses, with their gradients, and the pieces that they send."""
 
 from __future__ import annotations
 
@@ -57,6 +57,21 @@ def all_to_all(pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], group:
     return [piece.view(*shape) for piece, shape in zip(flat.split(received), shapes, strict=True)]
 
 
+def fetch_heads(
+    array: Tensor, axis: int, owned: Sequence[range], wanted: Sequence[range], group: ProcessGroup
+) -> Tensor:
+    """The heads that this rank wants, given what each rank owns and wants."""
+
+    def common(owned: range, wanted: range) -> range:
+        """The wanted heads among the owned ones, counted from the first of those."""
+        return range(len(owned))[max(wanted.start - owned.start, 0) : max(wanted.stop - owned.start, 0)]
+
+    rank, ranks = group.rank(), range(group.size())
+    pieces = [cut(array, axis, common(owned[rank], wanted[other])) for other in ranks]
+    shapes = [resized(array, {axis: len(common(owned[other], wanted[rank]))}) for other in ranks]
+    return torch.cat(all_to_all(pieces, shapes, group), axis)
+
+
 def total(array: Tensor, groups: Sequence[ProcessGroup]) -> Tensor:
     """The sum over the ranks, of which each then holds a replica."""
     return _Sum.apply(array, groups, ())  # type: ignore[no-any-return,no-untyped-call]
@@ -71,6 +86,27 @@ def maximum(array: Tensor, group: ProcessGroup) -> Tensor:
 def with_summed_gradient(array: Tensor, groups: Sequence[ProcessGroup]) -> Tensor:
     """A replica that each rank puts to its own use."""
     return _Sum.apply(array, (), groups) if groups and array.requires_grad else array  # type: ignore[no-untyped-call]
+
+
+def cut(array: Tensor, axis: int, run: range) -> Tensor:
+    return array if len(run) == array.shape[axis] else array.narrow(axis, run.start, len(run))
+
+
+def select(array: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
+    """For indices that rise by steps of 0 or 1. A view unless some repeat."""
+    span = span_of(indices)
+    if len(span) == len(indices):
+        return cut(array, axis, span)
+    return array.index_select(axis, torch.tensor(indices, device=array.device))
+
+
+def span_of(indices: Sequence[int]) -> range:
+    return range(indices[0], indices[-1] + 1) if indices else range(0)
+
+
+def resized(array: Tensor, sizes: dict[int, int]) -> tuple[int, ...]:
+    """The array's shape with other sizes along some axes."""
+    return tuple(sizes.get(axis, size) for axis, size in enumerate(array.shape))
 
 
 class _AllToAll(torch.autograd.Function):

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
@@ -23,24 +22,28 @@ from attnloom.call.arguments import Call, Inputs
 from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, Parallel, refuse_names
 from attnloom.call.problem import Spec
-from attnloom.errors import UnsupportedError
 from attnloom.frontends.torch.sharding import collectives
-from attnloom.frontends.torch.sharding.blocks import attend_by_blocks
-from attnloom.frontends.torch.sharding.heads import attend_by_heads, fetch_heads
-from attnloom.frontends.torch.sharding.local import Local, cut, select, span_of
+from attnloom.frontends.torch.sharding.collectives import cut, fetch_heads, select, span_of
 from attnloom.frontends.torch.sharding.placements import Arrangement, axis_names, sharded_dims
+from attnloom.frontends.torch.sharding.rank import Rank
 from attnloom.frontends.torch.tensors import Tensors
 from attnloom.schedule.splits import kv_heads_for
-from attnloom.sharding.merging import Across, merged
-from attnloom.sharding.parts import Follower, Part, check_whole, followers, read_slots, refuse_to_gather, tokens
+from attnloom.sharding.parts import (
+    Follower,
+    Part,
+    check_whole,
+    followers,
+    read_slots,
+    refuse_to_gather,
+    scale_axes,
+    tokens,
+)
 
 _CAPTURE = "An array that a mask, score, offset or seed reads"
 
 
 def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) -> Result:
     """For a call with a DTensor among its arrays. The results have q's placements."""
-    if call.options.paging is not None:
-        raise UnsupportedError("paged_attention takes no DTensors. Call it on each rank's own heads, from to_local().")
     if not isinstance(inputs.q, DTensor):
         raise TypeError(
             "q is a plain tensor, but k, v, sinks or an array that a function reads is a DTensor. "
@@ -50,13 +53,8 @@ def attend(frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel) ->
     if isinstance(parallel.order, Tensor):  # it was given while a compiler or a dispatch mode hid its values
         parallel = dataclasses.replace(parallel, order=frontend.to_numpy(parallel.order))
     arrangement, extent = _checked(call, inputs, parallel)
-    local = _localize(frontend, call, inputs, parallel, arrangement, extent)
-    if not arrangement.kv.sequence:
-        results = local.attend()
-    else:
-        [group] = arrangement.groups(arrangement.kv.sequence)
-        by_queries = attend_by_blocks if parallel.exchange == "blocks" else attend_by_heads
-        results = (by_queries if arrangement.q.sequence else _attend_and_sum)(local, group)
+    rank, own = _localize(frontend, call, inputs, parallel, arrangement, extent)
+    results = rank.attend(own)
     rows = tuple(inputs.q.shape[:3])
     return Result(*(_like_q(x, (*rows, *x.shape[3:]), inputs.q) for x in results))
 
@@ -92,7 +90,7 @@ def _checked(call: Call, inputs: Inputs, parallel: Parallel) -> tuple[Arrangemen
     failure = None
     try:
         extent = check_whole(call, inputs, parallel)
-        arrangement = Arrangement.of(q, k, v, call.options.layout)
+        arrangement = Arrangement.of(q, k, v, call)
         for name, array in named:
             if isinstance(array, DTensor):
                 arrangement.check_local(name, array)
@@ -139,19 +137,27 @@ def _seed_slots(call: Call) -> set[int]:
 
 def _localize(
     frontend: Tensors, call: Call, inputs: Inputs, parallel: Parallel, arrangement: Arrangement, extent: Extent
-) -> Local:
+) -> tuple[Rank, Inputs]:
     axes, of_q, of_kv = arrangement.axes, arrangement.q, arrangement.kv
     batch, heads, queries = (arrangement.owned(dims, size) for dims, size in zip(of_q, extent, strict=False))
     keys = arrangement.owned(of_kv.sequence, extent.kv_len)
     q, k, v = (_shard_of(x, arrangement) for x in inputs[:3])
-    if not of_kv.batch:
+    if not of_kv.batch and call.options.paging is None:
         k, v = (cut(x, 0, batch) if x.shape[0] == extent.batch else x for x in (k, v))
-    k, v = (_own_heads(x, inputs.k.shape[axes.heads], extent.heads, arrangement) for x in (k, v))
+    k, v = (_own_heads(x, axes.heads, inputs.k.shape[axes.heads], extent.heads, arrangement) for x in (k, v))
 
     allowed = followers(call, [tuple(x.shape) for x in inputs.captures], extent, parallel)
     kept: list[Follower] = []
     captures = []
+    scales = scale_axes(call, [tuple(x.shape) for x in inputs.captures])
     for slot, array in enumerate(inputs.captures):
+        if slot in scales:
+            is_split = isinstance(array, DTensor) and sharded_dims(_CAPTURE, array, arrangement.mesh)[-1] == of_kv.heads
+            array = _shard_of(_gathered(array, [scales[slot]] if is_split else []), arrangement)
+            if of_kv.heads and not is_split:
+                array = cut(array, -1, arrangement.owned(of_kv.heads, array.shape[-1]))
+            captures.append(_own_heads(array, -1, inputs.k.shape[axes.heads], extent.heads, arrangement))
+            continue
         dims = sharded_dims(_CAPTURE, array, arrangement.mesh) if isinstance(array, DTensor) else []
         own = [x for x in allowed if x.slot == slot and dims and dims[x.axis] and dims[x.axis] == of_q[x.leader]]
         for axis, split_by in enumerate(dims):
@@ -178,7 +184,8 @@ def _localize(
         tuple(kept),
         ByAxis(batch.start, heads.start, queries.start),
     )
-    return Local(frontend, call, extent, parallel, Inputs(q, k, v, sinks, tuple(captures), inputs.memo), part)
+    rank = Rank(frontend, call, extent, parallel, of_q, of_kv, part, arrangement.groups(of_kv.sequence))
+    return rank, Inputs(q, k, v, sinks, tuple(captures), inputs.memo)
 
 
 def _gathered(array: AnyArray, kept_axes: Sequence[int]) -> AnyArray:
@@ -199,9 +206,9 @@ def _shard_of(array: AnyArray, arrangement: Arrangement) -> AnyArray:
     return collectives.with_summed_gradient(array, arrangement.groups(shared))
 
 
-def _own_heads(array: Tensor, kv_heads: int, heads: int, arrangement: Arrangement) -> Tensor:
-    """Of k or v, the heads that this rank's query heads read."""
-    dims, axis = arrangement.q.heads, arrangement.axes.heads
+def _own_heads(array: Tensor, axis: int, kv_heads: int, heads: int, arrangement: Arrangement) -> Tensor:
+    """Of k, v or their scales, the heads that this rank's query heads read."""
+    dims = arrangement.q.heads
     if not dims or not kv_heads:
         return array
     group = heads // kv_heads
@@ -218,14 +225,3 @@ def _own_heads(array: Tensor, kv_heads: int, heads: int, arrangement: Arrangemen
                 )
             array, first = fetch_heads(array, axis, owned, read, *arrangement.groups(dims)), span_of(wanted).start
     return select(array, axis, [head - first for head in wanted])
-
-
-def _attend_and_sum(local: Local, group: ProcessGroup) -> Result:
-    """Every rank has all the queries and some of the keys, as in decoding. The results travel, and the keys stay."""
-    sinks = local.inputs.sinks
-    if sinks is not None and group.rank():
-        sinks = sinks - math.inf  # they count once; this keeps the rank in the sum of their gradients
-    own = local._replace(inputs=local.inputs._replace(sinks=sinks)).attend()
-    across = Across(lambda x: collectives.maximum(x, group), lambda x: collectives.total(x, [group]))
-    result = merged(local.frontend, [own], across)
-    return result._replace(out=result.out.to(own.out.dtype))

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from attnloom.call.arguments import Call
 from attnloom.call.parallel import ByAxis
 from attnloom.call.problem import Layout
 from attnloom.schedule.splits import shard
+from attnloom.sharding.shard import by_axis, check_splits
 
 MeshDims = tuple[int, ...]
 
@@ -28,12 +32,13 @@ class Arrangement:
     kv: ByAxis[MeshDims]
 
     @staticmethod
-    def of(q: DTensor, k: DTensor, v: DTensor, layout: Layout) -> Arrangement:
-        mesh = q.device_mesh
+    def of(q: DTensor, k: DTensor, v: DTensor, call: Call) -> Arrangement:
+        mesh, layout = q.device_mesh, call.options.layout
         of_q, of_k, of_v = (_by_axis(name, x, mesh, layout) for name, x in zip("qkv", (q, k, v), strict=True))
         if of_k != of_v:
             raise ValueError(f"k has placements {k.placements} but v has {v.placements}. Redistribute one of them.")
         found = Arrangement(mesh, layout, of_q, of_k)
+        check_splits(call, of_q, of_k, functools.partial(axis_names, mesh))
         for role, q_dims, kv_dims in zip(ByAxis._fields, of_q, of_k, strict=True):
             is_decoding = role == "sequence" and not q_dims and not set(kv_dims) & set(itertools.chain(*of_q))
             if kv_dims and kv_dims != q_dims and not is_decoding:
@@ -110,6 +115,12 @@ def sharded_dims(name: str, array: Tensor, mesh: DeviceMesh) -> list[MeshDims]:
                 f"{name} has the placement {placement!r} on mesh axis {axis_names(mesh, [dim])}, which attention "
                 "cannot run on. Redistribute it to Shard or Replicate."
             )
+        if not _ascends(mesh, dim):
+            raise ValueError(
+                f"{name} is sharded over mesh axis {axis_names(mesh, [dim])}, whose ranks {mesh.mesh.tolist()} do not "
+                "ascend. torch cuts such a tensor in the mesh's order but gathers it in the ranks', so a shard's place "
+                "is ambiguous. Build the mesh with ascending ranks."
+            )
         found[placement.dim] += (dim,)
     return found
 
@@ -117,10 +128,9 @@ def sharded_dims(name: str, array: Tensor, mesh: DeviceMesh) -> list[MeshDims]:
 def _by_axis(name: str, array: Tensor, mesh: DeviceMesh, layout: Layout) -> ByAxis[MeshDims]:
     if not isinstance(array, DTensor):
         raise TypeError(f"q is a DTensor but {name} is a plain tensor. Wrap it with DTensor.from_local.")
-    *dims, of_features = layout.swap(tuple(sharded_dims(name, array, mesh)))
-    if of_features:
-        raise ValueError(
-            f"{name} has its head dim (axis 3) sharded over mesh axis {axis_names(mesh, of_features)}, but a dot "
-            "product needs all of it. Shard the batch, the heads or the sequence."
-        )
-    return ByAxis(*dims)
+    return by_axis(name, sharded_dims(name, array, mesh), layout, functools.partial(axis_names, mesh))
+
+
+@functools.lru_cache(maxsize=64)
+def _ascends(mesh: DeviceMesh, dim: int) -> bool:
+    return bool((np.diff(mesh.mesh.tolist(), axis=dim) > 0).all())
