@@ -4,8 +4,8 @@ import torch
 from torch.testing import assert_close
 
 from attnloom.call.parsing import parse
+from attnloom.call.stored import Stored
 from attnloom.frontends.torch import FRONTEND, operators
-from attnloom.frontends.torch.stored import Stored
 from tests import oracle
 
 

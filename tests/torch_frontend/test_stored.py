@@ -12,10 +12,11 @@ import torch
 from torch.testing import assert_close
 
 import attnloom
+from attnloom.call import stored
 from attnloom.expr import serial
 from attnloom.expr.nodes import MAX_DEPTH, MAX_NODES, Type
 from attnloom.expr.tracing import Role, trace
-from attnloom.frontends.torch import operators, stored
+from attnloom.frontends.torch import operators
 from tests.properties.expressions import ALL_OPERATIONS, Sample
 from tests.torch_frontend.support import dense, operands
 

@@ -19,9 +19,9 @@ from attnloom.backends.protocol import Cotangents, Result
 from attnloom.call.arguments import Call, Inputs, Options
 from attnloom.call.checks import check_arrays
 from attnloom.call.problem import Spec
+from attnloom.call.stored import Stored, read
 from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
 from attnloom.frontends.torch import autograd, derivatives, internals
-from attnloom.frontends.torch.stored import Stored, read
 from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, needs_gradient
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor[] captures, SymInt[] integers, str call"

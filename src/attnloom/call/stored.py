@@ -1,4 +1,4 @@
-"""A call as the operator's arguments: a JSON text and integers that may be symbolic. Exported models hold these."""
+"""A call as a JSON text and integers that may be symbolic. Exported models and compiled programs hold these."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import SymInt, Tensor
-
+from attnloom.arrays import AnyArray, dtype_name
 from attnloom.call.arguments import BACKEND_NAMES, Call, Options
 from attnloom.call.problem import Layout, PagedSlots
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import FLOAT_DTYPES, Axes, Type
 from attnloom.expr.serial import FormatError, from_rows, is_slot, to_rows
+from attnloom.expr.values import NUMBER_TYPES
 from attnloom.expr.variant import Variant
 
 # A new field or operation takes a new version, and a new fixture in tests/torch_frontend/fixtures.
@@ -33,13 +32,13 @@ _PARTS = {
 }
 _OPTIONS = Options._fields
 _SINCE_VERSION_2 = {"invariant": False, "for_backward": False}
-_INDICES, _FLOATS = (torch.int32, torch.int64), tuple(getattr(torch, name) for name in FLOAT_DTYPES)
+_INDICES = "int32", "int64"
 _PAGE_ARRAYS = {
     "kv_lengths": (_INDICES, [1]),
     "q_lengths": (_INDICES, [1]),
     "table": (_INDICES, [2]),
-    "k_scale": (_FLOATS, [0, 1, 2, 3]),
-    "v_scale": (_FLOATS, [0, 1, 2, 3]),
+    "k_scale": (FLOAT_DTYPES, [0, 1, 2, 3]),
+    "v_scale": (FLOAT_DTYPES, [0, 1, 2, 3]),
 }
 
 
@@ -53,13 +52,13 @@ class Stored:
     @staticmethod
     def of(call: Call) -> Stored:
         """Floats go into the text, since torch fixes their values in a graph anyway."""
-        floats = tuple(None if isinstance(x, int | SymInt) else repr(float(x)) for x in call.scalars)
+        floats = tuple(None if NUMBER_TYPES[type(x)] in (Type.INT, Type.BOOL) else repr(float(x)) for x in call.scalars)
         integers = [x for x, digits in zip(call.scalars, floats, strict=True) if digits is None]
         if not integers:  # AOTInductor cannot pass an empty list of them
             floats, integers = (*floats, None), [0]
         return Stored(integers, _write(call.variant, floats, call.options))
 
-    def call(self, captures: Sequence[Tensor]) -> Call:
+    def call(self, captures: Sequence[AnyArray]) -> Call:
         variant, floats, options = read(self.text, len(self.integers), len(captures))
         integers = iter(self.integers)
         call = Call(variant, tuple([next(integers) if x is None else x for x in floats]), options)
@@ -103,11 +102,11 @@ def _damaged(reason: str) -> ValueError:
     return ValueError(f"The attention call stored in this model is damaged: {reason}. Export it again.")
 
 
-def _check_page_arrays(slots: PagedSlots, captures: Sequence[Tensor]) -> None:
+def _check_page_arrays(slots: PagedSlots, captures: Sequence[AnyArray]) -> None:
     """Kernels rely on what `paged_attention` has checked of these arrays, and a stored call bypasses it."""
     for name, (dtypes, ranks) in _PAGE_ARRAYS.items():
         slot = getattr(slots, name)
-        if slot is not None and (captures[slot].dtype not in dtypes or captures[slot].ndim not in ranks):
+        if slot is not None and (dtype_name(captures[slot].dtype) not in dtypes or captures[slot].ndim not in ranks):
             raise _damaged(f"{name} names an array of {captures[slot].dtype} with {captures[slot].ndim} axes")
 
 
@@ -138,8 +137,8 @@ def _is_finite(value: Any) -> bool:
 
 def _options(fields: dict[str, Any], capture_count: int) -> Options:
     options = Options(*(fields[name] for name in _OPTIONS))
-    layout, scale, dropout, backend, paging = map(
-        fields.__getitem__, ("layout", "scale", "dropout", "backend", "paging")
+    layout, scale, dropout, backend, paging = (
+        fields[name] for name in ("layout", "scale", "dropout", "backend", "paging")
     )
     is_valid = {
         "layout": layout in [x.value for x in Layout],
