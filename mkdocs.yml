@@ -11,6 +11,8 @@ nav:
       - variants.md
       - gallery.md
       - inspecting.md
+      - pretrained.md
+      - forward_mode.md
       - pytorch.md
       - jax.md
       - decoding.md

@@ -1,5 +1,6 @@
-"""Redraws the manual's pictures: the gallery's from its own code, the one of tiles, and the chart from its tables."""
+"""Redraws the manual's pictures: two pages' from their own code, the one of tiles, and the chart from its tables."""
 
+import contextlib
 import re
 import textwrap
 from pathlib import Path
@@ -56,6 +57,8 @@ def main() -> None:
     masks.sliding_window(600).plot(2048, 2048, tile=128, ax=left).set_title("")
     save((masks.documents(ids) & masks.sliding_window(200_000)).plot(10**6, 10**6, ax=right), "tiles.png")
     chart()
+    with contextlib.chdir(DOCS / "figures"):
+        exec("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "pretrained.md").read_text(), re.S)), {})
 
 
 if __name__ == "__main__":

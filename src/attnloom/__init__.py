@@ -8,6 +8,7 @@ from attnloom.expr.tracing import index, table
 from attnloom.frontends.imports import import_after
 from attnloom.inspection import pictures  # noqa: F401  (it teaches masks and scores to draw)
 from attnloom.inspection.explain import explain
+from attnloom.inspection.statistics import statistics
 from attnloom.inspection.weights import weights
 from attnloom.paged import PagedCache
 from attnloom.sharding.balance import balance
@@ -26,6 +27,7 @@ __all__ = [
     "merge",
     "paged_attention",
     "scores",
+    "statistics",
     "table",
     "weights",
 ]

@@ -22,6 +22,7 @@ class Library:
     name = "numpy"
     default_layout: str | None = "bhsd"
     xp: Any = np  # for functions that all the libraries spell alike
+    is_differentiated = False  # whether the framework will differentiate the operations themselves
 
     @staticmethod
     def dtype(name: str) -> Any:

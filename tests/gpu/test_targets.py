@@ -14,7 +14,7 @@ from attnloom.backends.gpu import triton as backend
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import TilingError, confuses_assembler
 from attnloom.backends.gpu.triton.attention import Attention
-from attnloom.backends.protocol import Given, KernelError
+from attnloom.backends.protocol import Given, KernelError, Varied
 from tests import oracle
 from tests.gpu.support import intercept, problem_of
 from tests.support import forget_choices
@@ -51,6 +51,14 @@ def test_training_compiles(name):
     kernels = Attention(problem, KNOWN[name])
     check(kernels.forward(), 1)
     check(kernels.backward(Given(problem.out)), 2)
+
+
+@pytest.mark.parametrize("name", ["sm_89", "gfx942"])
+def test_forward_mode_and_statistics_compile(name):
+    problem = training_problem((32, 32), score=scores.softcap(30.0))
+    kernels = Attention(problem, KNOWN[name])
+    check(kernels.tangent(Varied(problem.q, problem.k, problem.v)), 1)
+    check(kernels.statistics(), 2)
 
 
 @pytest.mark.parametrize("name", CHIPS)

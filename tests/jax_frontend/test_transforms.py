@@ -9,6 +9,7 @@ import pytest
 
 import attnloom
 from attnloom import masks, scores
+from tests.inspection.sample import IS_LONG
 from tests.jax_frontend.support import assert_close, attend, dense, normal, qkv, segments, with_gradients
 
 IDS, SLOPES, SINKS = segments(2, 40), normal(2) / 9, normal(2, seed=1)
@@ -41,10 +42,43 @@ def test_forward_mode():
     check(lambda f: jax.jacfwd(f, 3), *args, backend="portable")
 
 
-def test_second_derivatives_are_refused():
-    q, k, v = qkv()
-    with pytest.raises(attnloom.UnsupportedError, match="no second derivatives"):
-        jax.hessian(lambda x: attend(q * x, k, v).sum())(1.0)
+def test_mapped_forward_mode():
+    q, k, v = qkv(3)
+
+    def transform(f):
+        return jax.vmap(lambda q, slopes: jax.jvp(f, (q, k[0], v[0], slopes, SINKS), (-q, q, v[1], slopes, SINKS)))
+
+    check(transform, q, normal(3, 2) / 9)
+
+
+def test_a_loss_that_stops_the_tangent_needs_only_the_kernels():
+    def transform(f):
+        def loss(*args):
+            out, tangent = jax.jvp(f, args, tuple(map(jnp.cos, args)))
+            return jnp.square(out - jax.lax.stop_gradient(tangent)).sum()
+
+        return jax.grad(loss, range(5))
+
+    args = (*qkv(), SLOPES, SINKS)
+    wanted = jax.jit(transform(functools.partial(layer, dense)))(*args)
+    gradient = transform(functools.partial(layer, functools.partial(attend, backend="cpu")))  # which has no others
+    assert_close(jax.jit(gradient)(*args), wanted)
+    assert_close(gradient(*args), wanted)
+
+
+def test_second_derivatives():
+    args = (*qkv(), SLOPES, SINKS)
+
+    def penalised(f):
+        gradient = jax.grad(lambda *x: jnp.square(f(*x)).mean(), range(5))
+        return jax.grad(lambda *x: sum(jnp.square(y).sum() for y in gradient(*x)) * 1e3, range(5))
+
+    check(penalised, *args)
+    if IS_LONG:
+        check(lambda f: jax.hessian(lambda *x: jnp.square(f(*x)).mean(), 3), *args)
+        check(lambda f: jax.grad(lambda *x: jnp.square(jax.jvp(f, x, x)[1]).mean(), (0, 3, 4)), *args)
+    with pytest.raises(attnloom.UnsupportedError, match="only first derivatives"):
+        check(penalised, *args, backend="cpu")
 
 
 @pytest.mark.parametrize("mapped", ["q", "ids", "k slopes", "sinks"])

@@ -1,6 +1,7 @@
 """Autograd in all its modes, torch.func, autocast, checkpointing, and tensors that have no memory of their own."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import attnloom
 from attnloom import masks, scores
+from attnloom.backends import portable
 from attnloom.frontends.torch import operators
 from tests import oracle
 from tests.torch_frontend.support import Compiled, assert_same, gradients, opcheck, operands
@@ -101,7 +103,48 @@ def test_forward_mode_under_compile(api):
             out = attnloom.attention(forward_ad.make_dual(q, q.cos()), k, v, mask=masks.causal())
             return forward_ad.unpack_dual(out).tangent
 
-    assert_close(Compiled(tangent, fullgraph=False, dynamic=False)(q), tangent(q))
+    assert_close(Compiled(tangent, dynamic=False)(q), tangent(q))
+
+
+def test_a_compiled_call_keeps_the_tangents_that_it_is_given():
+    q, k, v, *_ = plain()
+    compiled = Compiled(lambda q: attnloom.attention(q, k, v), fullgraph=False)
+    with forward_ad.dual_level():
+        got = forward_ad.unpack_dual(compiled(forward_ad.make_dual(q, q.cos()))).tangent
+    assert_close(got, jvp(lambda q: attnloom.attention(q, k, v), (q,), (q.cos(),))[1])
+
+
+@pytest.mark.parametrize("route", ["backward", "grad", "compiled"])
+def test_a_loss_that_stops_the_tangent_needs_only_the_kernels(route):
+    q, k, v, slopes, ids = operands(10)
+
+    def loss(f, q, slopes):
+        out, tangent = jvp(
+            lambda t: f(q * t, k + t, v * t, slopes * t, ids), (torch.tensor(0.7),), (torch.tensor(1.0),)
+        )
+        return (out - tangent.detach()).square().sum()
+
+    wanted = torch.autograd.grad(loss(dense, q, slopes), (q, slopes))
+    with mock.patch.object(portable, "prepare", side_effect=AssertionError):
+        if route == "grad":
+            got = grad(loss, (1, 2))(ours, q, slopes)
+        else:
+            got = torch.autograd.grad((Compiled(loss) if route == "compiled" else loss)(ours, q, slopes), (q, slopes))
+    assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_tangents_have_derivatives_and_batches():
+    *floats, ids = operands(10)
+    q, k, v, slopes = floats
+
+    def tangent(f, q, slopes):
+        return jvp(lambda q, slopes: f(q, k, v, slopes, ids), (q, slopes), (q.cos(), slopes.sin()))[1]
+
+    agree(lambda f: torch.autograd.grad(tangent(f, q, slopes).square().mean(), floats))
+    agree(lambda f: jvp(lambda s: tangent(f, q, s), (slopes,), (slopes.cos(),)), tolerance=1e-3)
+    agree(lambda f: torch.func.jacfwd(lambda s: f(q, k, v, s, ids))(slopes))
+    many = torch.stack([q, -q])
+    agree(lambda f: jvp(vmap(lambda q: f(q, k, v, slopes, ids)), (many,), (many.cos(),)))
 
 
 def test_grad_under_compile():
@@ -139,8 +182,6 @@ def test_gradcheck_with_empty_rows_and_dropout():
 
 def test_a_named_back_end_refuses_what_it_lacks():
     q, k, v, *_ = operands(10)
-    with pytest.raises(attnloom.UnsupportedError, match="only first derivatives"):
-        jvp(lambda q: attnloom.attention(q, k, v, backend="cpu"), (q,), (q,))
     (d_q,) = torch.autograd.grad(attnloom.attention(q, k, v, backend="cpu").sum(), q, create_graph=True)
     with pytest.raises(attnloom.UnsupportedError, match="only first derivatives"):
         d_q.sum().backward()

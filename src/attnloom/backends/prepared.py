@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from attnloom.arrays import dtype_name
 from attnloom.backends import registry
-from attnloom.backends.protocol import Given, KernelError, Launch, NativeKernels
+from attnloom.backends.protocol import Given, KernelError, Launch, NativeKernels, Varied
 from attnloom.call.arguments import Call, Options, Setting
 from attnloom.call.problem import Problem, Spec
 from attnloom.call.resolving import make_problem
@@ -31,6 +31,17 @@ def forward(kernels: NativeKernels) -> Launch:
 
 def backward(kernels: NativeKernels, has_dlse: bool, slots: tuple[int, ...], dout: Spec) -> Launch:
     return kernels.backward(Given(dout, has_dlse, slots))
+
+
+def tangent(kernels: NativeKernels, is_varied: tuple[bool, ...], slots: tuple[int, ...], *specs: Spec) -> Launch:
+    """`specs` are those of q, k and v's tangents, where `is_varied`. One that the batch shares gets a stride of 0."""
+    given = (x if x.shape[0] > 1 else x._replace(strides=(0, *x.strides[1:])) for x in specs)
+    q, k, v = (next(given) if is_given else None for is_given in is_varied)
+    return kernels.tangent(Varied(q, k, v, slots))
+
+
+def statistics(kernels: NativeKernels) -> Launch:
+    return kernels.statistics()
 
 
 class Structure(NamedTuple):

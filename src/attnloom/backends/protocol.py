@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from attnloom.arrays import AnyArray, Library
@@ -45,6 +46,40 @@ class Given(NamedTuple):
     dout: Spec  # in the order [batch, head, token, dim]
     has_dlse: bool = False
     slots: tuple[int, ...] = ()  # the captures that get a gradient
+
+
+class Tangents(NamedTuple):
+    """Of the inputs, in forward mode. None stands for zero."""
+
+    q: AnyArray | None
+    k: AnyArray | None
+    v: AnyArray | None
+    sinks: AnyArray | None = None
+    captures: tuple[AnyArray, ...] = ()  # for the slots asked for
+
+
+class Varied(NamedTuple):
+    """What a tangent pass depends on, beside the problem: the specs of the tangents, which are like the problem's."""
+
+    q: Spec | None
+    k: Spec | None
+    v: Spec | None
+    slots: tuple[int, ...] = ()  # the captures that have one. Those are the problem's last captures, in this order
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Summaries of the attention weights, in float32. A sink takes its share of the softmax, and appears in none.
+
+    Attributes:
+        max_score: A query's largest visible score, after the score functions, or `-inf`. Shaped like lse.
+        entropy: `-sum(w * log(w))` over a query's weights on keys, so 0 if it sees none. Shaped like lse.
+        key_mass: A key's weight summed over the queries, for each query head. Shaped like lse, with keys for queries.
+    """
+
+    max_score: AnyArray
+    entropy: AnyArray
+    key_mass: AnyArray
 
 
 class Context(NamedTuple):
@@ -101,6 +136,12 @@ class NativeKernels(Kernels, Protocol):
     def backward(self, given: Given) -> Launch:
         """From q, k, v, the `Result`, the `Cotangents` and the captures to the `Gradients`, in a row."""
 
+    def tangent(self, varied: Varied) -> Launch:
+        """From q, k, v, the `Result`, the tangents of q, k and v and the captures to the tangents of out and lse."""
+
+    def statistics(self) -> Launch:
+        """From the arrays of `forward` to the fields of `Statistics`."""
+
 
 class ArrayKernels(Kernels, Protocol):
     """They are written in the framework's own operations, and are prepared for each call, with plain numbers."""
@@ -111,6 +152,14 @@ class ArrayKernels(Kernels, Protocol):
         self, runtime: Library, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]
     ) -> Gradients:
         """The sinks' gradient needs no kernel."""
+
+    def tangent(
+        self, runtime: Library, inputs: Inputs, result: Result, tangents: Tangents, slots: tuple[int, ...]
+    ) -> Sequence[AnyArray]:
+        """Of out and lse. The captures' tangents come as in `Varied`, and that of the sinks needs no kernel."""
+
+    def statistics(self, runtime: Library, inputs: Inputs) -> Sequence[AnyArray]:
+        """The fields of `Statistics`."""
 
 
 class Backend(Protocol):

@@ -181,3 +181,7 @@ class Problem:
     @property
     def lse(self) -> Spec:
         return self.result(self.q.shape[:3], self.compute_dtype)
+
+    @property
+    def key_mass(self) -> Spec:
+        return self.result((self.batch, self.heads, self.kv_len), self.compute_dtype)

@@ -83,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
                 report(Outcome(Target(name, "any device", "import"), "start", "failed", str(error)))
                 continue
             for device, (kind, model) in found[name]["devices"].items():
-                backends = [backend for backend, (_, kinds) in BACKENDS.items() if kinds is None or kind in kinds]
+                backends = [backend for backend, entry in BACKENDS.items() if kind in (entry.devices or (kind,))]
                 place = f"{device} ({model})" if model else device
                 print(f"{name} {found[name]['version']} on {place}: {', '.join(backends)}", file=text, flush=True)
                 targets += [Target(name, device, x) for x in backends if x in (options.backend or BACKENDS)]

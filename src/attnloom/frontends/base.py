@@ -5,17 +5,21 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
+
+import numpy as np
 
 from attnloom.arrays import AnyArray, Library, dtype_name, library_of
 from attnloom.backends import prepared, registry
 from attnloom.backends.prepared import Bound, Forms, Sizes, Structure, prepare
-from attnloom.backends.protocol import ArrayKernels, Context, Cotangents, Gradients, Result
+from attnloom.backends.protocol import ArrayKernels, Context, Cotangents, Gradients, Result, Tangents
 from attnloom.call.arguments import Call, Inputs, Setting
 from attnloom.call.pages import NO_GRADIENT, check_values
 from attnloom.call.parallel import Parallel, refuse_names
 from attnloom.call.problem import Layout, Problem
 from attnloom.errors import UnsupportedError
+from attnloom.frontends.cores import usable_memory
 from attnloom.sharding.parts import Part, check_whole, place
 
 _FORWARD = (prepared.forward,)
@@ -46,6 +50,18 @@ class Frontend(Library, abc.ABC):
         """The array if its rows are contiguous and start at multiples of 16 bytes, and else a contiguous copy."""
         return array
 
+    def memory(self, like: AnyArray) -> float:
+        """The bytes that arrays beside `like` may take in all; infinite where that is unknown."""
+        return usable_memory()
+
+    def own_operations(self) -> AbstractContextManager[Any]:
+        """For array code of ours outside a back end: integers have 64 bits, and arrays broadcast as in NumPy."""
+        return np.errstate(all="ignore")
+
+    def autocast(self, call: Call, inputs: Inputs) -> Inputs:
+        """With q, k and v in the dtype that the framework's mixed precision asks for."""
+        return inputs
+
     def attend(self, call: Call, inputs: Inputs) -> Result:
         """A front end with autograd or compilers overrides this."""
         return self.forward(call, self.gather(inputs))
@@ -58,6 +74,10 @@ class Frontend(Library, abc.ABC):
         check_whole(call, inputs, parallel)
         call, captures = place(call, inputs.captures, Part(queries=parallel.order, keys=parallel.order))
         return self.attend(call, inputs._replace(captures=captures, memo=None))
+
+    def summarise(self, call: Call, inputs: Inputs) -> Sequence[AnyArray]:
+        """`statistics`, as `attend` is `forward`. A front end with autograd or compilers overrides this."""
+        return self.statistics(call, self.gather(inputs))
 
     def gather(self, inputs: Inputs) -> Inputs:
         """The caller's arrays as the passes want them. Only differentiable operations are used."""
@@ -122,14 +142,51 @@ class Frontend(Library, abc.ABC):
 
     def sinks_gradient(self, layout: Layout, sinks: AnyArray, result: Result, cotangents: Cotangents) -> AnyArray:
         """A sink is a key whose value is 0, so its gradient follows from the result."""
-        xp, dtype = self.xp, dtype_name(result.lse.dtype)
+        dtype = dtype_name(result.lse.dtype)
         pull = -(self.cast(result.out, dtype) * self.cast(cotangents.out, dtype)).sum(-1)
         if cotangents.lse is not None:
             pull = pull + cotangents.lse
-        is_empty = result.lse == -math.inf
-        logits = _along_heads(layout, sinks) - xp.where(is_empty, 0.0, result.lse)
-        weights = xp.exp(logits - xp.where(is_empty, 0.0, result.lse_error))
-        return (weights * pull).sum((0, 2 if layout is Layout.BHSD else 1))
+        return (self._sink_weights(layout, sinks, result) * pull).sum((0, 2 if layout is Layout.BHSD else 1))
+
+    def tangent(
+        self, call: Call, inputs: Inputs, result: Result, tangents: Tangents, slots: tuple[int, ...]
+    ) -> tuple[AnyArray, AnyArray]:
+        """Forward mode: the tangents of out and lse. `tangents.captures` are those of the captures in `slots`."""
+        if call.options.paging is not None:
+            raise UnsupportedError(NO_GRADIENT)
+        (q, k, v, sinks, captures, _), layout = inputs, call.options.layout
+        dtype, wide = dtype_name(q.dtype), dtype_name(result.lse.dtype)
+        result = Result(self.aligned(self.contiguous(result.out)), *map(self.contiguous, result[1:]))
+        given = [None if x is None else self.aligned(self.cast(x, dtype)) for x in tangents[:3]]
+        for slot, x in zip(slots, tangents.captures, strict=True):
+            captures += (self.cast(self.adopt(x, q, "A tangent"), dtype_name(captures[slot].dtype)),)
+        inputs, own = inputs._replace(captures=captures), [x for x in given if x is not None]
+        task = prepared.tangent, tuple([x is not None for x in given]), slots
+        bound = self.bind(call, inputs, task, *own) if own or slots else ""
+        if not isinstance(bound, str):
+            arrays = q, k, v, *result, *(q if x is None else x for x in given), *captures
+            out, lse, *_ = self.launch(bound, inputs, arrays)
+        elif bound:
+            kernels = self.kernels(bound, self.problem(call, inputs))
+            out, lse = kernels.tangent(self, inputs, result, Tangents(given[0], given[1], given[2]), slots)
+        else:
+            out, lse = map(self.xp.zeros_like, result[:2])
+        if tangents.sinks is None:
+            return out, lse
+        of_sinks = _along_heads(layout, self.cast(self.adopt(tangents.sinks, q, "A tangent"), wide))
+        share = self._sink_weights(layout, sinks, result) * of_sinks
+        return self.cast(self.cast(out, wide) - share[..., None] * self.cast(result.out, wide), dtype), lse + share
+
+    def statistics(self, call: Call, inputs: Inputs) -> Sequence[AnyArray]:
+        """The fields of `Statistics`. The values are not read, so k may stand in for them."""
+        q, k, v, sinks, captures, _ = inputs
+        if not isinstance(bound := self.bind(call, inputs, (prepared.statistics,)), str):
+            return self.launch(bound, inputs, (q, k, v, q if sinks is None else sinks, *captures))[:3]
+        problem = self.problem(call, inputs)
+        if bound:
+            return self.kernels(bound, problem).statistics(self, inputs)
+        nothing = (problem.lse, -math.inf), (problem.lse, 0.0), (problem.key_mass, 0.0)
+        return [self.full(problem.layout.swap(spec.shape), value, "float32", q) for spec, value in nothing]
 
     def bind(self, call: Call, inputs: Inputs, task: tuple[Any, ...], *own: AnyArray) -> Bound | str:
         """Check the call and choose its back end, for one pass. See `Structure` for `task` and its own arrays."""
@@ -164,6 +221,11 @@ class Frontend(Library, abc.ABC):
         if (rows := memo.get(key)) is None:
             remember(memo, key, rows := self.run(bound, (inputs.q, *inputs.captures))[0])
         return rows
+
+    def _sink_weights(self, layout: Layout, sinks: AnyArray, result: Result) -> AnyArray:
+        is_empty = result.lse == -math.inf
+        logits = _along_heads(layout, sinks) - self.xp.where(is_empty, 0.0, result.lse)
+        return self.xp.exp(logits - self.xp.where(is_empty, 0.0, result.lse_error))
 
     def _nothing(self, problem: Problem, inputs: Inputs) -> Result:
         """The result where there is no pair."""

@@ -1,4 +1,4 @@
-"""How many threads this process may use, where no framework has a setting of its own."""
+"""How many threads and how much memory this process may use, where no framework has a setting of its own."""
 
 from __future__ import annotations
 
@@ -13,6 +13,13 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     return min(cores, cgroup_quota() or cores, (int(asked) if asked.isdecimal() else 0) or cores)
+
+
+def usable_memory() -> float:
+    """In bytes. A container is killed at its own limit, whatever the machine has."""
+    limits = [_read(Path("/sys/fs/cgroup", name)) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    return min([physical, *map(int, filter(str.isdecimal, limits))])
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node, Op, Type, walk
 from attnloom.expr.tracing import Function
 from attnloom.frontends.base import Frontend, frontend_of
-from attnloom.inspection.devices import exact_arithmetic, memory_of
 
 _PAIRS_AT_ONCE = 2**24  # bounds the temporaries of an eager call, of which an expression may have many
 
@@ -56,8 +55,8 @@ def weights_of(frontend: Frontend, call: Call, inputs: Inputs) -> AnyArray:
     """The weights of a parsed call, before dropout."""
     if hasattr(inputs.q, "device_mesh"):
         raise UnsupportedError("weights takes tensors on one device. Pass q.full_tensor() and k.full_tensor().")
-    with exact_arithmetic(frontend):
-        inputs = frontend.gather(inputs)
+    with frontend.own_operations():
+        inputs = frontend.gather(frontend.autocast(call, inputs))
         problem = _checked(call, inputs)
         q, k = (x if problem.layout is Layout.BHSD else x.swapaxes(1, 2) for x in (inputs.q, inputs.k))
         is_eager = frontend.can_inspect([q, k, *inputs.captures])
@@ -88,7 +87,7 @@ def _check_size(problem: Problem, frontend: Frontend, q: AnyArray) -> None:
     shape = problem.batch, problem.heads, problem.q_len, problem.kv_len
     if not all(type(size) is int for size in shape):
         return
-    size, memory = math.prod(shape) * q.dtype.itemsize, memory_of(frontend, q)
+    size, memory = math.prod(shape) * q.dtype.itemsize, frontend.memory(q)
     if 2 * size > memory:
         raise ValueError(
             f'The weights would have shape {shape} (layout "{problem.layout.value}") and take {size / 2**30:,.1f} GiB, '

@@ -12,7 +12,9 @@ from attnloom.backends.cpu.decoding.program import write_decoding
 from attnloom.backends.cpu.forward import ForwardJob, write_forward
 from attnloom.backends.cpu.launch import Kernel, NativeLaunch, Program
 from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
-from attnloom.backends.protocol import Given
+from attnloom.backends.cpu.statistics import StatisticsJob, write_statistics
+from attnloom.backends.cpu.tangent import TangentJob, Terms, write_tangent
+from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
 from attnloom.expr.nodes import SMALL
 
@@ -67,6 +69,14 @@ class CpuKernels:
     def backward(self, given: Given) -> NativeLaunch:
         job = BackwardJob.of(self._problem, self._signature, given)
         return NativeLaunch(kernel(write_backward, self._signature, given.slots), job, job.outputs)
+
+    def tangent(self, varied: Varied) -> NativeLaunch:
+        job = TangentJob.of(self._problem, self._signature, varied)
+        return NativeLaunch(kernel(write_tangent, self._signature, Terms.of(varied)), job, job.outputs)
+
+    def statistics(self) -> NativeLaunch:
+        job = StatisticsJob.of(self._problem, self._signature)
+        return NativeLaunch(kernel(write_statistics, self._signature), job, job.outputs)
 
     def source(self) -> str:
         if is_decoding(self._problem):

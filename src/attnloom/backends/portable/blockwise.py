@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from attnloom.arrays import AnyArray, Library
 from attnloom.backends.portable.steps import Keys, Queries, Steps, Upstream
-from attnloom.backends.protocol import Cotangents, Gradients, Result
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Tangents
 from attnloom.call.arguments import Inputs
 from attnloom.call.problem import Layout, Problem
-from attnloom.expr.derivative import read_slopes
+from attnloom.expr.derivative import read_slopes, score_tangent
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.text import show
 from attnloom.schedule.tiles import grids
@@ -58,7 +59,7 @@ class Blockwise:
         problem, walk = self.problem, _Walk(self.problem, self.tile, runtime, inputs)
         reads = read_slopes(problem.variant.score, slots)
         d_q = []
-        d_k, d_v = (walk.zero_tiles(dim) for dim in (problem.dim, problem.v_dim))
+        d_k, d_v = (walk.zero_tiles(problem.kv_heads, dim) for dim in (problem.dim, problem.v_dim))
         d_captures = {slot: walk.zeros(problem.captures[slot].shape) for slot in slots}
         with np.errstate(all="ignore"):
             for q_tile, (queries, visits) in enumerate(walk.rows()):
@@ -74,6 +75,44 @@ class Blockwise:
                         d_captures[slot] = runtime.add_at(total, index, values) if index else total + values.sum()
         q, k, v = (walk.joined(tiles, problem.dtype) for tiles in (d_q, d_k, d_v))
         return Gradients(q, k, v, tuple(d_captures.values()))
+
+    def tangent(
+        self, runtime: Library, inputs: Inputs, result: Result, tangents: Tangents, slots: tuple[int, ...]
+    ) -> Sequence[AnyArray]:
+        problem, of_captures = self.problem, score_tangent(self.problem.variant.score, slots, len(inputs.captures))
+        if runtime.name == "jax":
+            return self._traced(runtime, inputs).tangent(result, tangents, of_captures)
+        walk, outs, lses = _Walk(problem, self.tile, runtime, inputs), [], []
+        for q_tile, (queries, visits) in enumerate(walk.rows()):
+            rows = Result(*(walk.part(x, 0, q_tile) for x in result))
+            _, lse, out = walk.steps.start(queries, None)
+            for kv_tile, is_partial in visits:
+                places = zip(tangents, (0, 1, 1), (q_tile, kv_tile, kv_tile), strict=False)
+                parts = [None if x is None else walk.part(x, side, tile) for x, side, tile in places]
+                step = walk.steps.tangent(rows, queries, walk.keys(kv_tile), parts, of_captures, is_partial)
+                out, lse = out + step[0], lse + step[1]
+            outs.append(out)
+            lses.append(lse)
+        return walk.joined(outs, problem.dtype), walk.joined(lses, problem.compute_dtype)
+
+    def statistics(self, runtime: Library, inputs: Inputs) -> Sequence[AnyArray]:
+        if runtime.name == "jax":
+            return self._traced(runtime, inputs).statistics()
+        walk, rows = _Walk(self.problem, self.tile, runtime, inputs), []
+        masses = walk.zero_tiles(self.problem.heads)
+
+        def add_mass(masses: list[AnyArray], kv_tile: int, more: AnyArray) -> list[AnyArray]:
+            masses[kv_tile] += more
+            return masses
+
+        def over_keys(visits: list[tuple[int, bool]], step: Callable[..., Any], state: Any) -> Any:
+            return functools.reduce(lambda x, visit: step(visit[0], walk.keys(visit[0]), x), visits, state)
+
+        with np.errstate(all="ignore"):
+            for queries, visits in walk.rows():
+                sweep = functools.partial(over_keys, visits)
+                rows.append(walk.steps.statistics(queries, inputs.sinks, sweep, add_mass, masses)[:2])
+        return [walk.joined(tiles, "float32") for tiles in (*zip(*rows, strict=True), masses)]
 
     def _traced(self, runtime: Library, inputs: Inputs) -> TracedWalk:
         from attnloom.backends.portable.traced import TracedWalk
@@ -106,9 +145,9 @@ class _Walk:
     def zeros(self, shape: tuple[int, ...]) -> AnyArray:
         return self.runtime.full(shape, 0.0, self.problem.compute_dtype, self.inputs.q)
 
-    def zero_tiles(self, dim: int) -> list[AnyArray]:
+    def zero_tiles(self, heads: int, *dim: int) -> list[AnyArray]:
         lengths = (len(self._range(1, tile)) for tile in range(self.counts[1]))
-        return [self.zeros((self.problem.batch, self.problem.kv_heads, length, dim)) for length in lengths]
+        return [self.zeros((self.problem.batch, heads, length, *dim)) for length in lengths]
 
     def joined(self, tiles: Sequence[AnyArray], dtype: str) -> AnyArray:
         token_axis = 2 if self.problem.layout is Layout.BHSD else 1

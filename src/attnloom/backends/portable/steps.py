@@ -1,10 +1,11 @@
-"""One forward and one backward tile step, in any array library's own operations."""
+"""The tile step of each pass, in any array library's own operations."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from attnloom.arrays import AnyArray, Library
 from attnloom.backends.protocol import Result
@@ -26,6 +27,11 @@ class Keys(NamedTuple):
     k: AnyArray
     v: AnyArray
     exists: AnyArray | None = None  # False for keys that only fill the tile; it broadcasts against the scores
+
+
+# Folds `step(kv_tile, keys, state)` over the key tiles that some queries visit.
+OverKeys: TypeAlias = Callable[[Callable[[Any, Keys, Any], Any], Any], Any]
+AddMass: TypeAlias = Callable[[Any, Any, AnyArray], Any]  # (masses, kv_tile, more) -> masses
 
 
 class SoftmaxState(NamedTuple):
@@ -109,6 +115,55 @@ class Steps:
                 self._gathered(self.evaluate(read.load.args, known), x) for read, x in zip(reads, d_reads, strict=True)
             ],
         )
+
+    def tangent(
+        self,
+        result: Result,
+        queries: Queries,
+        keys: Keys,
+        tangents: Sequence[AnyArray | None],
+        of_captures: Node,
+        is_partial: bool = True,
+    ) -> tuple[AnyArray, AnyArray]:
+        """The tile's share of the tangents of out and lse, from those of its q, k and v and the captures' part."""
+        xp, known = self.library.xp, self._leaves(queries, keys)
+        scores = self._scores(known, keys, is_partial)
+        weights = xp.exp(scores - self._shift(result.lse)[..., None] - result.lse_error[..., None])
+        slope, tangent = self.evaluate([score_slope(self.problem.variant.score), of_captures], known)
+        for q, k in (tangents[0], keys.k), (queries.q, tangents[1]):
+            if q is not None and k is not None:
+                tangent = tangent + self._times(q, k.swapaxes(-1, -2)) * (slope * self.problem.scale)
+        shares = weights * xp.where(scores == -math.inf, 0.0, tangent)
+        lse = shares.sum(axis=-1)
+        out = self._times(self._dropped(shares, known), keys.v) - lse[..., None] * result.out
+        return out if tangents[2] is None else out + self._times(self._dropped(weights, known), tangents[2]), lse
+
+    def statistics(
+        self, queries: Queries, sinks: AnyArray | None, over_keys: OverKeys, add_mass: AddMass, masses: Any
+    ) -> tuple[AnyArray, AnyArray, Any]:
+        """The largest score and the entropy of these queries, and `masses` with their weights added."""
+        xp = self.library.xp
+
+        def scores_of(keys: Keys) -> AnyArray:
+            return self._scores(self._leaves(queries, keys), keys, True)
+
+        def count(kv_tile: Any, keys: Keys, state: Any) -> Any:
+            row_max = xp.maximum(state[0], xp.amax(scores := scores_of(keys), axis=-1))
+            shift = self._shift(row_max)
+            return row_max, state[1] * xp.exp(state[0] - shift) + xp.exp(scores - shift[..., None]).sum(axis=-1)
+
+        def weigh(kv_tile: Any, keys: Keys, state: Any) -> Any:
+            weights = xp.exp(logs := scores_of(keys) - shift[..., None] - log_total[..., None])
+            entropy = state[0] - (weights * xp.where(weights == 0, 0.0, logs)).sum(axis=-1)
+            return entropy, add_mass(state[1], kv_tile, weights.sum(axis=-2))
+
+        lowest, zeros, _ = self.start(queries, None)
+        row_max, row_sum = over_keys(count, (lowest, zeros))
+        sink = lowest if sinks is None else zeros + sinks[:, None]
+        shift = self._shift(xp.maximum(row_max, sink))
+        total = row_sum * xp.exp(row_max - shift) + xp.exp(sink - shift)
+        log_total = xp.log(xp.where(total == 0, 1.0, total))
+        return row_max, *over_keys(weigh, (zeros, masses))
 
     def _shift(self, row_max: AnyArray) -> AnyArray:
         """A row that has seen no key still has a maximum of -inf; subtracting that gives NaN."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,13 +12,13 @@ from jax import Array
 
 from attnloom.arrays import Library
 from attnloom.backends.portable.steps import Keys, Queries, SoftmaxState, Steps, Upstream
-from attnloom.backends.protocol import Cotangents, Gradients, Result
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Tangents
 from attnloom.backends.traced_schedule import KEYS, QUERIES, TracedSchedule, padded, trimmed, with_ends
 from attnloom.call.arguments import Inputs
 from attnloom.call.problem import Problem
 from attnloom.expr.derivative import read_slopes
 from attnloom.expr.evaluate import Evaluator
-from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX
+from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Node
 
 if TYPE_CHECKING:
     from attnloom.backends.portable.paged import PagedWalk
@@ -91,6 +92,37 @@ class TracedWalk:
         d_k, d_v = (self._joined(x.astype(self.q.dtype), KEYS) for x in (d_k, d_v))
         return Gradients(self._joined(d_q, QUERIES), d_k, d_v, tuple(d_captures[slot] for slot in slots))
 
+    def tangent(self, result: Result, tangents: Tangents, of_captures: Node) -> tuple[Array, Array]:
+        dtype, saved = self.problem.compute_dtype, [self._cut(x, QUERIES) for x in result]
+        cut = [
+            None if x is None else self._cut(x, side) for x, side in zip(tangents[:3], (QUERIES, KEYS, KEYS), strict=True)
+        ]
+
+        def row(tile: Array) -> tuple[Array, Array]:
+            queries, rows = self._queries(tile), Result(*(x[tile].astype(dtype) for x in saved))
+
+            def add(kv_tile: Array, keys: Keys, sums: Any) -> Any:
+                places = zip(cut, (tile, kv_tile, kv_tile), strict=True)
+                parts = [None if x is None else x[place].astype(dtype) for x, place in places]
+                return tuple(map(jnp.add, sums, self.steps.tangent(rows, queries, keys, parts, of_captures)))
+
+            out, lse = self._over_keys(tile, add, tuple(map(jnp.zeros_like, rows[:2])))
+            return out.astype(self.q.dtype), lse
+
+        out, lse = jax.lax.map(row, jnp.arange(len(self.q), dtype=jnp.int32))
+        return self._joined(out, QUERIES), self._joined(lse, QUERIES)
+
+    def statistics(self) -> list[Array]:
+        def row(masses: Array, tile: Array) -> tuple[Array, Any]:
+            over_keys = functools.partial(self._over_keys, tile)
+            *rows, masses = self.steps.statistics(self._queries(tile), self.sinks, over_keys, _added, masses)
+            return masses, rows
+
+        masses = jnp.zeros((len(self.k), *self.q.shape[1:3], self.tile[KEYS]), self.problem.compute_dtype)
+        masses, rows = jax.lax.scan(row, masses, jnp.arange(len(self.q), dtype=jnp.int32))
+        found = *(self._joined(x, QUERIES) for x in rows), self._joined(masses, KEYS)
+        return [x.astype(jnp.float32) for x in found]
+
     def _over_keys(self, q_tile: Array, step: Callable[[Array, Keys, T], T], carry: T) -> T:
         """Take a step for each tile of keys that this tile of queries visits."""
         is_visited = self.schedule.classes(QUERIES, q_tile)[0].any((0, 1))
@@ -106,6 +138,11 @@ class TracedWalk:
                 return visit(kv_tile, carry)
             return jax.lax.cond(self._has_pair(q_tile, kv_tile), visit, lambda _, same: same, kv_tile, carry)
 
+        def guarded(number: Array, carry: T) -> Any:
+            return jax.lax.cond(number < is_visited.sum(), body, lambda _, same: same, number, carry)
+
+        if self.runtime.is_differentiated:  # reverse mode needs a fixed count of steps, and must not keep their scores
+            return jax.lax.fori_loop(0, len(visits), jax.checkpoint(guarded), carry)  # type: ignore[no-any-return]
         return jax.lax.fori_loop(0, is_visited.sum(), body, carry)  # type: ignore[no-any-return]
 
     def _has_pair(self, q_tile: Array, kv_tile: Array) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from attnloom.arrays import Library
+from attnloom.backends.portable.blockwise import Blockwise
 from attnloom.backends.portable.steps import log_sum
 from attnloom.backends.portable.traced import row_deltas
 from attnloom.backends.protocol import Cotangents, Gradients, Result
@@ -30,6 +31,8 @@ class TpuKernels:
     def __init__(self, problem: Problem) -> None:
         self.tile = tile_for(problem)
         self._problem = with_ends(problem, self.tile)
+        plain = Blockwise(problem)  # these two passes have no kernel here
+        self.tangent, self.statistics = plain.tangent, plain.statistics
 
     def source(self) -> str:
         variant = tile_variant(self._problem.variant)

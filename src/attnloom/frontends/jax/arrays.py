@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -108,6 +109,16 @@ class Arrays(Frontend):
         device = device_for(next(iter(like.devices())).platform if is_placed else jax.default_backend())
         return Setting(device, allow_tf32=allows_tf32(like))
 
+    def memory(self, like: AnyArray) -> float:
+        if self.setting(like).device.kind == "cpu":
+            return super().memory(like)
+        return float(sum((device.memory_stats() or {}).get("bytes_limit", math.inf) for device in jax.devices()))
+
+    @contextlib.contextmanager
+    def own_operations(self) -> Iterator[None]:
+        with enable_x64(True), numpy_rules():
+            yield
+
     def context(self, like: AnyArray) -> None:
         return None
 
@@ -122,7 +133,8 @@ ARRAYS = Arrays()
 class Placed(Arrays):
     """The arrays of a program whose device is settled, with the precision under which it was traced."""
 
-    def __init__(self, device: Device, allow_tf32: bool) -> None:
+    def __init__(self, device: Device, allow_tf32: bool, is_differentiated: bool = False) -> None:
+        self.is_differentiated = is_differentiated
         self._setting = Setting(device, allow_tf32=allow_tf32, obstacle=ffi.obstacle())
 
     def setting(self, like: AnyArray) -> Setting:

@@ -12,15 +12,17 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
+from attnloom.backends.protocol import Tangents
 from attnloom.call.arguments import Call
 from attnloom.expr.nodes import BATCH, Node, Op, Type, const, make, rewrite
 from attnloom.expr.values import scalar_node
 from attnloom.expr.variant import Variant
-from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, TANGENT, Static, bind
+from attnloom.frontends.jax.derivatives import DERIVATIVE
+from attnloom.frontends.jax.primitives import BACKWARD, DEFINITIONS, TANGENT, Static, bind
 
 
 def register() -> None:
-    for primitive in (FORWARD, BACKWARD, TANGENT):
+    for primitive in DEFINITIONS:
         batching.primitive_batchers[primitive] = functools.partial(_mapped, primitive)
 
 
@@ -29,9 +31,10 @@ def _mapped(
 ) -> tuple[Sequence[Array], Sequence[int]]:
     leading = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
     is_mapped = [axis is not None for axis in axes]
-    has_mapped_sinks = parameters["tree"].unflatten(is_mapped)[0].sinks
+    first, *_, last = 2 * parameters["tree"].unflatten(is_mapped)
     # Sinks and pools of pages have no batch axis to join.
-    if primitive is TANGENT or has_mapped_sinks or parameters["static"].call.options.paging is not None:
+    has_sinks = primitive is not DERIVATIVE and (first.sinks or (primitive is TANGENT and last.sinks))
+    if primitive is DERIVATIVE or has_sinks or parameters["static"].call.options.paging is not None:
         results = _in_turn(primitive, leading, is_mapped, parameters)
     else:
         results = _folded(primitive, leading, is_mapped, **parameters)
@@ -55,20 +58,27 @@ def _folded(
 
     def with_batch(place: int) -> Array:
         shape = shapes[place]
-        if primitive is FORWARD and place != inputs.q and not is_mapped[place] and shape[0] == 1:
+        if primitive is not BACKWARD and place in inputs[1:3] and not is_mapped[place] and shape[0] == 1:
             return arrays[place]  # keys or values that all share
         whole = arrays[place] if is_mapped[place] else arrays[place][None]
         return jnp.broadcast_to(whole, (count, batch, *shape[1:])).reshape(count * batch, *shape[1:])
 
+    def stack(place: int) -> Array:
+        return jnp.broadcast_to(arrays[place], (count, *shapes[place]))
+
+    def folded(operand: Any) -> Any:
+        if not isinstance(operand, Tangents):
+            return jax.tree.map(with_batch, operand)
+        sinks = None if operand.sinks is None else arrays[operand.sinks]
+        q, k, v = folded(operand[:3])
+        return Tangents(q, k, v, sinks, tuple(map(stack, operand.captures)))
+
     # Each mapped call has a gradient of its own, also to an array that they share.
     stacked = tuple(slot for slot, place in enumerate(inputs.captures) if is_mapped[place] or slot in slots)
-    captures = tuple(
-        jnp.broadcast_to(arrays[place], (count, *shapes[place])) if slot in stacked else arrays[place]
-        for slot, place in enumerate(inputs.captures)
-    )
+    captures = tuple(stack(x) if slot in stacked else arrays[x] for slot, x in enumerate(inputs.captures))
     q, k, v = map(with_batch, inputs[:3])
     joined = inputs._replace(q=q, k=k, v=v, sinks=None if inputs.sinks is None else arrays[inputs.sinks])
-    operands = (joined._replace(captures=captures), *jax.tree.map(with_batch, others))
+    operands = (joined._replace(captures=captures), *map(folded, others))
     results = bind(primitive, static._replace(call=_over_all(static.call, batch, stacked)), operands, slots)
     results[:3] = (x.reshape(count, batch, *x.shape[1:]) for x in results[:3])
     if primitive is BACKWARD:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -44,6 +45,13 @@ class JaxFrontend(Arrays):
         if is_traced(order):
             parallel = dataclasses.replace(parallel, order=None)
         return self._staged(static, parallel, inputs, order)  # type: ignore[no-any-return]
+
+    def summarise(self, call: Call, inputs: Inputs) -> Sequence[Array]:
+        return self._summarised(*self.staging(call, inputs))  # type: ignore[no-any-return]
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def _summarised(self, static: Static, inputs: Inputs) -> Sequence[Array]:
+        return sharding.statistics(sharding.Staged(static, DEFAULT, None), jax.lax.stop_gradient(self.gather(inputs)))
 
     def staging(self, call: Call, inputs: Inputs) -> tuple[Static, Inputs]:
         for array in (inputs.sinks, *inputs.captures):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 from attnloom.arrays import AnyArray
-from attnloom.backends.protocol import Cotangents, Gradients, Result
+from attnloom.backends.protocol import Cotangents, Gradients, Result, Tangents
 from attnloom.call.arguments import Call, Inputs
 from attnloom.frontends.jax.arrays import Placed, device_for, enable_x64, numpy_rules
 from attnloom.frontends.jax.interpreter import Interpreter, tpu_interpreter
@@ -47,16 +47,6 @@ class Static(NamedTuple):
         return Placed(device_for("tpu" if self.interpreter else platform), self.allow_tf32)
 
 
-class Tangents(NamedTuple):
-    """Of the inputs, with None for zero, and of the captures in `slots`."""
-
-    q: Array | None
-    k: Array | None
-    v: Array | None
-    sinks: Array | None
-    captures: tuple[Array, ...]
-
-
 def forward(static: Static, inputs: Inputs) -> Result:
     return Result(*bind(FORWARD, static, (inputs,)))
 
@@ -68,7 +58,7 @@ def backward(
     return Gradients(q, k, v, tuple(captures))
 
 
-def bind(primitive: Primitive, static: Static, operands: tuple[Any, ...], slots: tuple[int, ...] = ()) -> list[Array]:
+def bind(primitive: Primitive, static: Static, operands: tuple[Any, ...], slots: Hashable = ()) -> list[Array]:
     leaves, tree = jax.tree.flatten(operands)
     return list(primitive.bind(*equally_varying(leaves), static=static, tree=tree, slots=slots))
 
@@ -106,19 +96,14 @@ def _run_backward(
 def _run_tangent(
     runtime: Placed, call: Call, slots: tuple[int, ...], inputs: Inputs, result: Result, tangents: Tangents
 ) -> Sequence[Array]:
-    """No back end has a kernel for forward mode, so JAX differentiates the loops of `portable`."""
-
-    def attend(varied: Tangents) -> Sequence[Array]:
-        q, k, v, sinks = (fixed if x is None else x for x, fixed in zip(varied[:4], inputs[:4], strict=True))
-        captures = dict(enumerate(inputs.captures)) | dict(zip(slots, varied.captures, strict=True))
-        return _run_forward(runtime, on_portable(call), (), Inputs(q, k, v, sinks, tuple(captures.values())))[:2]
-
-    q, k, v, sinks = (None if tangent is None else x for tangent, x in zip(tangents[:4], inputs[:4], strict=True))
-    primals = Tangents(q, k, v, sinks, tuple(inputs.captures[slot] for slot in slots))
-    return jax.jvp(attend, (primals,), (tangents,))[1]  # type: ignore[no-any-return]
+    return runtime.tangent(call, inputs, result, tangents, slots)
 
 
-def _forward_types(slots: tuple[int, ...], inputs: Inputs) -> Sequence[Any]:
+def _run_statistics(runtime: Placed, call: Call, slots: tuple[int, ...], inputs: Inputs) -> Sequence[Array]:
+    return runtime.statistics(call, inputs)
+
+
+def _forward_types(call: Call, slots: tuple[int, ...], inputs: Inputs) -> Sequence[Any]:
     q = inputs.q
     rows = PartitionSpec(*tuple(q.sharding.spec)[:3])
     out = q.update(shape=(*q.shape[:3], inputs.v.shape[3]), sharding=q.sharding.update(spec=rows))
@@ -128,12 +113,19 @@ def _forward_types(slots: tuple[int, ...], inputs: Inputs) -> Sequence[Any]:
     return out, lse, lse
 
 
-def _backward_types(slots: tuple[int, ...], inputs: Inputs, *rest: Any) -> Sequence[Any]:
+def _backward_types(call: Call, slots: tuple[int, ...], inputs: Inputs, *rest: Any) -> Sequence[Any]:
     return inputs.q, inputs.k, inputs.v, *(inputs.captures[slot] for slot in slots)
 
 
-def _tangent_types(slots: tuple[int, ...], inputs: Inputs, result: Result, tangents: Tangents) -> Sequence[Any]:
+def _tangent_types(
+    call: Call, slots: tuple[int, ...], inputs: Inputs, result: Result, tangents: Tangents
+) -> Sequence[Any]:
     return result.out, result.lse
+
+
+def _statistics_types(call: Call, slots: tuple[int, ...], inputs: Inputs) -> Sequence[Any]:
+    axis, rows = call.options.layout.swap((0, 1, 2))[2], _forward_types(call, (), inputs)[1].update(dtype=jnp.float32)
+    return rows, rows, rows.update(shape=(*rows.shape[:axis], inputs.k.shape[axis], *rows.shape[axis + 1 :]))
 
 
 def _plain(kinds: Sequence[Any]) -> list[Any]:
@@ -141,8 +133,17 @@ def _plain(kinds: Sequence[Any]) -> list[Any]:
     return [jax.core.ShapedArray(kind.shape, kind.dtype) for kind in kinds]
 
 
-def _define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., Sequence[Array]]) -> Primitive:
+class Definition(NamedTuple):
+    types: Callable[..., Sequence[Any]]  # of the results, from the call, `slots` and the operands' types
+    run: Callable[..., Sequence[Array]]  # from a runtime, the call, `slots` and the operands
+
+
+DEFINITIONS: dict[Primitive, Definition] = {}
+
+
+def define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., Sequence[Array]]) -> Primitive:
     primitive = Primitive(f"attnloom_{name}")
+    DEFINITIONS[primitive] = Definition(types, run)
     primitive.multiple_results = True
     compiled = jax.jit(primitive.bind, static_argnames=("static", "tree", "slots"))
 
@@ -152,7 +153,7 @@ def _define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., S
 
     def abstract(*kinds: Any, static: Static, tree: Any, slots: tuple[int, ...]) -> Any:
         with numpy_rules():
-            results = [kind.update(weak_type=False) for kind in types(slots, *tree.unflatten(kinds))]
+            results = [kind.update(weak_type=False) for kind in types(static.call, slots, *tree.unflatten(kinds))]
         return results, static.interpreter.effects if static.interpreter else frozenset()
 
     def lower(platform: str | None, context: Any, *values: Any, static: Static, tree: Any, slots: Any) -> Any:
@@ -174,6 +175,7 @@ def _define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., S
     return primitive
 
 
-FORWARD = _define("forward", _forward_types, _run_forward)  # (inputs,)
-BACKWARD = _define("backward", _backward_types, _run_backward)  # (inputs, result, cotangents)
-TANGENT = _define("tangent", _tangent_types, _run_tangent)  # (inputs, result, tangents); linear in the last
+FORWARD = define("forward", _forward_types, _run_forward)  # (inputs,)
+BACKWARD = define("backward", _backward_types, _run_backward)  # (inputs, result, cotangents)
+TANGENT = define("tangent", _tangent_types, _run_tangent)  # (inputs, result, tangents); linear in the last
+STATISTICS = define("statistics", _statistics_types, _run_statistics)  # (inputs,)

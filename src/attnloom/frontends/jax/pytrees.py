@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from attnloom.arrays import is_array
+from attnloom.backends.protocol import Statistics
 from attnloom.expr.stock import Stock
 from attnloom.expr.variant import Traced
 from attnloom.masks import Combination, Frozen, Mask
@@ -18,6 +19,7 @@ from attnloom.scores import Score
 
 def register() -> None:
     node = jax.tree_util.register_pytree_node
+    jax.tree_util.register_dataclass(Statistics)
     node(Mask, _open_wrapper, lambda function, parts: Mask(function or parts[0]))
     node(Score, _open_wrapper, lambda function, parts: Score(function or parts[0]))
     node(Stock, _open_stock, _close_stock)

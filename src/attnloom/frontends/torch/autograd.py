@@ -21,7 +21,10 @@ _ALWAYS_COPIED = 2**20  # elements
 
 
 class Passes(Protocol):
-    """Not a tuple, so that torch's transforms pass it on whole. The inputs that it gets have no memo."""
+    """Not a tuple, so that torch's transforms pass it on whole. The inputs that it gets have no memo.
+
+    Forward mode needs one more method: see `operators.OneDevice.tangent`.
+    """
 
     @property
     def call(self) -> Call: ...
@@ -91,7 +94,10 @@ class Attend(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.passes = inputs[0]
         ctx.save_for_backward(*output, *inputs[1:])
-        ctx.mark_non_differentiable(output[2])
+        if internals.is_forward_mode():  # the mark would get lost in a vmap, so lse's error gets a tangent of 0
+            ctx.save_for_forward(*output, *inputs[1:])
+        else:
+            ctx.mark_non_differentiable(output[2])
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -102,6 +108,15 @@ class Attend(torch.autograd.Function):
         inputs, result = Inputs(q, k, v, sinks, tuple(captures)), Result(out, lse, lse_error)
         cotangents = Cotangents(torch.zeros_like(out) if d_out is None else d_out, d_lse)
         return None, *in_places(ctx.passes.backward(inputs, result, cotangents, wanted), wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        if not hasattr(ctx.passes, "tangent"):
+            raise UnsupportedError("attention has no forward mode where it exchanges keys between devices, nor on XLA.")
+        out, lse, lse_error, q, k, v, sinks, *captures = ctx.saved_tensors
+        given = [None if internals.is_symbolic_zero(x) else x for x in tangents]
+        inputs, result = Inputs(q, k, v, sinks, tuple(captures)), Result(out, lse, lse_error)
+        return *ctx.passes.tangent(inputs, result, given), torch.zeros_like(lse_error)
 
 
 _apply_at_once = internals.unbound_apply(Attend)
@@ -121,3 +136,7 @@ class _Snapshot(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent

@@ -6,6 +6,7 @@ captured graph is later replayed with traced values in their place, ending in an
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import operator
@@ -30,7 +31,13 @@ from attnloom.expr.values import NUMBER_TYPES, Recorder, Table, Value
 from attnloom.expr.variant import Traced
 from attnloom.frontends import numpy as numpy_frontend
 from attnloom.frontends import torch as torch_frontend
-from attnloom.frontends.torch.internals import dynamo_hooks, is_forward_mode, let_dynamo_invert
+from attnloom.frontends.torch.internals import (
+    compiles_duals,
+    dynamo_hooks,
+    is_forward_mode,
+    known_forward_mode,
+    let_dynamo_invert,
+)
 from attnloom.masks import Combination, Frozen, Mask
 from attnloom.scores import Score
 
@@ -56,7 +63,7 @@ def _in_graph(function: _F) -> _F:
 
 def stage(function: Function, arguments: dict[str, Any]) -> Any:
     """Put a call of a public function, whose first argument is the queries, into the graph. Dynamo traces this."""
-    if _HOOKS is None or _is_sharded(arguments) or _is_forward_mode():
+    if _HOOKS is None or _is_sharded(arguments) or _compiles_duals():
         return _outside_graph(function, arguments)
     (replace, permit, configure), q = _HOOKS, next(iter(arguments.values()))
 
@@ -67,7 +74,7 @@ def stage(function: Function, arguments: dict[str, Any]) -> Any:
             packed = {name: _pack(value, _ROLES.get(name), q) for name, value in arguments.items()}
         finally:
             permit(_leave, reads)
-        return _finish(function.__module__, function.__name__, packed)
+        return _finish(function.__module__, function.__name__, packed, _is_forward_mode())
 
     # The operator fixes floats anyway, and Dynamo cannot share a symbolic one between two bodies.
     with configure(specialize_float=True):
@@ -81,8 +88,12 @@ def _is_sharded(arguments: dict[str, Any]) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_forward_mode() -> bool:
-    """A graph that is being replayed gives no sign of it, and the operator would then drop the tangents."""
     return is_forward_mode()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _compiles_duals() -> bool:
+    return is_forward_mode() and compiles_duals()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -188,8 +199,9 @@ def _begin(role: str, q: Tensor) -> tuple[Any, ...]:
 
 
 @_in_graph
-def _finish(module: str, name: str, packed: dict[str, Any]) -> Any:
-    return getattr(sys.modules[module], name)(**{name: _unpack(value) for name, value in packed.items()})
+def _finish(module: str, name: str, packed: dict[str, Any], has_tangents: bool) -> Any:
+    with known_forward_mode() if has_tangents else contextlib.nullcontext():
+        return getattr(sys.modules[module], name)(**{name: _unpack(value) for name, value in packed.items()})
 
 
 class _Reads(TorchFunctionMode):

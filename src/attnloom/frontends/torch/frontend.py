@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from attnloom.backends.protocol import Result
 from attnloom.call.arguments import Call, Inputs
 from attnloom.call.parallel import DEFAULT, Parallel
+from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Array, Op, Type, make
 from attnloom.expr.variant import Traced
 from attnloom.frontends.torch import autograd, operators, sharding
 from attnloom.frontends.torch.internals import is_autocasting
-from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, needs_gradient
+from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, needs_gradient
 
 _DRAWN_SEED = make(Op.READ, Type.INT, (), Array(0, "int64"))
 
@@ -36,7 +38,7 @@ class TorchFrontend(Tensors):
         return Traced(_DRAWN_SEED, (), (drawn,))
 
     def attend(self, call: Call, inputs: Inputs) -> Result:
-        q, k, v, sinks, captures, _ = inputs = self.gather(_with_autocast(call, inputs) if is_autocasting() else inputs)
+        q, k, v, sinks, captures, _ = inputs = self.gather(self.autocast(call, inputs) if is_autocasting() else inputs)
         if not is_direct(arrays := (q, k, v, sinks, *captures)) or q.is_xla:
             if sharding.is_sharded(inputs):
                 return sharding.attend(self, call, inputs, DEFAULT)
@@ -50,10 +52,22 @@ class TorchFrontend(Tensors):
             return super().attend_parallel(call, inputs, parallel)
         return sharding.attend(self, call, self.gather(Inputs(*autocast(*inputs[:3]), *inputs[3:])), parallel)
 
+    def summarise(self, call: Call, inputs: Inputs) -> Sequence[Tensor]:
+        if sharding.is_sharded(inputs):
+            raise UnsupportedError("statistics takes tensors on one device. Pass each rank's own, from to_local().")
+        q, k, _, sinks, captures, memo = self.gather(self.autocast(call, inputs))
+        q, k, sinks, *rest = arrays = [None if x is None else x.detach() for x in (q, k, sinks, *captures)]
+        inputs = Inputs(q, k, k, sinks, tuple(rest), memo)
+        return self.statistics(call, inputs) if has_values(arrays) else operators.summarise(call, inputs)
 
-def _with_autocast(call: Call, inputs: Inputs) -> Inputs:
-    if call.options.paging is None:
-        return Inputs(*autocast(*inputs[:3]), *inputs[3:])
-    # Converting a pool would copy all of it, so q follows the pages.
-    plain = [x.dtype for x in inputs[1:3] if x.dtype.itemsize > 1 and x.is_floating_point()]
-    return inputs._replace(q=inputs.q.to(plain[0]) if plain else autocast(*inputs[:3])[0])
+    def memory(self, like: Tensor) -> float:
+        if like.is_cuda:
+            return float(torch.cuda.get_device_properties(like.device).total_memory)
+        return super().memory(like) if like.is_cpu else math.inf
+
+    def autocast(self, call: Call, inputs: Inputs) -> Inputs:
+        if call.options.paging is None:
+            return Inputs(*autocast(*inputs[:3]), *inputs[3:])
+        # Converting a pool would copy all of it, so q follows the pages.
+        plain = [x.dtype for x in inputs[1:3] if x.dtype.itemsize > 1 and x.is_floating_point()]
+        return inputs._replace(q=inputs.q.to(plain[0]) if plain else autocast(*inputs[:3])[0])

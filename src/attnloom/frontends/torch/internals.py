@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,28 @@ def is_forward_mode() -> bool:
 def is_taking_gradient() -> bool:
     """Whether torch.func's grad or vjp is among the transforms."""
     return any(x.key() == _functorch.TransformType.Grad for x in _functorch.get_interpreter_stack() or ())
+
+
+def forward_levels() -> int:
+    """How many of the transforms are torch.func's jvp."""
+    return sum(x.key() == _functorch.TransformType.Jvp for x in _functorch.get_interpreter_stack() or ())
+
+
+@contextlib.contextmanager
+def known_forward_mode() -> Iterator[None]:
+    """A captured graph enters forward mode without telling Python, and so `is_forward_mode`."""
+    before, forward_ad._current_level = forward_ad._current_level, 0
+    try:
+        yield
+    finally:
+        forward_ad._current_level = before
+
+
+def compiles_duals() -> bool:
+    """Whether the frame that Dynamo is tracing was entered in forward mode. Graphs drop their inputs' tangents."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return getattr(InstructionTranslator.current_tx().output, "dual_level", 0) >= 0
 
 
 def is_batched_cotangent(array: torch.Tensor | None) -> bool:

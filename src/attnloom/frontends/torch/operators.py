@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from attnloom.arrays import dtype_name
-from attnloom.backends.protocol import Cotangents, Result
+from attnloom.backends.protocol import Cotangents, Result, Tangents
 from attnloom.call.arguments import Call, Inputs, Options
 from attnloom.call.checks import check_arrays
 from attnloom.call.problem import Spec
 from attnloom.call.stored import Stored, read
 from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
 from attnloom.frontends.torch import autograd, derivatives, internals
-from attnloom.frontends.torch.tensors import Tensors, autocast, is_direct, needs_gradient
+from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, needs_gradient
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor[] captures, SymInt[] integers, str call"
 _RUNTIME = Tensors()
@@ -98,6 +98,35 @@ def _differentiated(inputs: Inputs, wanted: Sequence[bool]) -> list[Tensor]:
     return [*inputs[:3], *itertools.compress((inputs.sinks, *inputs.captures), wanted)]
 
 
+def _tangent(out: Tensor, lse: Tensor, lse_error: Tensor, tangents: Sequence[Tensor | None], *args: Any) -> Any:
+    stored, inputs = _split(args)
+    call, result = stored.call(inputs.captures), Result(out, lse, lse_error)
+    return tuple(x.contiguous() for x in _RUNTIME.tangent(call, _RUNTIME.gather(inputs), result, *_by_slot(tangents)))
+
+
+def _fake_tangent(out: Tensor, lse: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    return out.new_empty(out.shape), lse.new_empty(lse.shape)
+
+
+def _by_slot(tangents: Sequence[Tensor | None]) -> tuple[Tangents, tuple[int, ...]]:
+    """From those of q, k, v, the sinks and all the captures in a row."""
+    q, k, v, sinks, *captures = tangents
+    slots = tuple([slot for slot, x in enumerate(captures) if x is not None])
+    return Tangents(q, k, v, sinks, tuple([captures[slot] for slot in slots])), slots
+
+
+def _statistics(*args: Any) -> tuple[Tensor, ...]:
+    stored, inputs = _split(args)
+    return (*_RUNTIME.statistics(stored.call(inputs.captures), _RUNTIME.gather(inputs)),)
+
+
+def _fake_statistics(*args: Any) -> tuple[Tensor, ...]:
+    (stored, (q, k, _, _, captures, _)), rows = _split(args), _fake_forward(*args)[1].shape
+    swap = read(stored.text, len(stored.integers), len(captures)).options.layout.swap
+    keys = swap((*swap(tuple(rows))[:2], swap(tuple(k.shape))[2]))
+    return tuple(q.new_empty(shape, dtype=torch.float32) for shape in (rows, rows, keys))
+
+
 _RESULT, _COTANGENTS = "Tensor out, Tensor lse, Tensor lse_error", "Tensor d_out, Tensor? d_lse"
 attention = _define("attention_v2", f"({_ARGUMENTS}) -> ({_RESULT})", _forward, _fake_forward)
 attention_backward = _define(
@@ -106,6 +135,10 @@ attention_backward = _define(
     _backward,
     _fake_backward,
 )
+attention_tangent = _define(
+    "attention_tangent", f"({_RESULT}, Tensor?[] tangents, {_ARGUMENTS}) -> (Tensor, Tensor)", _tangent, _fake_tangent
+)
+statistics = _define("statistics", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _statistics, _fake_statistics)
 _define("snapshot", "(Tensor capture) -> Tensor", torch.clone, torch.empty_like)
 
 
@@ -127,13 +160,21 @@ _LIBRARY.impl("attention_backward", _first_backward, "CompositeImplicitAutograd"
 
 def attend(call: Call, inputs: Inputs) -> Result:
     """For a call that something records or wraps."""
-    if internals.is_forward_mode():
+    if internals.forward_levels() > 1:  # torch takes the tangent of a Function's tangent to be 0
         return derivatives.forward(call, inputs)
     if any(isinstance(x, torch.SymFloat) for x in call.scalars):
         call, inputs = _with_floats_in_arrays(call, inputs)
-    if internals.is_taking_gradient():  # torch.func can differentiate a Function, but not one that an operator applies
+    # torch.func can differentiate a Function, but not one that an operator applies.
+    if internals.is_forward_mode() or internals.is_taking_gradient():
         return autograd.attend(OneDevice(call), inputs._replace(memo=None))
     return Result(*attention(*_joined(Stored.of(call), inputs)))
+
+
+def summarise(call: Call, inputs: Inputs) -> Sequence[Tensor]:
+    """Likewise. The inputs are detached."""
+    if any(isinstance(x, torch.SymFloat) for x in call.scalars):
+        call, inputs = _with_floats_in_arrays(call, inputs)
+    return statistics(*_joined(Stored.of(call), inputs))  # type: ignore[no-any-return]
 
 
 def _with_floats_in_arrays(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
@@ -154,9 +195,9 @@ def _with_floats_in_arrays(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
 
 def _with_autograd(*args: Any) -> Any:
     stored, inputs = _split(args)
-    if internals.is_forward_mode() or internals.is_taking_gradient():
+    if internals.forward_levels() or internals.is_taking_gradient():
         return (*derivatives.forward(stored.call(inputs.captures), inputs),)
-    if needs_gradient((*inputs[:4], *inputs.captures)):
+    if internals.is_forward_mode() or needs_gradient((*inputs[:4], *inputs.captures)):
         return (*autograd.attend(OneDevice(stored.call(inputs.captures)), inputs),)
     with internals.below_autograd():
         return attention(*args)
@@ -188,7 +229,7 @@ class OneDevice:
         self.call = Call(self.call.variant, self.call.scalars, _for_backward(self.call.options))
 
     def forward(self, inputs: Inputs) -> Result:
-        if is_direct((*inputs[:4], *inputs.captures)):
+        if has_values((*inputs[:4], *inputs.captures)):
             return _RUNTIME.forward(self.call, _RUNTIME.gather(Inputs(*inputs[:5], self.memo)))
         with internals.below_autograd():
             return Result(*attention(*_joined(Stored.of(self.call), inputs)))
@@ -207,6 +248,10 @@ class OneDevice:
             return derivatives.backward(self.call, inputs, result, cotangents, wanted)
         flags = sum(is_wanted << place for place, is_wanted in enumerate(wanted))  # one value, for torch.func's sake
         return _Backward.apply(self, flags, *arrays)  # type: ignore[no-any-return,no-untyped-call]
+
+    def tangent(self, inputs: Inputs, result: Result, tangents: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        """Of out and lse, from those of q, k, v, the sinks and the captures. Itself differentiable, in reverse."""
+        return _Tangent.apply(self, *result, *inputs[:4], *inputs.captures, *tangents)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _each_cotangent(pull_back: Callable[[Cotangents], Sequence[Tensor]], cotangents: Cotangents) -> list[Tensor]:
@@ -241,12 +286,39 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        arrays = ctx.saved_tensors
+        def gradients(*arrays: Any) -> list[Tensor]:
+            return derivatives.backward(ctx.passes.call, *_unflattened(ctx.flags, arrays))
 
-        def gradients(varied: dict[int, Tensor]) -> list[Tensor]:
-            chosen = [varied.get(place, x) for place, x in enumerate(arrays)]
-            return derivatives.backward(ctx.passes.call, *_unflattened(ctx.flags, chosen))
+        return None, None, *derivatives.pulled_back(gradients, ctx.saved_tensors, ctx.needs_input_grad[2:], cotangents)
 
-        varied = {place: x for place, x in enumerate(arrays) if ctx.needs_input_grad[place + 2]}
-        (found,) = torch.func.vjp(gradients, varied)[1](list(cotangents))
-        return None, None, *map(found.get, range(len(arrays)))
+
+def _with_tangents(arrays: Sequence[Any]) -> tuple[Inputs, Result, Sequence[Any]]:
+    out, lse, lse_error, *rest = arrays
+    q, k, v, sinks, *captures = rest[: len(rest) // 2]
+    return Inputs(q, k, v, sinks, tuple(captures)), Result(out, lse, lse_error), rest[len(rest) // 2 :]
+
+
+class _Tangent(torch.autograd.Function):
+    """The tangent pass. Its arrays are the result, the inputs and their tangents."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(passes: OneDevice, *arrays: Any) -> Any:
+        inputs, result, tangents = _with_tangents(arrays)
+        if has_values(arrays):
+            return _RUNTIME.tangent(passes.call, _RUNTIME.gather(inputs), result, *_by_slot(tangents))
+        return attention_tangent(*result, tangents, *_joined(Stored.of(passes.call), inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.passes = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        def tangent(*arrays: Any) -> Sequence[Tensor]:
+            inputs, result, tangents = _with_tangents(arrays)
+            return derivatives.tangent(ctx.passes.call, inputs, result, *_by_slot(tangents))
+
+        return None, *derivatives.pulled_back(tangent, ctx.saved_tensors, ctx.needs_input_grad[1:], cotangents)

@@ -12,7 +12,7 @@ from attnloom.backends.gpu.hopper.programs import Pass
 from attnloom.backends.gpu.program import GpuLaunch
 from attnloom.backends.gpu.triton import is_decoding
 from attnloom.backends.gpu.triton.attention import Attention
-from attnloom.backends.protocol import Given
+from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
 
 
@@ -43,6 +43,12 @@ class HopperKernels:
         if not has_backward(self._problem):
             return Attention(self._problem, self._chip).backward(given)
         return first_fitting(backward_ladder(self._problem), load)
+
+    def tangent(self, varied: Varied) -> GpuLaunch:
+        return Attention(self._problem, self._chip).tangent(varied)
+
+    def statistics(self) -> GpuLaunch:
+        return Attention(self._problem, self._chip).statistics()
 
     def _forward_pass(self) -> Pass:
         return Pass(self._problem, self._chip, forward_tiles(self._problem))

@@ -16,10 +16,13 @@ from attnloom.backends.gpu.triton.blocks import input_view, output_view, result_
 from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
 from attnloom.backends.gpu.triton.planes import operand
+from attnloom.backends.gpu.triton.statistics import column_sums, row_statistics
+from attnloom.backends.gpu.triton.tangent import HasTangent, attention_tangent
 from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
-from attnloom.backends.protocol import Given
+from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
+from attnloom.expr.derivative import score_tangent
 
 _ROW_ALIGNMENT = 16
 
@@ -53,6 +56,18 @@ class Attention:
         ladders = [ladder(kind, problem, self._chip, streamed) for kind, streamed in streams]
         pairs = [[steps[min(rung, len(steps) - 1)] for steps in ladders] for rung in range(max(map(len, ladders)))]
         return first_fitting(pairs, lambda pair: self._compile_backward(pair[0], pair[1], given))
+
+    def tangent(self, varied: Varied) -> GpuLaunch:
+        problem = self._problem
+        streamed = [spec for spec in (problem.k, problem.v, varied.k, varied.v) if spec]
+        tilings = ladder(Pass.TANGENT, problem, self._chip, streamed)
+        return first_fitting(tilings, lambda tiling: self._compile_tangent(tiling, varied))
+
+    def statistics(self) -> GpuLaunch:
+        problem = self._problem
+        return first_fitting(
+            ladder(Pass.STATISTICS, problem, self._chip, (problem.q, problem.k)), self._compile_statistics
+        )
 
     def _compile_forward(self, tiling: Tiling) -> GpuLaunch:
         problem, program = self._problem, Program(self._chip)
@@ -96,15 +111,59 @@ class Attention:
         q_programs = problem.batch * problem.heads * -(-problem.q_len // first.tile_q)
         kv_programs = problem.batch * problem.kv_heads * -(-problem.kv_len // second.tile_kv)
         gradients = CaptureGradients(program, problem, given.slots, q_programs * -(-problem.kv_len // first.tile_kv))
-        room = -(-problem.q_len // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        terms = tuple(program.scratch(problem.batch * problem.heads * room, "float32") for _ in results)
-        common = RowTerms(terms, Integer(room, 64, _ROW_ALIGNMENT)), gradients.targets, operands, self._sizes, code
+        common = self._row_terms(program, len(results)), gradients.targets, operands, self._sizes, code
         for_queries = q, k, v, dout, results, cotangents, dq, q_schedule, *common, first
         for_keys = q, k, v, dout, dk, dv, kv_schedule, *common, second
         program.call(backward_queries, (q_programs,), *for_queries, **of_q.options)
         program.call(backward_keys, (kv_programs,), *for_keys, **of_kv.options)
         gradients.finish()
         return program.finish().load()
+
+    def _compile_tangent(self, tiling: Tiling, varied: Varied) -> GpuLaunch:
+        problem, program = self._problem, Program(self._chip)
+        of_captures = score_tangent(problem.variant.score, varied.slots, len(problem.captures))
+        code = variant_code(problem, self._chip, tangent=of_captures)
+        specs = problem.q, problem.k, problem.v
+        q, k, v = (operand(program, input_view(program, spec), spec, tiling.planes) for spec in specs)
+        results = tuple(input_view(program, spec) for spec in (problem.out, problem.lse, problem.lse))
+        views = [input_view(program, spec or problem.q) for spec in varied[:3]]
+        tangents = tuple(
+            operand(program, x, spec, tiling.planes) if spec else 0 for x, spec in zip(views, varied[:3], strict=True)
+        )
+        captures = capture_inputs(program, problem)
+        config = configure(problem, self._chip, tiling.resident, tiling.streamed, tiling.planes)
+        schedule = self._schedule(program, captures, config)
+        destinations = tuple(output_view(program, problem, spec) for spec in (problem.out, problem.lse))
+        has = HasTangent(*map(bool, (*varied[:3], varied.q or varied.k or varied.slots)))
+        grid = (problem.batch * problem.heads * -(-problem.q_len // config.tile_q),)
+        arguments = q, k, v, results, tangents, destinations, schedule, code.operands(problem, captures), self._sizes
+        program.call(attention_tangent, grid, *arguments, code, config, has, **tiling.options)
+        return program.finish().load()
+
+    def _compile_statistics(self, tiling: Tiling) -> GpuLaunch:
+        problem, chip, program = self._problem, self._chip, Program(self._chip)
+        q, k = (operand(program, input_view(program, spec), spec, tiling.planes) for spec in (problem.q, problem.k))
+        program.input(problem.dtype)  # the values
+        sinks, captures = program.input("float32", aligned=False), capture_inputs(program, problem)
+        first = configure(problem, chip, tiling.resident, tiling.streamed, tiling.planes, has_sinks=problem.has_sinks)
+        second = configure(problem, chip, tiling.streamed, tiling.resident, tiling.planes)
+        q_schedule = self._schedule(program, captures, first)
+        kv_schedule = self._schedule(program, captures, second, by_keys=True)
+        *of_rows, key_mass = (output_view(program, problem, x) for x in (problem.lse, problem.lse, problem.key_mass))
+        code, terms, heads = variant_code(problem, chip), self._row_terms(program, 2), problem.batch * problem.heads
+        common = code.operands(problem, captures), self._sizes, code
+        for kernel, length, arguments in (
+            (row_statistics, problem.q_len, (q, k, sinks, *of_rows, terms, q_schedule, *common, first)),
+            (column_sums, problem.kv_len, (q, k, key_mass, terms, kv_schedule, *common, second)),
+        ):
+            program.call(kernel, (heads * -(-length // tiling.resident),), *arguments, **tiling.options)
+        return program.finish().load()
+
+    def _row_terms(self, program: Program, count: int) -> RowTerms:
+        problem = self._problem
+        room = -(-problem.q_len // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        arrays = tuple(program.scratch(problem.batch * problem.heads * room, "float32") for _ in range(count))
+        return RowTerms(arrays, Integer(room, 64, _ROW_ALIGNMENT))
 
     def _forward_ladder(self) -> tuple[Tiling, ...]:
         problem = self._problem

@@ -21,6 +21,8 @@ class Pass(enum.Enum):
     FORWARD = enum.auto()
     QUERIES = enum.auto()
     KEYS = enum.auto()
+    TANGENT = enum.auto()
+    STATISTICS = enum.auto()
 
 
 class Tiling(NamedTuple):
@@ -56,12 +58,16 @@ _HALF = {
     Pass.FORWARD: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 2)},
     Pass.QUERIES: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 4, 2)},
     Pass.KEYS: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(32, 32, 8, 2)},
+    Pass.TANGENT: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 2), 256: Tiling(64, 32, 4, 2)},
+    Pass.STATISTICS: {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 32, 4, 2)},
 }
 _HALF_WIDE = Tiling(16, 16, 8, 1)
 _PLANES = {
     Pass.FORWARD: {64: Tiling(128, 64, 8, 2, 3), 128: Tiling(128, 32, 8, 2, 3), 256: Tiling(32, 16, 4, 2, 3)},
     Pass.QUERIES: {64: Tiling(128, 64, 8, 2, 3), 128: Tiling(64, 32, 4, 2, 3), 256: Tiling(32, 16, 4, 2, 3)},
     Pass.KEYS: {64: Tiling(128, 32, 8, 2, 3), 128: Tiling(64, 32, 4, 2, 3), 256: Tiling(32, 16, 8, 2, 3)},
+    Pass.TANGENT: {64: Tiling(64, 32, 4, 2, 3), 128: Tiling(64, 16, 4, 2, 3)},
+    Pass.STATISTICS: {128: Tiling(64, 64, 4, 2, 3), 256: Tiling(32, 16, 4, 2, 3)},
 }
 _PLANES_WIDE = Tiling(16, 16, 8, 1, 3)
 # Exact float32 products use no matrix unit, and their code grows with the tile.
@@ -84,7 +90,7 @@ def padded(dim: int) -> int:
 
 
 def ladder(kind: Pass, problem: Problem, chip: Chip, streamed: Sequence[Spec]) -> tuple[Tiling, ...]:
-    """Tilings that may fit the chip, best first. `streamed` are the two arrays that the kernel's loop reads."""
+    """Tilings that may fit the chip, best first. `streamed` are the arrays that the kernel's loop reads."""
     widest = max(padded(problem.dim), padded(problem.v_dim))
     if chip.kind == "interpreter":
         return (Tiling(64, 64, 4, 1),)
@@ -94,8 +100,10 @@ def ladder(kind: Pass, problem: Problem, chip: Chip, streamed: Sequence[Spec]) -
         best = _SINGLE if widest <= 128 else _SINGLE_WIDE
     else:
         best = next((tiling for limit, tiling in _HALF[kind].items() if widest <= limit), _HALF_WIDE)
-    resident = (problem.q,) if kind is Pass.FORWARD else (problem.q, problem.out)
-    return _descent(best, chip, resident, streamed)
+    resident = (problem.q,) if kind in (Pass.FORWARD, Pass.STATISTICS) else (problem.q, problem.out)
+    steps = _descent(best, chip, resident, streamed)
+    # Forward mode holds the most arrays, so its planes may not fit where those of the other passes do.
+    return (*steps, _SINGLE_WIDE) if kind is Pass.TANGENT and best.planes > 1 else steps
 
 
 def _has_planes(problem: Problem, chip: Chip) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 
 from attnloom.backends.protocol import Result
@@ -12,14 +15,25 @@ from attnloom.frontends.jax.sharding import meshes
 from attnloom.frontends.jax.sharding.automatic import Partitioner
 from attnloom.frontends.jax.sharding.device import Staged
 
-__all__ = ["Staged", "forward"]
+__all__ = ["Staged", "forward", "statistics"]
 
 
 def forward(staged: Staged, inputs: Inputs) -> Result:
     if any(mesh_axes(staged.parallel)):
         return meshes.manual(staged, inputs)
-    mesh = max((jax.typeof(x).sharding.mesh for x in inputs[:3]), key=lambda mesh: len(mesh.axis_names))
-    if mesh.explicit_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
+    if (mesh := _explicit_mesh(inputs)) is not None:
         return meshes.explicit(staged, inputs, mesh)
     static, survey, inputs = staged.checked(inputs, inputs)
     return primitives.forward(static._replace(partitioner=Partitioner(survey)), inputs)
+
+
+def statistics(staged: Staged, inputs: Inputs) -> Sequence[jax.Array]:
+    if (mesh := _explicit_mesh(inputs)) is not None:
+        return meshes.explicit_statistics(staged, inputs, mesh)
+    static, survey, inputs = staged.checked(inputs, inputs)
+    return primitives.bind(primitives.STATISTICS, static._replace(partitioner=Partitioner(survey)), (inputs,))
+
+
+def _explicit_mesh(inputs: Inputs) -> Any:
+    mesh = max((jax.typeof(x).sharding.mesh for x in inputs[:3]), key=lambda mesh: len(mesh.axis_names))
+    return mesh if mesh.explicit_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes) else None

@@ -22,13 +22,13 @@ from attnloom.call.arguments import Inputs
 from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, MeshAxes
 from attnloom.errors import UnsupportedError
-from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, Static
-from attnloom.frontends.jax.sharding import specs, transpose
+from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, STATISTICS, TANGENT, Static
+from attnloom.frontends.jax.sharding import gathered, specs, transpose
 from attnloom.frontends.jax.sharding.device import OnDevice, show
 from attnloom.sharding.parts import Survey, within
 
 # A lowering is otherwise shared between sets of devices, and is not told which; `custom_partitioning` needs them.
-prim_requires_devices_during_lowering.update((FORWARD, BACKWARD))
+prim_requires_devices_during_lowering.update((FORWARD, BACKWARD, TANGENT, STATISTICS))
 
 
 class Partitioner(NamedTuple):
@@ -38,10 +38,10 @@ class Partitioner(NamedTuple):
         self, primitive: Primitive, context: Any, static: Static, tree: Any, slots: tuple[int, ...]
     ) -> Callable[..., Sequence[Array]] | None:
         """What to lower in place of the primitive, if the compiler is going to spread it over devices."""
-        if primitive not in (FORWARD, BACKWARD) or not _is_partitioned(context.module_context.axis_context):
+        if not _is_partitioned(context.module_context.axis_context):
             return None
         static = static._replace(partitioner=None)
-        rule = _Rule(static, self.survey, tree, slots if primitive is BACKWARD else None)
+        rule = _Rule(static, self.survey, tree, primitive, slots)
         function = custom_partitioning(lambda *x: tuple(primitive.bind(*x, static=static, tree=tree, slots=slots)))
         function.def_partition(rule.partition, rule.infer, sharding_rule=rule.factors(context.avals_in))
         return function
@@ -70,7 +70,8 @@ class _Rule(NamedTuple):
     static: Static
     survey: Survey
     tree: Any
-    slots: tuple[int, ...] | None  # None for the forward pass
+    primitive: Primitive
+    slots: tuple[int, ...]
 
     def factors(self, operands: Sequence[Any]) -> SdyShardingRule:
         """Which axes of the operands and results are the same axis, so that shardings spread along it."""
@@ -88,8 +89,10 @@ class _Rule(NamedTuple):
         of_inputs = jax.tree.unflatten(jax.tree.structure(inputs), labels)
         lse = of_inputs.q[:3]
         out = [*lse, of_inputs.v[3]]
-        labels += [out if x.ndim == 4 else lse for x in jax.tree.leaves(others)]
-        results = [out, lse, lse] if self.slots is None else transpose.differentiated(of_inputs, self.slots)
+        labels += self._of_others(others, of_inputs, out, lse)
+        swap = self.static.call.options.layout.swap
+        key_mass = swap((*swap(tuple(lse))[:2], keys[0]))
+        results = self._of_results(of_inputs, out, lse, key_mass)
         return SdyShardingRule(*(tuple(ArrayMapping(*x) for x in side) for side in (labels, results)))
 
     def infer(self, mesh: Any, operands: Sequence[Any], results: Any) -> Any:
@@ -101,16 +104,34 @@ class _Rule(NamedTuple):
         shard = self._shard(inputs, dict(mesh.shape))
         specs.check_captures(shard, inputs)
         of_inputs, rows = specs.input_specs(shard, inputs), specs.rows_spec(shard)
-        given = jax.tree.leaves(of_inputs) + [rows] * len(jax.tree.leaves(others))
-        wanted = [rows] * 3 if self.slots is None else transpose.differentiated(of_inputs, self.slots)
+        given = jax.tree.leaves(of_inputs) + self._of_others(others, of_inputs, rows, rows)
+        wanted = self._of_results(of_inputs, rows, rows, specs.statistics_specs(shard)[2])
+        body: Any = {
+            FORWARD: OnDevice.attend,
+            BACKWARD: functools.partial(transpose.backward, slots=self.slots, of_inputs=of_inputs),
+            TANGENT: functools.partial(gathered.tangent, slots=self.slots),
+            STATISTICS: gathered.statistics,
+        }[self.primitive]
 
         def on_device(*arrays: Array) -> tuple[Array, ...]:
             cleared = self.tree.unflatten(map(functools.partial(_without_padding, shard), arrays, operands, given))
-            if self.slots is None:
-                return tuple(jax.tree.leaves(shard.attend(*cleared)))
-            return tuple(transpose.backward(shard, *cleared, slots=self.slots, of_inputs=of_inputs))
+            return tuple(body(shard, *cleared))
 
         return mesh, on_device, *(tuple(NamedSharding(mesh, spec) for spec in some) for some in (wanted, given))
+
+    def _of_others(self, others: Sequence[Any], of_inputs: Inputs, out: Any, lse: Any) -> list[Any]:
+        """The labels or specs of the operands after the inputs, given those of the inputs, out and lse."""
+        rows, tangents = (others[:-1], others[-1]) if self.primitive is TANGENT else (others, None)
+        found = [out if x.ndim == 4 else lse for x in jax.tree.leaves(rows)]
+        if tangents is not None:
+            found += [own for own, x in zip(of_inputs[:4], tangents, strict=False) if x is not None]
+            found += [of_inputs.captures[slot] for slot in self.slots]
+        return found
+
+    def _of_results(self, of_inputs: Inputs, out: Any, lse: Any, key_mass: Any) -> list[Any]:
+        if self.primitive is BACKWARD:
+            return transpose.differentiated(of_inputs, self.slots)
+        return {FORWARD: [out, lse, lse], TANGENT: [out, lse], STATISTICS: [lse, lse, key_mass]}[self.primitive]
 
     def _shard(self, inputs: Inputs, sizes: dict[str, int]) -> OnDevice:
         """q decides. A mesh axis that only k is split over keeps that job, so that k is not gathered along it."""
@@ -120,6 +141,8 @@ class _Rule(NamedTuple):
             of_q.batch + spare.batch, of_q.heads + spare.heads, of_q.sequence and of_q.sequence + spare.sequence
         )
         keys = (of_q.sequence if specs.used_axes(of_k) & set(of_q.sequence) else ()) or spare.sequence
+        if self.primitive in (TANGENT, STATISTICS):  # they have no ring, so the compiler gathers the keys
+            keys = ()
         shard = specs.shard_for(self.static, self.survey, inputs, sizes, of_q, keys)
         is_padded = (size % shard.count(names) for size, names in zip(shard.extent, (*of_q, keys), strict=True))
         limits = Extent(*(size if padded else 0 for size, padded in zip(shard.extent, is_padded, strict=True)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from attnloom.call.arguments import Inputs
 from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, MeshAxes, mesh_axes
 from attnloom.frontends.jax.primitives import varying_axes
-from attnloom.frontends.jax.sharding import specs
+from attnloom.frontends.jax.sharding import gathered, specs
 from attnloom.frontends.jax.sharding.device import OnDevice, Staged, show
 from attnloom.sharding.parts import followers
 from attnloom.sharding.shard import check_splits
@@ -23,11 +23,15 @@ from attnloom.sharding.shard import check_splits
 
 def on_mesh(shard: OnDevice, inputs: Inputs, mesh: Any) -> Result:
     """Run a call on whole arrays in a `shard_map` of our own, whose transpose sums the gradients of shared arrays."""
+    return _mapped(OnDevice.attend, shard, inputs, mesh, specs.rows_spec(shard))  # type: ignore[no-any-return]
+
+
+def _mapped(body: Callable[..., Any], shard: OnDevice, inputs: Inputs, mesh: Any, of_results: Any) -> Any:
     mapped = jax.shard_map(
-        shard.attend,
+        functools.partial(body, shard),
         mesh=mesh,
         in_specs=(specs.input_specs(shard, inputs),),
-        out_specs=specs.rows_spec(shard),
+        out_specs=of_results,
         axis_names=frozenset(mesh.axis_names) - frozenset(jax.sharding.get_abstract_mesh().manual_axes),
     )
     return mapped(inputs)
@@ -48,9 +52,21 @@ def explicit(staged: Staged, inputs: Inputs, mesh: Any) -> Result:
                     f"{name} has its {role} sharded over mesh axis {show(names)}, but q is sharded as "
                     f"{kinds.q.sharding.spec}. Reshard k and v to that, or replicate them."
                 )
-    specs.check_captures(shard, kinds)
+    return on_mesh(shard, _resharded(shard, inputs, mesh), mesh)
+
+
+def explicit_statistics(staged: Staged, inputs: Inputs, mesh: Any) -> list[jax.Array]:
+    """Each device gets all the keys that its queries may see."""
+    static, survey, inputs = staged.checked(inputs, inputs)
+    of_q = specs.by_axis("q", jax.typeof(inputs.q), static, dict(mesh.shape))
+    shard = specs.shard_for(static, survey, inputs, dict(mesh.shape), of_q, ())
+    return _mapped(gathered.statistics, shard, _resharded(shard, inputs, mesh), mesh, specs.statistics_specs(shard))
+
+
+def _resharded(shard: OnDevice, inputs: Inputs, mesh: Any) -> Inputs:
+    specs.check_captures(shard, jax.tree.map(jax.typeof, inputs))
     shardings = jax.tree.map(functools.partial(jax.NamedSharding, mesh), specs.input_specs(shard, inputs))
-    return on_mesh(shard, jax.sharding.reshard(inputs, shardings), mesh)
+    return jax.sharding.reshard(inputs, shardings)  # type: ignore[no-any-return]
 
 
 def manual(staged: Staged, inputs: Inputs) -> Result:

@@ -58,6 +58,11 @@ def rows_spec(shard: OnDevice) -> PartitionSpec:
     return spec_from(*shard.static.call.options.layout.swap(shard.q))
 
 
+def statistics_specs(shard: OnDevice) -> list[PartitionSpec]:
+    of_keys = spec_from(*shard.static.call.options.layout.swap(shard.q._replace(sequence=())))
+    return [rows_spec(shard), rows_spec(shard), of_keys]
+
+
 def input_specs(shard: OnDevice, inputs: Inputs) -> Inputs:
     layout = shard.static.call.options.layout
     k, v = (

@@ -1,0 +1,131 @@
+"""Time forward mode and `statistics` beside the forward pass and a training step, on a GPU if there is one.
+
+    python benchmarks/inspecting.py --json results.json
+    python benchmarks/inspecting.py --device cpu --threads 2 --random 8
+
+Every time is that of the public torch call, mask building included. `jvp` gives the output too, and has tangents for q,
+k and v. `MeanFlow` is a jvp and the backward pass of its output. Contenders take turns, and the best burst counts.
+"""
+
+import argparse
+import json
+import random
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from timing import clock_for, print_head, print_row, race
+
+import attnloom
+from attnloom import masks, scores
+
+VARIANTS = {
+    "dense": lambda case, device: {},
+    "causal": lambda case, device: {"mask": masks.causal()},
+    "window": lambda case, device: {"mask": masks.sliding_window(case.length // 4)},
+    "documents": lambda case, device: {"mask": masks.documents(_ids(case.length).to(device)) & masks.causal()},
+    "softcap": lambda case, device: {"mask": masks.causal(), "score": scores.softcap(30.0)},
+    "alibi": lambda case, device: {"score": scores.alibi(torch.logspace(-1, -3, case.heads, device=device))},
+}
+
+
+class Case(NamedTuple):
+    variant: str
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int
+    dim: int
+    dtype: str
+
+
+def _ids(length):
+    return (torch.rand(length, generator=torch.Generator().manual_seed(0)) < 4 / length).cumsum(0)
+
+
+def cases(is_gpu, count=0, seed=0):
+    """The usual shapes, or that many random ones."""
+    dtypes, length, heads = (["bfloat16"], 4096, 16) if is_gpu else (["float32", "bfloat16"], 2048, 8)
+    if not count:
+        shapes = [(name, 128) for name in ("dense", "causal", "documents", "softcap")] + [("dense", 64), ("causal", 64)]
+        return [Case(name, 1, heads, heads, length, dim, dtype) for dtype in dtypes for name, dim in shapes]
+    rng = random.Random(seed)
+    return [
+        Case(
+            *(rng.choice(list(VARIANTS)), rng.randint(1, 3), heads, heads // rng.choice([1, 2, 4])),
+            *(rng.randint(length // 2, 2 * length), rng.choice([64, 128]), rng.choice(dtypes)),
+        )
+        for _ in range(count)
+    ]
+
+
+def contenders(case, device):
+    """Each has run once, and the tangent has been checked against the gradient."""
+    shapes = [(case.batch, heads, case.length, case.dim) for heads in (case.heads, case.kv_heads, case.kv_heads)]
+    qkv, tangents = (tuple(torch.randn(x, device=device).to(getattr(torch, case.dtype)) for x in shapes) for _ in "pt")
+    leaves, options = tuple(x.clone().requires_grad_() for x in qkv), VARIANTS[case.variant](case, device)
+
+    def attend(q, k, v):
+        return attnloom.attention(q, k, v, **options)
+
+    runs = {
+        "forward": lambda: attend(*qkv),
+        "training": lambda: torch.autograd.grad(attend(*leaves), leaves, d_out),
+        "jvp": lambda: torch.func.jvp(attend, qkv, tangents),
+        "MeanFlow": lambda: torch.autograd.grad(torch.func.jvp(attend, leaves, tangents)[0], leaves, d_out),
+        "statistics": lambda: attnloom.statistics(*qkv[:2], **options),
+    }
+    d_out = runs["jvp"]()[1]
+    found = {name: run() for name, run in runs.items()}
+    pulled = sum((x.double() * y).sum() for x, y in zip(found["training"], tangents, strict=True))
+    torch.testing.assert_close(pulled, d_out.double().square().sum(), rtol=0.01, atol=0)
+    mass = found["statistics"].key_mass.sum(-1)
+    torch.testing.assert_close(mass, torch.full_like(mass, case.length), rtol=1e-3, atol=0)
+    return runs
+
+
+def measure(runs, device, seconds):
+    """Seconds for each call. A GPU is timed in bursts, so that the host can work ahead as it does in a model."""
+    if device == "cpu":
+        return race(runs, seconds, clock_for(torch.get_num_threads()))
+
+    def burst(run, count=8):
+        for _ in range(count):
+            run()
+        torch.cuda.synchronize()
+
+    times = race({name: lambda run=run: burst(run) for name, run in runs.items()}, seconds, time.perf_counter)
+    return {name: x / 8 for name, x in times.items()}
+
+
+def report(measured, path=None):
+    """`measured` yields each case with its times."""
+    names, rows = ["forward", "training", "jvp", "MeanFlow", "statistics"], []
+    print_head("Times in ms", Case._fields, [*names, "jvp / forward", "statistics / training"])
+    for case, times in measured:
+        ratios = times["jvp"] / times["forward"], times["statistics"] / times["training"]
+        print_row(*case, *(f"{times[name] * 1e3:.3f}" for name in names), *(f"{x:.2f}" for x in ratios))
+        rows.append({**case._asdict(), "seconds": times})
+    if path:
+        gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
+        machine = {"torch": torch.__version__, "threads": torch.get_num_threads(), "gpu": gpu}
+        Path(path).write_text(json.dumps({**machine, "rows": rows}, indent=1) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--random", type=int, default=0, metavar="COUNT", help="shapes drawn from --seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
+    parser.add_argument("--json", metavar="FILE")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    chosen = cases(options.device == "cuda", options.random, options.seed)
+    report(((x, measure(contenders(x, options.device), options.device, options.seconds)) for x in chosen), options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""The kernel of forward mode: one program for each tile of queries, given the forward pass's result.
+
+With weights `w` and scores whose tangent is `t`, the lse's tangent is `sum(w * t)`, and the output's is
+`(w * t) @ v + w @ v_tangent - sum(w * t) * out`.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attnloom.backends.gpu.operations import LOG2E, jit
+from attnloom.backends.gpu.triton import blocks, planes
+from attnloom.backends.gpu.triton.blocks import token_addresses
+from attnloom.backends.gpu.triton.forward import locate_queries
+from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
+
+
+class HasTangent(NamedTuple):
+    q: bool
+    k: bool
+    v: bool
+    scores: bool
+
+
+@jit
+def attention_tangent(
+    q, k, v, results, tangents, destinations, schedule, operands, sizes,
+    V: tl.constexpr, CONFIG: tl.constexpr, HAS: tl.constexpr,
+):  # fmt: skip
+    """`results` are out, lse and its error. `tangents` are of q, k and v, and `destinations` for out and lse."""
+    TILE_Q: tl.constexpr = CONFIG.tile_q
+    TILE_KV: tl.constexpr = CONFIG.tile_kv
+    b, h, tile = locate_queries(sizes, TILE_Q)
+    kv_head, origin = h // sizes.group, tile * TILE_Q
+    q_idx = origin + tl.arange(0, TILE_Q)
+    is_query = q_idx < sizes.q_len
+    queries = planes.load(q, b, h, origin, is_query, CONFIG.dim, CONFIG)
+    if HAS.q:
+        q_tangents = planes.load(tangents[0], b, h, origin, is_query, CONFIG.dim, CONFIG)
+    lse = tl.load(token_addresses(results[1], b, h, origin, TILE_Q), is_query, -float("inf"))
+    is_empty = lse == -float("inf")
+    lse = tl.where(is_empty, float("inf"), lse)[:, None]
+    lse_error = tl.where(is_empty, 0.0, tl.load(token_addresses(results[2], b, h, origin, TILE_Q), is_query))[:, None]
+    shared = V.shared(operands, b, h)
+    rows = V.queries(shared, q_idx[:, None])
+    factor, slope_factor = V.factors(shared)
+
+    total, lse_tangent = blocks.zeros(TILE_Q, CONFIG.v_dim), tl.zeros([TILE_Q], tl.float32)
+    for is_full in tl.static_range(2):
+        for run in range(run_count(schedule, b, h, tile, V, is_full)):
+            start, stop = run_ends(schedule, b, h, tile, run, sizes.kv_len, V, is_full, TILE_KV)
+            for first in range(start, stop, TILE_KV):
+                kv_idx = first + tl.arange(0, TILE_KV)
+                is_key = within(kv_idx, sizes.kv_len, is_full)
+                keys = planes.load(k, b, kv_head, first, is_key, CONFIG.dim, CONFIG)
+                dots = planes.inner_products(queries, keys, CONFIG)
+                if HAS.k:
+                    k_tangents = planes.load(tangents[1], b, kv_head, first, is_key, CONFIG.dim, CONFIG)
+                if HAS.q and HAS.k:
+                    dot_tangents = planes.inner_products(
+                        _beside(q_tangents, queries), _beside(keys, k_tangents), CONFIG
+                    )
+                elif HAS.q:
+                    dot_tangents = planes.inner_products(q_tangents, keys, CONFIG)
+                elif HAS.k:
+                    dot_tangents = planes.inner_products(queries, k_tangents, CONFIG)
+
+                cols = V.keys(shared, kv_idx[None, :])
+                scores, slope = V.score(shared, rows, cols, dots)
+                if not is_full:
+                    scores = tl.where(V.mask(shared, rows, cols) & is_key[None, :], scores, -float("inf"))
+                if CONFIG.folds_max:
+                    weights = tl.exp2(scores * (factor * LOG2E) - lse * LOG2E)
+                else:
+                    weights = tl.exp2((scores * factor - lse - lse_error) * LOG2E)
+                keep = V.keep(shared, rows, cols)
+                if HAS.v:
+                    v_tangents = planes.load(tangents[2], b, kv_head, first, is_key, CONFIG.v_dim, CONFIG)
+                    total = planes.add_weighted(total, _dropped(weights, keep, V), v_tangents, CONFIG)
+                if HAS.scores:
+                    score_tangents = V.score_tangent(shared, rows, cols, dots)
+                    if HAS.q or HAS.k:
+                        score_tangents += dot_tangents * (slope * slope_factor)
+                    shares = weights * score_tangents
+                    if not (is_full and V.is_bounded):  # a hidden pair's slope may be NaN
+                        shares = tl.where(scores != -float("inf"), shares, 0.0)
+                    lse_tangent += tl.sum(shares, 1)
+                    values = planes.load(v, b, kv_head, first, is_key, CONFIG.v_dim, CONFIG)
+                    total = planes.add_weighted(total, _dropped(shares, keep, V), values, CONFIG)
+
+    outs = blocks.load(token_addresses(results[0], b, h, origin, TILE_Q), is_query, CONFIG.v_dim)
+    finished = ()
+    for piece in tl.static_range(len(total)):
+        finished += (total[piece] * sizes.keep_scale - lse_tangent[:, None] * outs[piece].to(tl.float32),)
+    blocks.store(token_addresses(destinations[0], b, h, origin, TILE_Q), is_query, finished, 1.0, CONFIG.v_dim)
+    tl.store(token_addresses(destinations[1], b, h, origin, TILE_Q), lse_tangent, is_query)
+
+
+@jit
+def _dropped(weights, keep, V: tl.constexpr):
+    if V.has_dropout:
+        weights = tl.where(keep, weights, 0.0)
+    return weights
+
+
+@jit
+def _beside(left, right):
+    """Two tiles as one of twice the dim, so that one product sums both."""
+    tile = ()
+    for plane in tl.static_range(len(left)):
+        tile += (left[plane] + right[plane],)
+    return tile
