@@ -95,7 +95,8 @@ class TracedWalk:
     def tangent(self, result: Result, tangents: Tangents, of_captures: Node) -> tuple[Array, Array]:
         dtype, saved = self.problem.compute_dtype, [self._cut(x, QUERIES) for x in result]
         cut = [
-            None if x is None else self._cut(x, side) for x, side in zip(tangents[:3], (QUERIES, KEYS, KEYS), strict=True)
+            None if x is None else self._cut(x, side)
+            for x, side in zip(tangents[:3], (QUERIES, KEYS, KEYS), strict=True)
         ]
 
         def row(tile: Array) -> tuple[Array, Array]:
