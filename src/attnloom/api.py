@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from attnloom.arrays import AnyArray, dtype_name, library_of
+from attnloom.call.arguments import Call, Inputs
 from attnloom.call.parallel import Parallel
 from attnloom.call.parsing import parse, with_paging
 from attnloom.expr.nodes import FLOAT_DTYPES
@@ -132,6 +133,19 @@ def paged_attention(
         flags = return_lse, deterministic, backend, invariant
         return library_of(q).stage(paged_attention, *given, k_scale, v_scale, *flags)
     frontend = frontend_of(q=q, k_pages=k_pages, v_pages=v_pages)
+    call, inputs = parse_paged(
+        frontend, q, k_pages, v_pages, page_table, kv_lengths, mask, q_lengths, score, scale, q_offset, kv_offset,
+        sinks, k_scale, v_scale, deterministic, backend, invariant,
+    )  # fmt: skip
+    out, lse, _ = frontend.attend(call, inputs)
+    return (out[0], lse[0]) if return_lse else out[0]
+
+
+def parse_paged(
+    frontend: Frontend, q: AnyArray, k_pages: AnyArray, v_pages: AnyArray, page_table: Any, kv_lengths: Any, mask: Any,
+    q_lengths: Any, score: Any, scale: Any, q_offset: Any, kv_offset: Any, sinks: Any, k_scale: Any, v_scale: Any,
+    deterministic: bool, backend: str | None, invariant: bool,
+) -> tuple[Call, Inputs]:  # fmt: skip
     if q.ndim != 3:
         raise ValueError(
             f"q must have the layout [token, head, dim], with the requests end to end, but has shape {tuple(q.shape)}."
@@ -141,9 +155,7 @@ def paged_attention(
         frontend, q[None], k_pages, v_pages, mask, score, scale, offset, kv_offset, sinks, 0.0, None, "bshd",
         deterministic, backend, invariant,
     )  # fmt: skip
-    call, inputs = with_paging(call, inputs, page_table, kv_lengths, q_lengths, k_scale, v_scale, q_offset is None)
-    out, lse, _ = frontend.attend(call, inputs)
-    return (out[0], lse[0]) if return_lse else out[0]
+    return with_paging(call, inputs, page_table, kv_lengths, q_lengths, k_scale, v_scale, q_offset is None)
 
 
 def merge(outs: Sequence[AnyArray], lses: Sequence[AnyArray]) -> tuple[AnyArray, AnyArray]:

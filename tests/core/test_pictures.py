@@ -82,3 +82,23 @@ def test_explain_reads_like_a_plan():
     for line in ("not hopper: it does not run on cpu devices", "bounds cannot see that `array0[q - kv]` hides"):
         assert line in str(plan)
     assert "array0[" in attnloom.explain(q, q, q, mask=lambda b, h, i, j: scattered[j], backend="portable").code
+
+
+def test_explain_counts_each_request_of_a_paged_call():
+    q, pages = np.zeros((6, 4, 16), np.float32), np.zeros((40, 64, 2, 16), np.int8)
+    table, kv_lengths, q_lengths = np.arange(40).reshape(4, 10), np.array([600, 0, 30, 640]), np.array([1, 0, 3, 1])
+    cache = {"page_table": table, "kv_lengths": kv_lengths, "q_lengths": q_lengths}
+    plan = attnloom.explain(q, pages, pages, **cache, mask=masks.sliding_window(100))
+    assert str(plan).startswith(
+        "paged_attention on cpu, float32: 4 requests, heads 4/2, 6 queries, 40 pages of 64 int8"
+    )
+    assert (plan.backend, plan.tile[1], plan.pairs.visible) == ("cpu", 128, 4 * (100 + 28 + 29 + 30 + 100))
+    assert (plan.tiles.total, plan.tiles.visited) == (4 * (5 + 1 + 5), 4 * (2 + 1 + 1))
+    assert "kv_lengths[b] - q_lengths[b]" in str(plan)
+    by_head = attnloom.explain(q, pages, pages, **cache, mask=lambda b, h, i, j: j < h + b)
+    assert by_head.pairs.visible == 6 + 3 * (6 + 8) + (6 + 12)
+    assert "0 visible" in str(attnloom.explain(q, pages, pages, **cache | {"kv_lengths": 0 * kv_lengths}, mask=None))
+    with pytest.raises(ValueError, match=r"kv_lengths\[3\] is 641"):
+        attnloom.explain(q, pages, pages, **cache | {"kv_lengths": kv_lengths + 1}, mask=None)
+    with pytest.raises(TypeError, match="page_table"):
+        attnloom.explain(q, pages, pages, kv_lengths=kv_lengths, mask=None)

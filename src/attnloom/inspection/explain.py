@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnloom.api import attention
+from attnloom.api import attention, paged_attention, parse_paged
 from attnloom.arrays import AnyArray
 from attnloom.backends.registry import BACKENDS, choose, refusal
+from attnloom.call.arguments import Call, Inputs
+from attnloom.call.pages import check_values
 from attnloom.call.parsing import parse
-from attnloom.call.problem import Problem
+from attnloom.call.problem import Device, Problem
 from attnloom.errors import UnsupportedError
-from attnloom.expr.nodes import Node
+from attnloom.expr.nodes import SMALL, Node
 from attnloom.expr.simplify import conjuncts
 from attnloom.expr.text import show
-from attnloom.frontends.base import frontend_of
+from attnloom.frontends.base import Frontend, frontend_of
 from attnloom.schedule.counting import PairCounts, visible_in_tiles
 from attnloom.schedule.tiles import Grid, Tiles, grids
 
@@ -62,6 +64,7 @@ class Explanation:
     _source: Callable[[], str]
     pairs: PairCounts | None = None
     order: str | None = None
+    _area: int = 0  # the pairs, hidden ones included
 
     @property
     def code(self) -> str:
@@ -70,12 +73,16 @@ class Explanation:
 
     def __repr__(self) -> str:
         problem, variant = self._problem, self._problem.variant
+        name, batch, lengths = "attention", f"batch {problem.batch}", f"{problem.q_len} queries x {problem.kv_len} keys"
+        if problem.paging is not None:
+            name, batch = "paged_attention", f"{problem.batch} requests"
+            pages, _, size, _ = problem.k.shape
+            lengths = f"{problem.q.shape[2]} queries, {pages} pages of {size} {problem.k.dtype} keys"
         lines = [
-            f"attention on {problem.device.kind}, {problem.dtype}: batch {problem.batch}, "
-            f"heads {problem.heads}/{problem.kv_heads}, {problem.q_len} queries x {problem.kv_len} keys, "
-            f"dims {problem.dim}/{problem.v_dim}",
-            f"  mask      {show(variant.mask, problem.scalars)}",
-            f"  score     {show(variant.score, problem.scalars)}",
+            f"{name} on {problem.device.kind}, {problem.dtype}: {batch}, heads {problem.heads}/{problem.kv_heads}, "
+            f"{lengths}, dims {problem.dim}/{problem.v_dim}",
+            f"  mask      {_shown(variant.mask, problem)}",
+            f"  score     {_shown(variant.score, problem)}",
             f"  back end  {self.backend or 'none, since there are no pairs'}",
             *(f"    not {name}: {reason}" for name, reason in self.refusals.items()),
         ]
@@ -83,7 +90,7 @@ class Explanation:
             lines.append(f"  order     {self.order}")
         if self.pairs:
             visible, computed = self.pairs
-            share = visible / (problem.batch * problem.heads * problem.q_len * problem.kv_len)
+            share = visible / max(self._area, 1)
             lines.append(f"  pairs     {visible} visible ({share:.1%}), {computed} computed")
         if self.tile and self.tiles:
             total, visited, full, needed, undecided = self.tiles
@@ -101,17 +108,16 @@ class Explanation:
 def explain(q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Explanation:
     """What `attention(q, k, v, **options)` would do: the back end, why not the others, and the tiles that it visits.
 
-    Nothing is compiled. Tiles are counted on the host, from the plan that every back end follows.
+    With `kv_lengths` and `page_table` among the options, it describes that call of `paged_attention`, and k and v are
+    the pages. Nothing is compiled. Tiles are counted on the host, from the plan that every back end follows.
     """
-    inspect.signature(attention).bind(q, k, v, **options)
-    options.pop("return_lse", None)  # the plan is the same either way
     if options.pop("parallel", None) is not None or hasattr(q, "device_mesh"):
         raise UnsupportedError("explain describes a call on one device. Give it unsharded arrays, and no `parallel`.")
     frontend = frontend_of(q=q, k=k, v=v)
-    call, inputs = parse(frontend, q, k, v, **options)
-    inputs = frontend.gather(inputs)
+    call, inputs = _parsed(frontend, q, k, v, options)
+    inputs = frontend.gather(frontend.autocast(call, inputs))
     is_training = any(getattr(x, "requires_grad", False) for x in (*inputs[:4], *inputs.captures))
-    problem = frontend.problem(call.with_options(for_backward=is_training), inputs)
+    problem = frontend.problem(call.with_options(for_backward=is_training and call.options.paging is None), inputs)
     if problem.is_empty:
         return Explanation(None, {}, None, None, {}, problem, str)
     choice = choose(problem, call.options.backend, lambda name, kernels: kernels)
@@ -123,17 +129,60 @@ def explain(q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Explanatio
     }
     tile, tiles, loose = choice.built.tile, None, Counter[Node]()
     ordered, pairs = getattr(choice.built, "ordering", None), None
-    scheduled = ordered.problem if ordered else problem
+    scheduled, area = (
+        ordered.problem if ordered else problem,
+        problem.batch * problem.heads * problem.q_len * problem.kv_len,
+    )
     if frontend.can_inspect(inputs.captures):
-        tiles, pairs = _count(scheduled, list(grids(scheduled, inputs.captures, tile)), loose)
-    parts = {show(part, scheduled.scalars): count for part, count in loose.most_common() if count}
+        schedules = list(grids(scheduled, inputs.captures, tile))
+        copies = problem.batch * problem.heads // len(schedules)
+        if problem.paging is not None:
+            lengths = _request_lengths(frontend, problem, inputs)
+            schedules, copies = _by_request(schedules, lengths), problem.heads // (schedules[-1].h + 1)
+            area = problem.heads * sum(map(math.prod, lengths))
+        tiles, pairs = _count(schedules, copies, loose) if schedules else (None, PairCounts(0, 0))
+    parts = {_shown(part, scheduled): count for part, count in loose.most_common() if count}
     order = ordered and str(ordered)
-    return Explanation(choice.name, refusals, tile, tiles, parts, problem, choice.built.source, pairs, order)
+    return Explanation(choice.name, refusals, tile, tiles, parts, problem, choice.built.source, pairs, order, area)
 
 
-def _count(problem: Problem, schedules: list[Grid], loose: Counter[Node]) -> tuple[TileCounts, PairCounts]:
+def _shown(root: Node, problem: Problem) -> str:
+    """With a paged call's lengths under their own names."""
+    text = show(root, problem.scalars)
+    for name in ("kv_lengths", "q_lengths") if problem.paging else ():
+        text = text.replace(f"min(max(array{getattr(problem.paging, name)}[b], 0), {SMALL})", f"{name}[b]")
+    return text
+
+
+def _parsed(frontend: Frontend, q: AnyArray, k: AnyArray, v: AnyArray, options: dict[str, Any]) -> tuple[Call, Inputs]:
+    is_paged = not options.keys().isdisjoint(("kv_lengths", "page_table"))
+    given = inspect.signature(paged_attention if is_paged else attention).bind(q, k, v, **options)
+    given.apply_defaults()
+    arguments = {name: x for name, x in given.arguments.items() if name not in ("return_lse", "parallel")}
+    return parse_paged(frontend, **arguments) if is_paged else parse(frontend, **arguments)
+
+
+def _request_lengths(frontend: Frontend, problem: Problem, inputs: Inputs) -> list[tuple[int, int]]:
+    """Each request's queries and keys. They are checked wherever they lie, since here they reach the host anyway."""
+    check_values(dataclasses.replace(problem, device=Device("cpu")), frontend, inputs.captures)
+    slots = problem.paged.q_lengths, problem.paged.kv_lengths
+    sides = ([1] * problem.batch if x is None else frontend.to_numpy(inputs.captures[x]).tolist() for x in slots)
+    return list(zip(*sides, strict=True))
+
+
+def _by_request(schedules: list[Grid], lengths: list[tuple[int, int]]) -> list[Grid]:
+    """The grids of each request that has a pair. A tile is no taller than its request has queries."""
+    return [
+        dataclasses.replace(grid, b=b, lengths=own, tile=(min(grid.tile[0], own[0]), grid.tile[1]))
+        for b, own in enumerate(lengths)
+        for grid in schedules
+        if grid.b == 0 and all(own)
+    ]
+
+
+def _count(schedules: list[Grid], copies: int, loose: Counter[Node]) -> tuple[TileCounts, PairCounts]:
+    """Each grid stands for that many pairs of a batch entry and a head."""
     bounded = [grid.visited(scan=False) for grid in schedules]
-    copies = problem.batch * problem.heads // len(schedules)
 
     def size(all_tiles: list[Tiles]) -> int:
         return copies * sum(len(tiles.q) for tiles in all_tiles)
@@ -144,12 +193,13 @@ def _count(problem: Problem, schedules: list[Grid], loose: Counter[Node]) -> tup
         for grid, before, after in zip(schedules, bounded, exact, strict=True):
             loose.update({part: copies * count for part, count in _blame(grid, before, after).items()})
     visited = exact if exact and schedules[0].plan.scans else bounded
-    total = problem.batch * problem.heads * int(np.prod(schedules[0].counts))
+    total = copies * sum(math.prod(grid.counts) for grid in schedules)
     full = copies * sum(int(tiles.full.sum()) for tiles in visited)
     visible = copies * sum(
         visible_in_tiles(*pair, len(schedules)) for pair in zip(schedules, exact or bounded, strict=True)
     )
-    pairs = PairCounts(visible, size(visited) * math.prod(schedules[0].tile))
+    areas = (len(tiles.q) * math.prod(grid.tile) for grid, tiles in zip(schedules, visited, strict=True))
+    pairs = PairCounts(visible, copies * sum(areas))
     return TileCounts(total, size(visited), full, size(exact) if exact else None, size(bounded)), pairs
 
 
