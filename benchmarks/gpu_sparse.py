@@ -97,7 +97,9 @@ def top_k(count, block, q_block=1):
         mask = masks.selected(indices[None], block, q_block)
 
         def reference(h, i, j):
-            return is_listed[h * groups // case.heads[0], (i - first) // q_block, j // block] & ((j <= i) | (q_block > 1))
+            return is_listed[h * groups // case.heads[0], (i - first) // q_block, j // block] & (
+                (j <= i) | (q_block > 1)
+            )
 
         return mask & masks.causal() if q_block == 1 else mask, reference
 
@@ -171,7 +173,9 @@ class Call:
     def check(self, trains):
         """The largest relative error against float32 on some queries, and the share of their pairs that is visible."""
         case = self.case
-        rows = torch.cat([torch.randperm(case.q_len - 2)[: CHECKED_QUERIES - 2] + 1, torch.tensor([0, -1])]) % case.q_len
+        rows = (
+            torch.cat([torch.randperm(case.q_len - 2)[: CHECKED_QUERIES - 2] + 1, torch.tensor([0, -1])]) % case.q_len
+        )
         rows, h = rows.to(DEVICE), torch.arange(case.heads[0], device=DEVICE)[:, None, None]
         visible = self.reference(h, rows[:, None] + self.options["q_offset"], torch.arange(case.tokens, device=DEVICE))
         found, errors = self.forward(), []
@@ -257,7 +261,9 @@ def main():
     parser.add_argument("--json", help="where to save the records")
     arguments = parser.parse_args()
     cases = [drawn(arguments.seed, number) for number in range(arguments.drawn)] or CASES
-    print("| Case | Tokens, heads, dim | Visible | Forward / training, ms | No mask, ms |\n| --- | --- | --: | --: | --: |")
+    print(
+        "| Case | Tokens, heads, dim | Visible | Forward / training, ms | No mask, ms |\n| --- | --- | --: | --: | --: |"
+    )
     records = []
     for case in cases:
         if not arguments.names or any(name in case.name for name in arguments.names):

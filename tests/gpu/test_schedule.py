@@ -22,6 +22,7 @@ IDS = torch.randperm(9, generator=_generator)[(torch.arange(2 * LENGTH) // 70)].
 SCATTERED_IDS = (torch.arange(LENGTH) // 40 % 3 * 1024).to(DEVICE)  # all in one bucket of the span table
 BLOCKS = torch.rand(5, 5, generator=_generator) < 0.5
 DENSE = BLOCKS.repeat_interleave(60, 0).repeat_interleave(60, 1).to(DEVICE)
+FINE = (torch.rand(30, 19, generator=_generator) < torch.linspace(-0.5, 1.5, 19)).to(DEVICE)
 WIDTHS = torch.tensor([0, 100], device=DEVICE)
 
 MASKS = {
@@ -29,6 +30,7 @@ MASKS = {
     "documents": lambda b, h, i, j: (IDS[b, i] == IDS[b, j]) & (j <= i),
     "scattered-ids": lambda b, h, i, j: SCATTERED_IDS[i] == SCATTERED_IDS[j],
     "dense": lambda b, h, i, j: DENSE[i, j],
+    "blocks": lambda b, h, i, j: FINE[i // 10, j // 16],
     "per-head": lambda b, h, i, j: abs(i - j) < WIDTHS[h],
 }
 

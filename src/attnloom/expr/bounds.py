@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from attnloom.expr.loops import reduction
+from attnloom.expr.loops import reduction, step
 from attnloom.expr.nodes import (
     FALSE,
     TRUE,
@@ -33,6 +33,8 @@ from attnloom.expr.nodes import (
     where,
 )
 
+Reaches = tuple[tuple[Node, int], ...]
+
 
 class Interval(NamedTuple):
     """For a condition, `low` says that it always holds and `high` that it may. Unknown floats are NaN."""
@@ -49,11 +51,14 @@ def extremes(node: Node) -> Interval:
 class Bounds:
     """The intervals of the nodes under a root.
 
-    `may_equal(query_side, key_side)` may add knowledge about an equality whose intervals say little.
+    `may_equal(query_side, key_side)` may add knowledge about an equality whose intervals say little. `reaches` says
+    of some integers how many consecutive values they take on a tile at most.
     """
 
-    def __init__(self, root: Node, may_equal: Callable[[Node, Node], Node] = lambda query, key: TRUE) -> None:
-        self._may_equal = may_equal
+    def __init__(
+        self, root: Node, may_equal: Callable[[Node, Node], Node] = lambda query, key: TRUE, reaches: Reaches = ()
+    ) -> None:
+        self._may_equal, self._reaches = may_equal, dict(reaches)
         self._intervals: dict[Node, Interval] = {}
         self._monotone: set[Node] = set()  # one-sided, and bounded from the tile's first and last index alone
         self.unknown: list[Node] = []  # nodes with no rule, or with one that often gives up
@@ -106,13 +111,25 @@ class Bounds:
         return _unless_overflow(node, args, number) if node.wraps else number
 
     def _loaded(self, node: Node, indices: list[Interval]) -> Interval | None:
-        """Where each index takes two values at most, the corners are all the entries that a tile reads."""
-        if node.type is Type.FLOAT or sum(low is not high for low, high in indices) > 2:
+        """Where each index takes few values, the entries that a tile reads can all be looked at."""
+        varying = {arg: ends for arg, ends in zip(node.args, indices, strict=True) if ends.low is not ends.high}
+        if node.type is Type.FLOAT or len(varying) > 2:
             return None
-        self.unknown.append(node)
-        corners = dict.fromkeys(rebuild(node, corner) for corner in itertools.product(*indices))
-        is_small = functools.reduce(Node.__and__, (high <= low + 1 for low, high in indices if low is not high))
-        return _choose(is_small, _hull(corners), _whole_range(node))
+        if not varying.keys() <= self._reaches.keys():
+            self.unknown.append(node)
+        choices, steps, is_small = dict[Node, tuple[Node, ...]](), list[Node](), TRUE
+        for arg, (low, high) in varying.items():
+            reach = self._reaches.get(arg, 2)
+            is_small &= high <= low + (reach - 1)
+            if reach > 2:
+                steps.append(step(const(reach), (node, *steps)))
+            choices[arg] = (minimum(low + steps[-1], high),) if reach > 2 else (low, high)[:reach]
+        at = itertools.product(*(choices.get(arg, ends[:1]) for arg, ends in zip(node.args, indices, strict=True)))
+        found = _hull(rebuild(node, index) for index in at)
+        for counter in reversed(steps):
+            combiners = (Op.AND, Op.OR) if node.type is Type.BOOL else (Op.MIN, Op.MAX)
+            found = Interval(*map(reduction, combiners, found, (counter, counter)))
+        return _choose(is_small, found, _whole_range(node))
 
 
 _ORDERED = {Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.NOT, Op.ABS, Op.MIN, Op.MAX, Op.CLIP, Op.CAST, Op.LT, Op.LE, Op.EQ}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 
 from attnloom.call.problem import Problem
+from attnloom.expr.bounds import Reaches
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, invariants, is_pairwise, side, walk
 from attnloom.schedule.known import Known, as_written
 
 COARSEST, FINEST = 128, 16
+_MOST_REACH = 16  # beyond this, testing a tile's pairs is as quick as looking up its blocks
 
 
 def grain(problem: Problem) -> int:
@@ -23,6 +25,30 @@ def grain(problem: Problem) -> int:
         if len(sizes) == len(parts) and all(size >= FINEST for size in sizes):
             found = min(found, *map(_tile_for, sizes))
     return found
+
+
+def reaches(problem: Problem, tile_q: int, tile_kv: int, is_aligned: bool = True) -> Reaches:
+    """For the indices of reads by blocks, the most blocks that a tile meets, as a power of two or one more."""
+    known, found = Known.of(problem), {}
+    for index in _read_indices(problem.variant.mask):
+        part = known.quotient(as_written(index))
+        if part is None or part.leaf not in (Q_INDEX, KV_INDEX):
+            continue
+        tile, count = tile_q if part.leaf is Q_INDEX else tile_kv, 1
+        while count <= _MOST_REACH and part.divisor * count < tile:
+            count *= 2
+        if count <= _MOST_REACH:
+            piece = -(-tile // count)
+            found[index] = count + (
+                not is_aligned or part.divisor % piece != 0 or part.shift % piece != 0 or tile % count != 0
+            )
+    return tuple(found.items())
+
+
+@functools.lru_cache(maxsize=256)
+def _read_indices(mask: Node) -> tuple[Node, ...]:
+    reads = (node for node in walk(mask) if node.op is Op.LOAD and (is_pairwise(node) or node.steps))
+    return tuple(dict.fromkeys(index for read in reads for index in read.args if side(index)))
 
 
 def _tile_for(block: int) -> int:

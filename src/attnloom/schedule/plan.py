@@ -14,7 +14,7 @@ import enum
 import functools
 from dataclasses import dataclass
 
-from attnloom.expr.bounds import Bounds, extremes
+from attnloom.expr.bounds import Bounds, Reaches, extremes
 from attnloom.expr.nodes import (
     BATCH,
     HEAD,
@@ -89,7 +89,7 @@ def _bucket(value: Node, slot: int, table: int) -> Node:
 
 
 @functools.cache
-def plan(mask: Node, array_count: int) -> Plan:
+def plan(mask: Node, array_count: int, reaches: Reaches = ()) -> Plan:
     """The plan for a lowered mask. Span tables take the slots after the call's `array_count` arrays."""
     spans: dict[tuple[Node, int], Span] = {}
 
@@ -105,7 +105,7 @@ def plan(mask: Node, array_count: int) -> Plan:
         keys = extremes(KV_INDEX)
         return (SMALL - keys.high <= from_end.high) & (keys.low < stop.high)
 
-    bounds = Bounds(mask, may_equal)
+    bounds = Bounds(mask, may_equal, reaches)
     always, sometimes = bounds[mask]
     leaves = [node for node in walk(sometimes, always) if node.op in (Op.LOW, Op.HIGH)]
     summaries = [node for node in leaves if node.attr not in (Q_INDEX, KV_INDEX)]

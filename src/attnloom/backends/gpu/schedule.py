@@ -18,6 +18,7 @@ from attnloom.backends.gpu.requests import Ragged, classify_requests
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.nodes import Node, Op
+from attnloom.schedule.grain import reaches
 from attnloom.schedule.plan import plan
 
 # The runs of each class that a row holds, which keeps memory linear. Any more become one partial run.
@@ -82,7 +83,7 @@ class Scheduler:
     ) -> None:
         self._problem, self._chip, self._ordered = replace(problem, scale=1.0), chip, ordered  # layers differ in that
         self._ragged = ragged
-        self._plan = plan(problem.variant.mask, len(problem.captures))
+        self._plan = plan(problem.variant.mask, len(problem.captures), reaches(problem, tile_q, tile_kv))
         self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
         self._keys = _Side(True, problem.kv_len, tile_kv, _Kinds.of(self._plan.kv_summaries))
         self._own, self._other = (self._keys, self._queries) if by_keys else (self._queries, self._keys)

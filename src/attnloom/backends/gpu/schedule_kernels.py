@@ -28,6 +28,7 @@ COARSE_TILES = tl.constexpr(512)  # beyond this many, whole chunks are bounded f
 
 _EMPTY, _PARTIAL, _FULL = (tl.constexpr(int(kind)) for kind in TileClass)
 _NONE = tl.constexpr(2**31 - 1)
+_ONE_RUN = tl.constexpr(2**15)  # one sum counts partial runs in its low bits, and full ones in units of this
 _SCAN_ROWS = tl.constexpr(64)
 
 
@@ -138,16 +139,23 @@ def classify_row(
     own = _summary(operands, b, h, tile, length, PLAN, TILE, BY_KEYS)
     others, line = tl.cdiv(other_length, OTHER_TILE), (b * head_copies + h).to(tl.int64) * KINDS.count
     surveyed = tl.cdiv(surveyed_length, OTHER_TILE)
-    kind, start = _EMPTY, 0  # the run in progress
-    partial_runs, full_runs, partial_tiles, full_tiles = 0, 0, 0, 0
-    surplus_start, surplus_stop = others, 0
+    kind, partial_runs, full_runs = _EMPTY, 0, 0  # the class of the latest tile, and the runs that have begun
+    nothing = tl.zeros([CHUNK], tl.int32)
+    partial_tiles, all_tiles, kept_runs, surplus_start, surplus_stop = (
+        nothing,
+        nothing,
+        nothing,
+        nothing + others,
+        nothing,
+    )
     chunk = 0
     while (chunk * CHUNK < others) | (kind != _EMPTY):  # an empty tile past the end closes the last run
         if (others > COARSE_TILES) & (kind == _EMPTY):
             chunk = _next_chunk(
                 operands, b, h, own, summaries, line, chunk, surveyed_length, PLAN, OTHER_TILE, BY_KEYS, KINDS
             )
-        place = chunk * CHUNK + tl.arange(0, CHUNK)
+        lane = tl.arange(0, CHUNK)
+        place = chunk * CHUNK + lane
         other = tl.minimum(place, others - 1)
         theirs = _ends(other, other_length, OTHER_TILE)
         for i in tl.static_range(tl.constexpr(KINDS.count)):
@@ -160,36 +168,38 @@ def classify_row(
                 operands, b, h, classes, place, own, theirs, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS
             )
         classes = tl.where(place < other_length // OTHER_TILE, classes, tl.minimum(classes, _PARTIAL))
-        marks = place * 4 + classes  # one reduction finds both where the class changes and what it becomes
-        change = tl.min(tl.where(classes != kind, marks, _NONE), 0)
-        while change != _NONE:
-            stop = change // 4
-            if kind != _EMPTY:
-                if (capacity - 1 == partial_runs) | (capacity == full_runs):
-                    surplus_start, surplus_stop = tl.minimum(surplus_start, start), stop
-                elif kind == _PARTIAL:
-                    _store_run(row, partial_runs, start, stop)
-                    partial_runs, partial_tiles = partial_runs + 1, partial_tiles + stop - start
-                else:
-                    _store_run(row, capacity + full_runs, start, stop)
-                    full_runs, full_tiles = full_runs + 1, full_tiles + stop - start
-            kind, start = change % 4, stop
-            change = tl.min(tl.where((classes != kind) & (place > stop), marks, _NONE), 0)
+        before = tl.where(lane == 0, kind, tl.gather(classes, tl.maximum(lane - 1, 0), 0))
+        begins = tl.where(classes != before, tl.where(classes == _FULL, _ONE_RUN, classes), 0)
+        begun = tl.cumsum(begins, 0)
+        partial_run, full_run = partial_runs + begun % _ONE_RUN, full_runs + begun // _ONE_RUN
+        # From the first run that has no room, all are surplus. One partial run is left for them.
+        is_kept = (partial_run < capacity) & (full_run <= capacity)
+        was_kept = (partial_run - begins % _ONE_RUN < capacity) & (full_run - begins // _ONE_RUN <= capacity)
+        runs = row + RUNS - 2 + 2 * partial_run, row + RUNS - 2 + 2 * (capacity + full_run)
+        tl.store(tl.where(classes == _FULL, runs[1], runs[0]), place, (begins != 0) & is_kept)
+        tl.store(
+            tl.where(before == _FULL, runs[1], runs[0]) + 1, place, (classes != before) & (before != _EMPTY) & was_kept
+        )
+        kept_runs += tl.where(is_kept, begins, 0)
+        partial_tiles += (is_kept & (classes == _PARTIAL)).to(tl.int32)
+        all_tiles += (is_kept & (classes != _EMPTY)).to(tl.int32)
+        is_surplus = ~is_kept & (classes != _EMPTY)
+        surplus_start = tl.where(is_surplus, tl.minimum(surplus_start, place), surplus_start)
+        surplus_stop = tl.where(is_surplus, place + 1, surplus_stop)
+        last = tl.sum(tl.where(lane == CHUNK - 1, begun * 4 + classes, 0), 0)
+        kind, partial_runs, full_runs = last % 4, partial_runs + last // 4 % _ONE_RUN, full_runs + last // 4 // _ONE_RUN
         chunk += 1
-    if surplus_stop > 0:
-        _store_run(row, partial_runs, surplus_start, surplus_stop)
-        partial_runs, partial_tiles = partial_runs + 1, partial_tiles + surplus_stop - surplus_start
-    tl.store(row + PARTIAL_TILES, partial_tiles)
-    tl.store(row + ALL_TILES, partial_tiles + full_tiles)
+    surplus = 0
+    if (partial_runs >= capacity) | (full_runs > capacity):
+        start, stop, kept = tl.min(surplus_start, 0), tl.max(surplus_stop, 0), tl.sum(kept_runs, 0)
+        surplus, partial_runs, full_runs = stop - start, kept % _ONE_RUN + 1, kept // _ONE_RUN
+        tl.store(row + RUNS + 2 * partial_runs - 2, start)
+        tl.store(row + RUNS + 2 * partial_runs - 1, stop)
+    tl.store(row + PARTIAL_TILES, tl.sum(partial_tiles, 0) + surplus)
+    tl.store(row + ALL_TILES, tl.sum(all_tiles, 0) + surplus)
     tl.store(row + PARTIAL_RUNS, partial_runs)
     tl.store(row + FULL_RUNS, full_runs)
     tl.store(row + COUNTER, 0)
-
-
-@jit
-def _store_run(row, run, start, stop):
-    tl.store(row + RUNS + 2 * run, start)
-    tl.store(row + RUNS + 2 * run + 1, stop)
 
 
 @jit

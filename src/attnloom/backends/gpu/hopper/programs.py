@@ -10,22 +10,20 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.hopper import work
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
+from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, word_of
 from attnloom.backends.gpu.hopper.tiles import PART, depth, padded
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
-from attnloom.backends.gpu.hopper.words import as_word
 from attnloom.backends.gpu.program import Program
 from attnloom.backends.gpu.requests import Ragged
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.lowering import Lowered
-from attnloom.expr.nodes import KV_INDEX, Q_INDEX, SCORE, TRUE
+from attnloom.expr.nodes import SCORE, TRUE
 from attnloom.schedule.plan import plan
 
 _REGISTER_FILE = 512  # for one thread of each warpgroup
-_POOL_SHARE = 4  # places for a row of the schedule and a head that shares it: a quarter of q's bytes at dim 128
-_LEAST_POOL_SHARE = 8
 _AT_LAUNCH = _REGISTER_FILE // 3 // 8 * 8  # two warpgroups compute, and the single warps make a third
 TAIL = 2  # items for each multiprocessor that go heaviest first; see `work.Queue`
 
@@ -86,7 +84,7 @@ class Pass:
         rows, columns = (tiles.keys, tiles.queries) if by_keys else (tiles.queries, tiles.keys)
         self.row_tiles, self.column_tiles = -(-self.lengths[0] // rows), -(-self.lengths[1] // columns)
 
-        word = as_word(problem.variant.mask, Q_INDEX if by_keys else KV_INDEX)
+        word = word_of(problem, by_keys, columns)
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
         self.variant = variant_code(replace(problem, variant=lowered), chip, slots)
         uniform = uniform_tiles(problem.variant.score, tiles.queries, tiles.keys)
@@ -97,7 +95,9 @@ class Pass:
         self.copies = recipe.copies(problem.batch, problem.heads)
         # Under plain intervals of the indices, the work mostly rises or falls along them, and needs no sort.
         ordering = (
-            work.SORTED if ragged or word is None or recipe.q_summaries or recipe.kv_summaries else work.HEAVIER_END
+            work.SORTED
+            if ragged or word is None or recipe.q_summaries or recipe.kv_summaries or recipe.scans
+            else work.HEAVIER_END
         )
         if by_keys and problem.deterministic:
             ordering = work.ASCENDING
@@ -124,18 +124,18 @@ class Pass:
         captures = capture_inputs(program, self.problem) if captures is None else captures
         schedule = self.scheduler.add_to(program, captures)
         form, (batch, heads) = self.constants, self.copies
-        sharers = self.problem.batch * self.problem.heads // (batch * heads)
-        share = min(self.column_tiles, max(_LEAST_POOL_SHARE, _POOL_SHARE * sharers * (128 // form.columns)))
-        share *= self.problem.paging is None
-        places = self.row_tiles * share * form.is_pooled
+        tile, counts = (form.parts * PART, form.columns), (self.row_tiles, self.column_tiles)
+        share = pool_share(self.problem, self.copies, tile, counts) if form.is_pooled else 0
+        places = self.row_tiles * share
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
-        pool = Pool(words, share * form.is_pooled, places * heads * (batch > 1), places * (heads > 1))
+        pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1))
         uniform_operands = form.uniform_test.operands(self.problem, captures) if form.uniform_test else 0
         masking = Masking(self.variant.operands(self.problem, captures), uniform_operands, pool, *self.lengths)
         if places:
             count = batch * heads * self.row_tiles * form.parts
             grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))
-            program.call(fill_pool, grid, masking, schedule, heads, form, launch_pdl=True)
+            reads_pairs = bool(pair_reads(self.problem.variant.mask))
+            program.call(fill_pool, grid, masking, schedule, heads, form, reads_pairs, launch_pdl=True)
         return schedule, masking
 
     def grid(self, queue: work.Queue) -> tuple[int]:

@@ -27,6 +27,9 @@ FULL = gl.constexpr(-1)  # and uniform, if the score can be; see `uniform`
 UNPOOLED = gl.constexpr(-2)
 UNEVEN = gl.constexpr(-3)  # full, but not uniform
 
+_KEYS_ACROSS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
+_KEYS_DOWN = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1]))
+
 
 class Pool(NamedTuple):
     words: Any  # [place, part, row, 4]
@@ -95,6 +98,16 @@ def _tested(shared, first_row, first_column, C: gl.constexpr, CHUNK: gl.constexp
 
 
 @gluon.jit
+def _tested_along_keys(shared, first_row, first_column, C: gl.constexpr):
+    """The same with a warp's lanes on adjacent keys, so that a read of an array of pairs takes whole sectors."""
+    LANES: gl.constexpr = _KEYS_DOWN if C.keys_are_rows else _KEYS_ACROSS
+    columns = (first_column + gl.arange(0, C.columns, gl.SliceLayout(0, LANES)))[None, :]
+    visible = _mask(shared, row_indices(first_row, LANES), columns, C)
+    flags = gl.zeros([PART, C.columns], gl.int8, LANES) + visible.to(gl.int8)
+    return thread_sums(gl.convert_layout(flags, accumulator(C.columns)).to(gl.int32) * _bits(C.columns))
+
+
+@gluon.jit
 def _within_lengths(words, masking, first_row, first_column, C: gl.constexpr):
     columns = first_column + 2 * gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
     distance = gl.minimum(gl.maximum(masking.column_length - columns, 0), 128)
@@ -152,7 +165,7 @@ def _rows_apart(tile):
 
 
 @gluon.jit
-def fill_pool(masking, schedule, head_copies, C: gl.constexpr):
+def fill_pool(masking, schedule, head_copies, C: gl.constexpr, READS_PAIRS: gl.constexpr):
     """The grid's first axis is over copies, tiles and parts. Programs along the second share a row's tiles."""
     instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order for `gather_statistics`
     tiles = gl.cdiv(masking.row_length, C.parts * PART)
@@ -167,7 +180,10 @@ def fill_pool(masking, schedule, head_copies, C: gl.constexpr):
         start, stop = gl.load(row + RUNS + 2 * run), gl.load(row + RUNS + 2 * run + 1)
         while ordinal < gl.minimum(passed + stop - start, masking.pool.share):
             first_column = (stop - 1 - (ordinal - passed)) * C.columns
-            words = _tested(shared, first_row, first_column, C, C.columns)
+            if READS_PAIRS:
+                words = _tested_along_keys(shared, first_row, first_column, C)
+            else:
+                words = _tested(shared, first_row, first_column, C, C.columns)
             addresses = _pool_addresses(masking.pool, first_place(masking.pool, b, h, tile) + ordinal, part, C)
             gl.store(addresses, _within_lengths(words, masking, first_row, first_column, C))
             ordinal += gl.num_programs(1)

@@ -1,0 +1,35 @@
+"""The host's side of `visibility`: whether a mask gives words, and the pool for one that does not."""
+
+from __future__ import annotations
+
+import math
+
+from attnloom.backends.gpu.hopper.words import as_word, with_divisors_shown
+from attnloom.call.problem import Problem
+from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, is_pairwise, walk
+
+_SHARE = 4  # places of 128 columns for a row of the schedule and a head that shares it: a quarter of q at dim 128
+_LEAST_SHARE = 8
+
+
+def word_of(problem: Problem, by_keys: bool, columns: int) -> Node | None:
+    """The mask as a word for tiles of that many columns, which are queries if the pass goes `by_keys`."""
+    is_aligned = not problem.invariant  # which may begin a tile where a document does
+    return as_word(with_divisors_shown(problem, is_aligned), Q_INDEX if by_keys else KV_INDEX, columns, is_aligned)
+
+
+def pair_reads(mask: Node) -> list[Node]:
+    return [node for node in walk(mask) if node.op is Op.LOAD and is_pairwise(node)]
+
+
+def pool_share(problem: Problem, copies: tuple[int, int], tile: tuple[int, int], counts: tuple[int, int]) -> int:
+    """The places for each row of the schedule. `tile` and `counts` give the rows first, and then the columns.
+
+    Memory stays in proportion to the inputs: to q, or to an array with an entry for each pair, at a bit an entry.
+    """
+    if problem.paging is not None:
+        return 0
+    sharers = problem.batch * problem.heads // math.prod(copies)
+    entries = (math.prod(problem.captures[read.attr.slot].shape) for read in pair_reads(problem.variant.mask))
+    of_arrays = (-(-count // (math.prod(copies) * counts[0] * math.prod(tile))) + 1 for count in entries)
+    return min(counts[1], max(_LEAST_SHARE, _SHARE * sharers * (128 // tile[1]), *of_arrays))
