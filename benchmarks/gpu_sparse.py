@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from timing import print_head
 
 import attnloom
 from attnloom import masks
@@ -261,9 +262,7 @@ def main():
     parser.add_argument("--json", help="where to save the records")
     arguments = parser.parse_args()
     cases = [drawn(arguments.seed, number) for number in range(arguments.drawn)] or CASES
-    print(
-        "| Case | Tokens, heads, dim | Visible | Forward / training, ms | No mask, ms |\n| --- | --- | --: | --: | --: |"
-    )
+    print_head("Sparse masks", ["Case", "Tokens, heads, dim"], ["Visible", "Forward / training, ms", "No mask, ms"])
     records = []
     for case in cases:
         if not arguments.names or any(name in case.name for name in arguments.names):

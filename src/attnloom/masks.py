@@ -33,6 +33,7 @@ from attnloom.expr.stock import (
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
 from attnloom.expr.values import NUMBER_TYPES, Table, recorder_of, reduced
 from attnloom.expr.variant import Traced, join
+from attnloom.schedule.trees import SMALL_TREE, ancestry, subtrees
 
 __all__ = [
     "Mask",
@@ -457,20 +458,14 @@ def tree(parents: AnyArray) -> Mask:
     return _stock(_tree, array_argument("parents", parents, Type.INT, {1: "[node]", 2: "[batch, node]"}), derives=True)
 
 
-def _ancestry(parents: AnyArray) -> AnyArray:
-    """`[..., node, other]`: whether the other is the node itself or above it. Each squaring doubles the reach."""
-    library, count = library_of(parents), parents.shape[-1]
-    nodes = library.arange(0, count, parents)
-    reach = (parents[..., None] == nodes) | (nodes[:, None] == nodes)
-    for _ in range(max(count - 2, 0).bit_length()):
-        steps = library.cast(reach, "float32")
-        reach = steps @ steps > 0
-    return reach
-
-
 def _tree(parents: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-    node = kv_idx - offset(q_idx)
-    is_above = entry("parents", _ancestry(parents), [b], fit("parents", index(q_idx)), node)
+    node, query = kv_idx - offset(q_idx), fit("parents", index(q_idx))
+    if parents.shape[-1] <= SMALL_TREE:
+        is_above = entry("parents", ancestry(parents), [b], query, node)
+    else:
+        first, stop = subtrees(parents)
+        own = entry("parents", first, [b], query)
+        is_above = (entry("parents", first, [b], node) <= own) & (own < entry("parents", stop, [b], node))
     return (node < 0) | (node < parents.shape[-1]) & is_above
 
 

@@ -2,11 +2,14 @@
 
 import tracemalloc
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 import attnloom
 from attnloom import masks
+from attnloom.schedule.trees import subtrees
 
 LENGTH = 2**17
 RNG = np.random.default_rng(0)
@@ -91,3 +94,30 @@ def test_nothing_is_quadratic_at_four_million_tokens():
     tracemalloc.stop()
     assert len(tiles.q) <= 3 * length // 128
     assert peak < (length // 128) ** 2  # a byte for each pair of tiles
+
+
+@pytest.mark.parametrize("count", [1, 17, 257, 512, 513])
+def test_a_node_sees_its_ancestors_in_a_forest_of_any_order(count):
+    rng = np.random.default_rng(count)
+    parents, expected = np.full((3, count), -1), np.zeros((3, count, count), bool)
+    for b, spread in enumerate((1, 3, count + 1)):  # a chain, a deep tree and a forest
+        order = rng.permutation(count)
+        for place, node in enumerate(order):
+            if (above := place - rng.integers(1, spread + 1)) >= 0:
+                parents[b, node], expected[b, node] = order[above], expected[b, order[above]]
+            expected[b, node, node] = True
+    assert np.array_equal(masks.tree(parents)(*np.indices((3, 1, count, count), sparse=True))[:, 0], expected)
+
+
+def test_a_large_tree_needs_no_array_of_pairs():
+    tracemalloc.start()
+    assert masks.tree(np.arange(LENGTH) - 1)(0, 0, LENGTH - 1, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 400 * LENGTH
+
+
+@pytest.mark.parametrize("convert", [torch.from_numpy, jnp.asarray])
+def test_every_framework_finds_the_same_subtrees(convert):
+    parents = np.random.default_rng(0).integers(-1, np.arange(40), (2, 40))
+    assert np.array_equal(subtrees(convert(parents)), subtrees(parents))

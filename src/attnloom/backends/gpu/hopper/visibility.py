@@ -100,11 +100,12 @@ def _tested(shared, first_row, first_column, C: gl.constexpr, CHUNK: gl.constexp
 @gluon.jit
 def _tested_along_keys(shared, first_row, first_column, C: gl.constexpr):
     """The same with a warp's lanes on adjacent keys, so that a read of an array of pairs takes whole sectors."""
+    COLUMNS: gl.constexpr = C.columns
     LANES: gl.constexpr = _KEYS_DOWN if C.keys_are_rows else _KEYS_ACROSS
-    columns = (first_column + gl.arange(0, C.columns, gl.SliceLayout(0, LANES)))[None, :]
+    columns = (first_column + gl.arange(0, COLUMNS, gl.SliceLayout(0, LANES)))[None, :]
     visible = _mask(shared, row_indices(first_row, LANES), columns, C)
-    flags = gl.zeros([PART, C.columns], gl.int8, LANES) + visible.to(gl.int8)
-    return thread_sums(gl.convert_layout(flags, accumulator(C.columns)).to(gl.int32) * _bits(C.columns))
+    flags = gl.zeros([PART, COLUMNS], gl.int8, LANES) + visible.to(gl.int8)
+    return thread_sums(gl.convert_layout(flags, accumulator(COLUMNS)).to(gl.int32) * _bits(COLUMNS))
 
 
 @gluon.jit
