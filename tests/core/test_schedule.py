@@ -9,7 +9,7 @@ import torch
 
 import attnloom
 from attnloom import masks
-from attnloom.schedule.trees import subtrees
+from attnloom.schedule.trees import ancestry, subtrees
 
 LENGTH = 2**17
 RNG = np.random.default_rng(0)
@@ -118,6 +118,7 @@ def test_a_large_tree_needs_no_array_of_pairs():
 
 
 @pytest.mark.parametrize("convert", [torch.from_numpy, jnp.asarray])
-def test_every_framework_finds_the_same_subtrees(convert):
+def test_every_framework_finds_the_subtrees(convert):
     parents = np.random.default_rng(0).integers(-1, np.arange(40), (2, 40))
-    assert np.array_equal(subtrees(convert(parents)), subtrees(parents))
+    first, stop = (np.asarray(x)[:, None] for x in subtrees(convert(parents)))
+    assert np.array_equal((first <= first.swapaxes(1, 2)) & (first.swapaxes(1, 2) < stop), ancestry(parents))
