@@ -13,7 +13,7 @@ from tests.conformance.cases import F32, Case
 from tests.conformance.jax_targets import JaxTarget
 from tests.conformance.targets import HAS_GPU, HAS_HOPPER, TorchTarget
 from tests.conformance.test_cases import check, run
-from tests.gpu.support import intercept, problem_of
+from tests.gpu.support import DEVICE, intercept, problem_of
 
 
 def listed(indices, heads, block, q_block):
@@ -26,9 +26,10 @@ def listed(indices, heads, block, q_block):
     return mask
 
 
-def random_case(seed, dtype=F32, dim=8, scale=1):
+def random_case(seed, dtype=F32, dim=8, scale=1, blocks=None):
     rng = np.random.default_rng(seed)
     block, q_block, count = (int(rng.choice(x)) for x in ([1, 1, 3, 16, 64], [1, 1, 5, 16, 64], [1, 4, 9]))
+    block, q_block = blocks or (block, q_block)
     heads, kv_heads, groups = 4, int(rng.choice([1, 2, 4])), int(rng.choice([1, 2, 4]))
     lengths = tuple(int(rng.integers(1, 100 * scale)) for _ in range(2))
     shape = int(rng.choice([1, 2])), groups, -(-lengths[0] // q_block), count
@@ -79,6 +80,16 @@ def test_jax_matches_the_oracle(backend, seed):
 def test_a_gpu_matches_the_oracle(backend, seed):
     case = random_case(seed, torch.bfloat16, 64, scale=6)
     check(case, run(TorchTarget(backend, "cuda"), case))
+
+
+@pytest.mark.parametrize("backend", ["triton", "hopper"] if HAS_HOPPER else ["triton"])
+@pytest.mark.parametrize("seed", range(4) if HAS_GPU else [3])
+def test_lists_of_whole_tiles_match_the_oracle(backend, seed):
+    case = (
+        random_case(seed, torch.bfloat16, 64, 9, (64, 128)) if HAS_GPU else random_case(seed, scale=2, blocks=(64, 64))
+    )
+    with (target := TorchTarget(backend, DEVICE)).session():
+        check(case, run(target, case))
 
 
 @pytest.mark.parametrize("q_lengths", [None, [3, 0, 2]])

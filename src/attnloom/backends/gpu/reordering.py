@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
 
 from attnloom.backends.gpu.arguments import ALIGNMENT, Integer, Pointer, itemsize
 from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.gpu.listed_blocks import Tabled, on_table
 from attnloom.backends.gpu.order import tables
 from attnloom.backends.gpu.order_kernels import Rows, Table, move_rows
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.variant import capture_inputs
-from attnloom.backends.protocol import Given, Kernels
+from attnloom.backends.gpu.wrapped import GpuKernels, Wrapped
+from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem, Spec
 from attnloom.schedule.order import Ordering, ordering
 
@@ -22,40 +23,22 @@ _COPIES_COST = 6  # in tiles: copying 128 tokens of q, k, v and out takes an H10
 _ELEMENTS = 4096  # that one program copies
 
 
-class GpuKernels(Kernels, Protocol):
-    def forward(self) -> GpuLaunch: ...
-
-    def backward(self, given: Given) -> GpuLaunch: ...
-
-
 def is_worth_copies(ordered: Ordering) -> bool:
     return ordered.order.saving > _COPIES_COST
 
 
 def in_best_order(problem: Problem, chip: Chip, kernels: Callable[[Problem, Chip], GpuKernels]) -> GpuKernels:
+    if tabled := on_table(problem):
+        return Tabled(problem, kernels(tabled, chip), kernels(problem, chip), tabled.captures[-1])
     ordered = ordering(problem, VOLUME)
     if ordered is None or not is_worth_copies(ordered):
         return kernels(problem, chip)
-    return Reordered(problem, ordered, kernels(ordered.problem, chip), kernels(problem, chip))
+    return Reordered(problem, kernels(ordered.problem, chip), kernels(problem, chip), ordered)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reordered:
-    problem: Problem
+class Reordered(Wrapped):
     ordering: Ordering
-    inner: GpuKernels  # of the problem on places
-    plain: GpuKernels
-
-    def __getattr__(self, name: str) -> Any:
-        """Any other pass keeps the given order."""
-        return getattr(self.plain, name)
-
-    @property
-    def tile(self) -> tuple[int, int]:
-        return self.inner.tile
-
-    def source(self) -> str:
-        return self.inner.source()
 
     def forward(self) -> GpuLaunch:
         problem, launch = self.problem, self.inner.forward()

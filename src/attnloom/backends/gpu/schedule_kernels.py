@@ -257,3 +257,16 @@ def order(schedule, tiles, head_copies, OVERLAPS: tl.constexpr):
     rival_work = tl.load(schedule_row(schedule, b, h, rival) + ALL_TILES, rival < tiles, -1)
     is_before = (rival_work > work) | ((rival_work == work) & (rival < tile[:, None]))
     tl.store(schedule_row(schedule, b, h, first + tl.sum(is_before.to(tl.int32), 1)) + ORDER, tile, tile < tiles)
+
+
+@jit
+def mark_listed(lists, strides, count, table, shape):
+    """Set the blocks that one list names in a table of `[batch, group, row, block]`. `shape` leaves out the batch."""
+    program = tl.program_id(0)
+    lists += program // shape[1] // shape[0] * strides[0] + program // shape[1] % shape[0] * strides[1]
+    lists += program % shape[1] * strides[2]
+    for first in range(0, count, CHUNK):
+        place = first + tl.arange(0, CHUNK)
+        entry = tl.load(lists + place * strides[3], place < count, 0).to(tl.int64)
+        is_block = (place < count) & (entry >= 0) & (entry < shape[2])
+        tl.store(table + program.to(tl.int64) * shape[2] + entry, 1, is_block)

@@ -1,0 +1,33 @@
+"""Kernels that run another problem's launch, between steps of their own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from attnloom.backends.gpu.program import GpuLaunch
+from attnloom.backends.protocol import Given, Kernels
+from attnloom.call.problem import Problem
+
+
+class GpuKernels(Kernels, Protocol):
+    def forward(self) -> GpuLaunch: ...
+
+    def backward(self, given: Given) -> GpuLaunch: ...
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    problem: Problem
+    inner: GpuKernels  # of the other problem
+    plain: GpuKernels  # of this one, for any pass but forward and backward
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.plain, name)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.inner.tile
+
+    def source(self) -> str:
+        return self.inner.source()
