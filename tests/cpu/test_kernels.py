@@ -10,6 +10,7 @@ import attnloom
 from attnloom import masks, scores
 from attnloom.backends import cpu
 from attnloom.backends.cpu import scatter
+from tests import oracle
 from tests.conformance import test_cases
 from tests.conformance.cases import F32
 from tests.cpu.support import NAMED, conforms, everything, results, running
@@ -105,4 +106,17 @@ def test_rows_that_see_nothing_may_hold_nan():
     out = attnloom.attention(*leaves, mask=lambda b, h, i, j: i < 50, backend="cpu")
     d_q, d_k, d_v = torch.autograd.grad(out, leaves, cotangent)
     assert not out[:, :, 50:].any() and not d_q[:, :, 50:].any()
-    assert d_k.isfinite().all() and d_v.isfinite().all()
+    real = [x.detach().double().requires_grad_() for x in (q[:, :, :50], k, v)]
+    truth = torch.autograd.grad(oracle.attention(*real)[0], real, cotangent[:, :, :50].double())
+    torch.testing.assert_close((d_q[:, :, :50], d_k, d_v), truth, atol=1e-5, rtol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_long_row_keeps_float32_accuracy(queries, invariant):
+    q, v = torch.zeros(1, 1, queries, 64), (torch.rand(64) + 1).expand(1, 1, 131_072, 64)
+    with running(threads=1):
+        out = attnloom.attention(
+            q, v, v.clone(memory_format=torch.contiguous_format), invariant=invariant, backend="cpu"
+        )
+    torch.testing.assert_close(out, v[:, :, :queries], atol=0, rtol=2e-5)

@@ -10,7 +10,9 @@ from attnloom.backends.cpu.target import Unit
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import SCORE, TRUE
 from tests.conformance.cases import BF16
+from tests.conformance.targets import TorchTarget
 from tests.cpu.support import EDGES, conforms, everything, running
+from tests.properties.test_invariance import MORE_VARIANTS, Routes
 
 PLAIN = next(option for option in target.available().values() if option.unit is Unit.FMA)
 
@@ -24,6 +26,13 @@ def test_bfloat16_layouts_with_the_instructions_spelled_out(unit):
     if unit is Unit.AMX:
         with running(spelled_out):
             conforms(everything(BF16, (32, 7), (70, 150)))
+
+
+@pytest.mark.parametrize("unit", [Unit.DOT, Unit.AMX])
+def test_decoding_rounds_as_the_bfloat16_instructions_do(unit):
+    with running(PLAIN._replace(unit=unit, lanes=16), threads=3):
+        routes = Routes(TorchTarget("cpu"), MORE_VARIANTS["odd bfloat16"], seed=1, longest=1200)
+        routes.compare(list(routes.whole()), routes.decoded)
 
 
 @pytest.mark.parametrize(

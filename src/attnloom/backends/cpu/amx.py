@@ -21,14 +21,18 @@ _LEFT, _RIGHT = 4, 6
 _CORNERS = [(row, column) for row in (0, 1) for column in (0, 1)]
 
 
+def halves(words: Value) -> tuple[Value, Value]:
+    """The low and the high bfloat16 of each word, as float32."""
+    return (words.view(I32) << 16).view(F32), (words.view(I32) & -0x10000).view(F32)
+
+
 def dot(a: Value, b: Value, total: Value) -> Value:
     """`total` plus the products of the low halves and of the high halves of each word."""
     if current().target.has("avx512bf16"):
-        halves = (f"<32 x bfloat> {instruction(f'bitcast {x} to <32 x bfloat>')}" for x in (a, b))
-        return call("llvm.x86.avx512bf16.dpbf16ps.512", total, total, *halves)
-    lows = ((x.view(I32) << 16).view(F32) for x in (a, b))
-    highs = ((x.view(I32) & -0x10000).view(F32) for x in (a, b))
-    return fma(next(lows), next(lows), fma(next(highs), next(highs), total))
+        pairs = (f"<32 x bfloat> {instruction(f'bitcast {x} to <32 x bfloat>')}" for x in (a, b))
+        return call("llvm.x86.avx512bf16.dpbf16ps.512", total, total, *pairs)
+    lows, highs = zip(halves(a), halves(b), strict=True)
+    return fma(*lows, fma(*highs, total))
 
 
 def _has_tiles() -> bool:
@@ -86,9 +90,17 @@ def _square(out: Matrix, left: Matrix, right: Matrix, depth: Index, adds: bool, 
 
 
 def _square_without_tiles(out: Matrix, left: Matrix, right: Matrix, depth: Index, adds: bool) -> None:
-    """Reads exactly the words that the tiles would."""
+    """Reads exactly the words that the tiles would, and rounds as they do.
+
+    An instruction sums the low halves and the high halves apart, each from zero and in order, and then adds both.
+    """
     with loop(0, SIDE) as row:
         total = Variable(out.load(row, 0, SIDE) if adds else constant(0, F32, SIDE))
-        with loop(0, depth, _ROWS) as first, loop(first, first + _ROWS) as step:
-            total.value = dot(left.at(row).pointer.load(step).splat(SIDE), right.load(step, 0, SIDE), total.value)
+        with loop(0, depth, _ROWS) as first:
+            parts = [Variable(constant(0, F32, SIDE)) for _ in range(2)]
+            with loop(first, first + _ROWS) as step:
+                factors = halves(left.at(row).pointer.load(step).splat(SIDE)), halves(right.load(step, 0, SIDE))
+                for part, a, b in zip(parts, *factors, strict=True):
+                    part.value = fma(a, b, part.value)
+            total.value += parts[0].value + parts[1].value
         out.store(row, 0, total.value)

@@ -67,13 +67,14 @@ def _exp2_avx512(x: Value, degree: int) -> Value:
 
 
 def _has_scalef(x: Value) -> bool:
-    return x.lanes >= 16 and current().target.has("avx512dq")
+    """A scalar must get the same bits as a lane, since what is uniform in one kernel varies in another."""
+    return (x.lanes >= 16 or not x.lanes) and current().target.has("avx512dq")
 
 
 def exp2_weight(x: Value, degree: int = 5) -> Value:
     """2**x for x below 127. It is exactly 1 at 0, and exactly 0 below -150, -inf included."""
     if _has_scalef(x):
-        return _exp2_avx512(x, degree)
+        return _exp2_avx512(x, degree) if x.lanes else _exp2_avx512(x.splat(16), degree)[0]
     x = maximum(-127.0, x)
     magic = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127 in the low bits
     shifted = x + magic

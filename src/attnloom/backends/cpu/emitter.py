@@ -58,11 +58,13 @@ class Operands:
         return self.sizes[slot, axis]
 
     def array(self, load: Node) -> Tensor:
-        slot, dtype = load.attr
-        if slot not in self.arrays:
-            place = f"captured array {slot}", self._first_capture + slot, dtype, len(load.args)
-            self.arrays[slot] = self.program.tensor(*place, lambda job: job.problem.captures[slot])
+        if (slot := load.attr.slot) not in self.arrays:
+            self.arrays[slot] = self.capture(slot, load.attr.dtype, len(load.args))
         return self.arrays[slot]
+
+    def capture(self, slot: int, dtype: str, rank: int) -> Tensor:
+        place = f"captured array {slot}", self._first_capture + slot, dtype, rank
+        return self.program.tensor(*place, lambda job: job.problem.captures[slot])
 
 
 def flat_offset(indices: Sequence[Value], strides: Sequence[Value]) -> Value:

@@ -3,38 +3,51 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnloom.backends.cpu import amx
+from attnloom.backends.cpu.arrangement import Arrangement
 from attnloom.backends.cpu.emitter import Operands
 from attnloom.backends.cpu.launch import Program
+from attnloom.backends.cpu.memory import ceil_div
 from attnloom.backends.cpu.module import writing
 from attnloom.backends.cpu.panels import Cut, Panel
 from attnloom.backends.cpu.schedule import write_index_phase
-from attnloom.backends.cpu.signature import BLOCK, Signature
-from attnloom.backends.cpu.softmax import Softmax, write_rows
-from attnloom.backends.cpu.vector import F32, Value, Variable, loop, when
+from attnloom.backends.cpu.signature import Signature
+from attnloom.backends.cpu.softmax import BlockProducts, Softmax, write_lanes, write_rows
+from attnloom.backends.cpu.vector import F32, Value, Variable, constant, loop, minimum, when
 from attnloom.backends.protocol import Shapes
 from attnloom.call.problem import Problem, Spec
+from attnloom.schedule.selection import Selection
 
-_SINKS, _FIRST_CAPTURE = 3, 4
+SINKS, FIRST_CAPTURE = 3, 4
+_MOST_PANELS_IN_TASK = 32  # of one block each. Neighbours gather many of the same keys, so they share a thread
 
 
-def _max_blocks(signature: Signature) -> int:
+def max_blocks(signature: Signature) -> int:
     return signature.max_blocks(signature.dim + signature.v_dim)
 
 
 class ForwardJob(NamedTuple):
     problem: Problem
     cut: Cut
+    selection: Selection | None
+    panels_in_task: int
 
     @staticmethod
-    def of(problem: Problem, signature: Signature) -> ForwardJob:
-        return ForwardJob(problem, Cut.of(problem, signature, _max_blocks(signature)))
+    def of(arrangement: Arrangement) -> ForwardJob:
+        problem, signature, cut = *arrangement[:2], Cut.arranged(arrangement, max_blocks(arrangement.signature))
+        job = ForwardJob(problem, cut, arrangement.selection, 1)
+        most = max(1, min(_MOST_PANELS_IN_TASK, job.panels // (8 * cut.workers)))
+        return job._replace(panels_in_task=most) if signature.has_one_block else job
 
     @property
     def workers(self) -> int:
         return self.cut.workers
+
+    @property
+    def panels(self) -> int:
+        return self.problem.batch * (self.problem.heads // self.cut.heads) * self.cut.panels
 
     @property
     def outputs(self) -> Shapes:
@@ -43,49 +56,52 @@ class ForwardJob(NamedTuple):
 
 
 def write_forward(signature: Signature) -> Program[ForwardJob]:
+    position = FIRST_CAPTURE + signature.capture_count
     with writing(signature.module()) as module:
-        program: Program[ForwardJob] = Program(module, _FIRST_CAPTURE + signature.capture_count + 3)
-        write_index_phase(program, signature, _FIRST_CAPTURE)
+        program: Program[ForwardJob] = Program(module, position + 3)
+        write_index_phase(program, signature, FIRST_CAPTURE)
         with (
-            program.phase(lambda job: job.problem.batch * job.problem.heads * job.cut.panels) as worker,
+            program.phase(lambda job: ceil_div(job.panels, job.panels_in_task)) as worker,
             amx.tiles_for(signature.unit),
             worker.tasks() as task,
         ):
-            panels, heads = program.integer(lambda job: job.cut.panels), program.integer(lambda job: job.problem.heads)
-            place = task // panels // heads, task // panels % heads, task % panels
-            panel = Panel(Operands(program, _FIRST_CAPTURE), signature, worker.scratch, _max_blocks(signature), place)
-            sweep, sink = panel.sweep, _sink(program, panel.head)
-            softmax = Softmax(sweep, panel.queries, lambda block: sink)
-            position = _FIRST_CAPTURE + signature.capture_count
-            out = panel.row_of(
-                program.tensor("out", position, signature.dtype, 3, lambda job: job.problem.out), signature.v_dim
+            in_task, panels = (
+                program.integer(lambda job: job.panels_in_task),
+                program.integer(lambda job: job.cut.panels),
             )
-            with (
-                sweep.tiles() as tile,
-                sweep.patches(tile, lambda: panel.load(tile, softmax.keys, softmax.values)) as patch,
-            ):
-                softmax.step(patch)
-
-            lse = panel.row_of(program.tensor("lse", position + 1, "float32", 3, lambda job: job.problem.lse))
-            lse_error = panel.row_of(
-                program.tensor("lse_error", position + 2, "float32", 3, lambda job: job.problem.lse)
-            )
-            lanes = worker.scratch.matrix("row totals", F32, 2, BLOCK)
-            with loop(0, sweep.block_count) as block:
-                totals = softmax.totals(block)
-                write_rows(sweep, block, softmax.sums.of(block), totals.factor, signature.v_dim, out)
-                lanes.store(0, 0, totals.lse)
-                lanes.store(1, 0, totals.lse_error)
-                with loop(0, sweep.rows_in(block)) as row:
-                    lse(block * BLOCK + row).store(0, lanes.load(0, row))
-                    lse_error(block * BLOCK + row).store(0, lanes.load(1, row))
+            with loop(task * in_task, minimum((task + 1) * in_task, program.integer(lambda job: job.panels))) as number:
+                head = number // panels * program.integer(lambda job: job.cut.heads)  # counted through the batch
+                heads = program.integer(lambda job: job.problem.heads)
+                place = head // heads, head % heads, number % panels
+                _write_panel(
+                    Panel(Operands(program, FIRST_CAPTURE), signature, worker.scratch, max_blocks(signature), place)
+                )
         program.finish({position: lambda job: job.problem.out})
     return program
 
 
-def _sink(program: Program[ForwardJob], head: Value) -> Value:
-    sinks = program.tensor("sinks", _SINKS, "float32", 1, lambda job: Spec.contiguous((job.problem.heads,), "float32"))
-    logit = Variable(-math.inf)
+def _write_panel(panel: Panel) -> None:
+    sweep, program, signature = panel.sweep, panel.sweep.program, panel.sweep.signature
+    products, position = BlockProducts(sweep, panel.queries), FIRST_CAPTURE + signature.capture_count
+    softmax = Softmax(sweep, products)
+    out = panel.row_of(
+        program.tensor("out", position, signature.dtype, 3, lambda job: job.problem.out), signature.v_dim
+    )
+    with sweep.tiles() as tile, sweep.patches(tile, lambda: panel.load(tile, products.keys, products.values)) as patch:
+        softmax.step(patch)
+    lse = panel.row_of(program.tensor("lse", position + 1, "float32", 3, lambda job: job.problem.lse))
+    lse_error = panel.row_of(program.tensor("lse_error", position + 2, "float32", 3, lambda job: job.problem.lse))
+    with loop(0, sweep.block_count) as block:
+        heads = sweep.rows.head(block * signature.block, signature.block) if signature.mixes_heads else panel.head
+        totals = softmax.finish(block).totals(softmax.scales, sink_of(program, heads))
+        write_rows(sweep, block, products.sums.of(block), totals.factor, signature.v_dim, out)
+        write_lanes(sweep, block, (totals.lse, lse), (totals.lse_error, lse_error))
+
+
+def sink_of(program: Program[Any], head: Value) -> Value:
+    """The logit of each head, or -inf."""
+    sinks = program.tensor("sinks", SINKS, "float32", 0, lambda job: Spec.contiguous((job.problem.heads,), "float32"))
+    logit = Variable(constant(-math.inf, F32, head.lanes))
     with when(program.flag(lambda job: job.problem.has_sinks)):
-        logit.value = sinks.at(head).load()
+        logit.value = sinks.pointer.gather(head)
     return logit.value

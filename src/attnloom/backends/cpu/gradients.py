@@ -9,7 +9,7 @@ from typing import NamedTuple
 from attnloom.backends.cpu.elementary import exp2_weight
 from attnloom.backends.cpu.memory import Matrix
 from attnloom.backends.cpu.products import Source
-from attnloom.backends.cpu.signature import BLOCK, TILE
+from attnloom.backends.cpu.signature import TILE
 from attnloom.backends.cpu.softmax import Scales, block_stack
 from attnloom.backends.cpu.sweep import Patch, Sweep, TileBuffer
 from attnloom.backends.cpu.vector import F32, Index, Value, Variable, constant, fma, fold, loop, when, where
@@ -33,22 +33,24 @@ class _RowOperand:
 
     def __init__(self, sweep: Sweep, label: str, dim: int) -> None:
         self._sweep, self._dim, products = sweep, dim, sweep.products
-        width = products.width(dim)
+        self._block, width = sweep.signature.block, products.width(dim)
         self.by_feature = block_stack(sweep, label, width // products.pair)
         self.by_token = sweep.scratch.stack(
-            label, F32, sweep.max_blocks, BLOCK // products.pair, products.stride(width)
+            label, F32, sweep.max_blocks, self._block // products.pair, products.stride(width)
         )
-        self._rows = products.buffer(sweep.scratch, label, BLOCK, width // 2) if products.pair == 2 else None
+        self._rows = products.buffer(sweep.scratch, label, self._block, width // 2) if products.pair == 2 else None
 
     def load(self, block: Value, source: Source, pivots: Matrix) -> None:
         products, rows = self._sweep.products, self._rows or self.by_token.of(block)
-        products.load(rows, lambda row: source(block * BLOCK + row), self._dim, self._sweep.rows_in(block), BLOCK)
+        products.load(
+            rows, lambda row: source(block * self._block + row), self._dim, self._sweep.rows_in(block), self._block
+        )
         # A row that sees nothing, such as padding, may hold anything. A weight of 0 would not stop a NaN.
         with loop(0, self._sweep.rows_in(block)) as row, when(pivots.load(0, row).equals(math.inf)):
             rows.at(row).pointer.fill(0, products.width(self._dim) // products.pair, 0, products.lanes)
-        products.transpose(self.by_feature.of(block), rows, BLOCK, products.width(self._dim) // products.pair)
+        products.transpose(self.by_feature.of(block), rows, self._block, products.width(self._dim) // products.pair)
         if self._rows:
-            products.pair_tokens(self.by_token.of(block), rows, BLOCK, self._dim)
+            products.pair_tokens(self.by_token.of(block), rows, self._block, self._dim)
 
 
 class GradientStep:
@@ -57,7 +59,7 @@ class GradientStep:
     def __init__(self, sweep: Sweep, saved: Saved, reads: Sequence[ReadSlope]) -> None:
         self._sweep, self._saved = sweep, saved
         signature, products, scratch = sweep.signature, sweep.products, sweep.scratch
-        self.scales = Scales.of(sweep.program, signature)
+        self.scales, self._block = Scales.of(sweep.program, signature), signature.block
         self._slope = score_slope(signature.variant.score)
         self.keys = TileBuffer(products, scratch, "keys", signature.dim, is_summed=True, is_dotted=True)
         self.values = TileBuffer(products, scratch, "values", signature.v_dim, is_summed=False)
@@ -66,7 +68,7 @@ class GradientStep:
         self._row_values = block_stack(sweep, "row values", 3)
         self.dq = block_stack(sweep, "dq", products.width(signature.dim))
 
-        def per_pair(label: str, rows: int = TILE, words: int = BLOCK) -> Matrix:
+        def per_pair(label: str, rows: int = TILE, words: int = signature.block) -> Matrix:
             return scratch.matrix(label, F32, rows, words)
 
         self._logits, self._dweights, self._slopes = map(per_pair, ("logits", "dweights", "slopes"))
@@ -75,21 +77,24 @@ class GradientStep:
         self.scores = per_pair("scores")  # before the score function; kept only if such a read's index depends on them
         self._weights, self._ddots, self._ddots_by_key = self._logits, self._dweights, self._dweights
         if products.pair == 2:
-            self._weights, self._ddots = (per_pair(label, words=BLOCK // 2) for label in ("weights", "ddots"))
+            self._weights, self._ddots = (per_pair(label, words=self._block // 2) for label in ("weights", "ddots"))
             self._ddots_by_key = per_pair("ddots by key", rows=TILE // 2)
 
     def step(self, patch: Patch, dk: Matrix, dv: Matrix) -> None:
-        """Take in a patch of the tile that `keys` and `values` hold, and add to that tile's `[key, feature]` sums."""
+        """Take in a patch of the tile that `keys` and `values` hold, and add to that tile's `[key, feature]` sums.
+
+        If it is the only patch of a gathered tile, it sets them.
+        """
         signature, products, lookahead = self._sweep.signature, self._sweep.products, self._sweep.lookahead
         block, start, size, dim, v_dim = patch.block, patch.start, patch.size, signature.dim, signature.v_dim
         with when(patch.is_first):
             self._begin(block)
         keys, queries = self.keys.by_feature(start), self._queries.by_feature.of(block)
         products.multiply(
-            self._logits.at(start), keys, queries, (size, BLOCK, dim), adds=False, meanwhile=lookahead.among_keys
+            self._logits.at(start), keys, queries, (size, self._block, dim), adds=False, meanwhile=lookahead.among_keys
         )
         values, cotangents = self.values.by_feature(start), self._cotangents.by_feature.of(block)
-        products.multiply(self._dweights.at(start), values, cotangents, (size, BLOCK, v_dim), adds=False)
+        products.multiply(self._dweights.at(start), values, cotangents, (size, self._block, v_dim), adds=False)
         if signature.variant.has_score:
             self._score(patch)
         self._sweep.hide(self._logits, patch)
@@ -98,25 +103,25 @@ class GradientStep:
             (dv, self._weights, self._cotangents, v_dim),
             (dk, self._ddots, self._queries, dim),
         ):
-            products.multiply(out.at(start), left.at(start), rows.by_token.of(block), (size, columns, BLOCK), adds=True)
+            operands = out.at(start), left.at(start), rows.by_token.of(block)
+            products.multiply(*operands, (size, columns, self._block), adds=not signature.has_one_block)
         ddots = self._ddots_by_key.at(start >> (products.pair - 1))
         products.multiply(
             self.dq.of(block),
             self.keys.by_token(start),
             ddots,
-            (dim, BLOCK, size),
+            (dim, self._block, size),
             adds=True,
             meanwhile=lookahead.among_features(dim),
         )
 
     def _begin(self, block: Value) -> None:
         products, saved, row_values = self._sweep.products, self._saved, self._row_values.of(block)
-        self.dq.of(block).pointer.fill(0, self.dq.size, 0, BLOCK)
+        self.dq.of(block).pointer.fill(0, self.dq.size, 0, self._block)
         # A pivot of inf gives weights of 0: to the lanes past the last row, and to rows that see nothing.
         for line, neutral in ((_PIVOT, math.inf), (_RESIDUAL, 0.0), (_DELTA, 0.0)):
-            row_values.store(line, 0, constant(neutral, F32, BLOCK))
-        with loop(0, self._sweep.rows_in(block)) as lane:
-            row = block * BLOCK + lane
+            row_values.store(line, 0, constant(neutral, F32, self._block))
+        with self._sweep.each_row(block) as (lane, row):
             lse, lse_error, lse_cotangent = saved.scalars(row)
             with when(lse.differs(-math.inf)):
                 out, cotangent = saved.out(row), saved.out_cotangent(row)
@@ -144,21 +149,21 @@ class GradientStep:
         at_key = self._sweep.hooks.at_block(
             patch.block, [score, *(node for node, _ in slopes)], patch.start, patch.stop
         )
-        is_unused = self._row_values.of(patch.block).load(_PIVOT, 0, BLOCK).equals(math.inf)
+        is_unused = self._row_values.of(patch.block).load(_PIVOT, 0, self._block).equals(math.inf)
         with loop(patch.start, patch.stop) as key:
-            emitter = at_key(key).given({SCORE: self._logits.load(key, 0, BLOCK) * self.scales.dot})
+            emitter = at_key(key).given({SCORE: self._logits.load(key, 0, self._block) * self.scales.dot})
             self._logits.store(key, 0, where(is_unused, -math.inf, emitter(score)))
             for node, out in slopes:
-                out.store(key, 0, emitter(node).splat(BLOCK))
+                out.store(key, 0, emitter(node).splat(self._block))
 
     def _differentiate(self, patch: Patch) -> None:
         signature, products, scales = self._sweep.signature, self._sweep.products, self.scales
-        pivot, residual, delta = (self._row_values.of(patch.block).load(line, 0, BLOCK) for line in range(3))
+        pivot, residual, delta = (self._row_values.of(patch.block).load(line, 0, self._block) for line in range(3))
         at_key = self._sweep.hooks.at_block(patch.block, [signature.variant.keep], patch.start, patch.stop)
         with loop(patch.start, patch.stop, products.pair) as first:
             ddots = []
             for key in (first + line for line in range(products.pair)):
-                logit, dweight = self._logits.load(key, 0, BLOCK), self._dweights.load(key, 0, BLOCK)
+                logit, dweight = self._logits.load(key, 0, self._block), self._dweights.load(key, 0, self._block)
                 weight = kept = exp2_weight(fma(logit - pivot, scales.binary, -residual), signature.exp2_degree)
                 if signature.variant.has_dropout:
                     keeps = at_key(key)(signature.variant.keep)
@@ -167,8 +172,8 @@ class GradientStep:
                 if signature.variant.has_score:
                     is_hidden = logit.equals(-math.inf)  # where a slope may be NaN
                     for shares in self.shares.values():
-                        shares.store(key, 0, where(is_hidden, 0.0, dscore * shares.load(key, 0, BLOCK)))
-                    slope = self._slope.attr if self._slope.op is Op.CONST else self._slopes.load(key, 0, BLOCK)
+                        shares.store(key, 0, where(is_hidden, 0.0, dscore * shares.load(key, 0, self._block)))
+                    slope = self._slope.attr if self._slope.op is Op.CONST else self._slopes.load(key, 0, self._block)
                     ddot = where(is_hidden, 0.0, dscore * slope)
                 self._weights.view(products.element).store(key, 0, kept)
                 self._ddots.view(products.element).store(key, 0, ddot)

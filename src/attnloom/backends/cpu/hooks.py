@@ -6,12 +6,11 @@ What depends on the row alone or on the key alone is computed once per token, in
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from attnloom.backends.cpu.emitter import Emitter, decoded, flat_offset, kind_of
 from attnloom.backends.cpu.memory import Pointer, Scratch
-from attnloom.backends.cpu.module import current
-from attnloom.backends.cpu.signature import BLOCK, TILE
+from attnloom.backends.cpu.rows import Rows
+from attnloom.backends.cpu.signature import TILE, Signature
 from attnloom.backends.cpu.vector import (
     BOOL,
     I32,
@@ -29,23 +28,7 @@ from attnloom.backends.cpu.vector import (
     when,
     while_,
 )
-from attnloom.expr.nodes import KV_INDEX, Axes, Node, Op, Type, walk
-
-
-class Rows(NamedTuple):
-    """The rows of a panel."""
-
-    size: Value
-    leaves: Callable[[Value], Mapping[Node, Value]]  # from a vector of row numbers to their Q_INDEX, and maybe HEAD
-
-    def at(self, first: Value, lanes: int) -> Mapping[Node, Value]:
-        """Lanes past the last row repeat it."""
-        return self.leaves(counting(first, self.size, lanes))
-
-
-def counting(first: Value, stop: Value, lanes: int) -> Value:
-    """`first, first + 1, ...`, held below `stop`."""
-    return minimum(iota(lanes) + first.to(I32), stop.to(I32) - 1)
+from attnloom.expr.nodes import Axes, Node, Op, Type, walk
 
 
 def _stored_kind(node: Node) -> Kind:
@@ -58,9 +41,9 @@ def _read(table: Pointer, node: Node, index: Index, lanes: int = 0) -> Value:
 
 
 class Hooks:
-    def __init__(self, scratch: Scratch, roots: Sequence[Node], max_blocks: int, row_axes: Axes = Axes.Q) -> None:
-        """`row_axes` is what differs between rows: with Axes.HEAD too, a block may hold several heads."""
-        self._row_axes, self._lanes = row_axes, current().target.lanes
+    def __init__(self, signature: Signature, scratch: Scratch, roots: Sequence[Node], max_blocks: int) -> None:
+        self._row_axes = row_axes = Axes.Q | Axes.HEAD if signature.mixes_heads else Axes.Q
+        self._block, self._lanes = signature.block, signature.target.lanes
         pairwise = [node for node in walk(*roots) if self.is_pairwise(node)]
         edge = (*(arg for node in pairwise for arg in node.args), *roots)
         hoisted = [node for node in dict.fromkeys(edge) if not self.is_pairwise(node)]
@@ -69,12 +52,12 @@ class Hooks:
             return {node: scratch.array("a table", _stored_kind(node), count) for node in nodes if node.axes & axes}
 
         self._uniform = [node for node in hoisted if not node.axes & (row_axes | Axes.KV)]
-        self._row_tables = tables(hoisted, row_axes, max_blocks * BLOCK)
+        self._row_tables = tables(hoisted, row_axes, max_blocks * self._block)
         self._key_tables = tables(hoisted, Axes.KV, TILE)
         # Reads such as bias[h, q, kv], whose address is a row's part plus a key's part, are fetched a tile at a time.
         reads = [node for node in pairwise if node.op is Op.LOAD and not any(map(self.is_pairwise, node.args))]
-        self._staged = tables([node for node in reads if kind_of(node) is not I64], Axes.KV, TILE * BLOCK)
-        self._row_offsets = scratch.array("row offsets", I64, BLOCK)
+        self._staged = tables([node for node in reads if kind_of(node) is not I64], Axes.KV, TILE * self._block)
+        self._row_offsets = scratch.array("row offsets", I64, self._block)
 
     def is_pairwise(self, node: Node) -> bool:
         """Or inside a loop, where a value cannot be tabled either."""
@@ -85,11 +68,11 @@ class Hooks:
     def begin_panel(self, emitter: Emitter, rows: Rows) -> None:
         """`emitter` knows BATCH, and HEAD unless the rows give it."""
         self._emitter = emitter.given({node: emitter(node) for node in self._uniform})
-        self._fill(self._row_tables, round_up(rows.size, BLOCK), lambda row: rows.at(row, self._lanes))
+        self._fill(self._row_tables, round_up(rows.size, self._block), rows.at)
 
-    def begin_tile(self, first: Value, count: Value) -> None:
-        """Entries past the last key repeat it."""
-        self._fill(self._key_tables, TILE, lambda key: {KV_INDEX: counting(first + key, first + count, self._lanes)})
+    def begin_tile(self, leaves: Callable[[Value], Mapping[Node, Value]]) -> None:
+        """`leaves` describes a register of the tile's keys, from its first."""
+        self._fill(self._key_tables, TILE, leaves)
 
     def _fill(self, tables: dict[Node, Pointer], stop: Index, leaves: Callable[[Value], Mapping[Node, Value]]) -> None:
         if tables:
@@ -101,7 +84,7 @@ class Hooks:
     def at_block(self, block: Value, roots: Sequence[Node], start: Index, stop: Value) -> Callable[[Value], Emitter]:
         """Get ready to evaluate `roots` on some keys of the tile; the result gives the emitter for each of them."""
         needed = set(walk(*roots))
-        rows = {node: _read(table, node, block * BLOCK, BLOCK) for node, table in self._row_tables.items()}
+        rows = {node: _read(table, node, block * self._block, self._block) for node, table in self._row_tables.items()}
         emitter = self._emitter.given(rows)
         staged = {node: table for node, table in self._staged.items() if node in needed}
         for load, table in staged.items():
@@ -110,7 +93,7 @@ class Hooks:
         def at_key(key: Value) -> Emitter:
             keys = {node: _read(table, node, key) for node, table in self._key_tables.items() if node in needed}
             return emitter.given(
-                keys | {node: _read(table, node, key * BLOCK, BLOCK) for node, table in staged.items()}
+                keys | {node: _read(table, node, key * self._block, self._block) for node, table in staged.items()}
             )
 
         return at_key
@@ -127,7 +110,7 @@ class Hooks:
             value = decoded(stored, load)
             return stored.unsigned(I32) if value.kind is BOOL else value
 
-        self._row_offsets.store(0, offset(False, emitter).splat(BLOCK))
+        self._row_offsets.store(0, offset(False, emitter).splat(self._block))
         key = Variable(start)
         with while_(lambda: key.value < stop):
             first = minimum(key.value, TILE - lanes)
@@ -136,11 +119,11 @@ class Hooks:
                 array.pointer.offset(offsets[0]),
                 any_lane(offsets.differs(iota(lanes) + offsets[0])),
             )
-            with when(~is_scattered), loop(0, BLOCK, lanes) as row:
+            with when(~is_scattered), loop(0, self._block, lanes) as row:
                 lines = [converted(entries.load(self._row_offsets.load(row + line), lanes)) for line in range(lanes)]
                 for line, x in enumerate(transposed(lines)):
-                    table.store((first + line) * BLOCK + row, x)
-            with when(is_scattered), loop(first, first + lanes) as one, loop(0, BLOCK, lanes) as row:
+                    table.store((first + line) * self._block + row, x)
+            with when(is_scattered), loop(first, first + lanes) as one, loop(0, self._block, lanes) as row:
                 entries = array.pointer.offset(offset(True, lambda index: self._key_tables[index].load(one)))
-                table.store(one * BLOCK + row, converted(entries.gather(self._row_offsets.load(row, lanes))))
+                table.store(one * self._block + row, converted(entries.gather(self._row_offsets.load(row, lanes))))
             key.value = first + lanes

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from attnloom.backends.cpu import jit, target
+from attnloom.backends.cpu.arrangement import Arrangement
 from attnloom.backends.cpu.backward import BackwardJob, write_backward
-from attnloom.backends.cpu.decoding.job import DecodingJob, DecodingSignature, is_decoding
+from attnloom.backends.cpu.decoding.job import DecodingJob, is_decoding
 from attnloom.backends.cpu.decoding.program import write_decoding
 from attnloom.backends.cpu.forward import ForwardJob, write_forward
 from attnloom.backends.cpu.launch import Kernel, NativeLaunch, Program
-from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
+from attnloom.backends.cpu.signature import TILE, Signature
 from attnloom.backends.cpu.statistics import StatisticsJob, write_statistics
 from attnloom.backends.cpu.tangent import TangentJob, Terms, write_tangent
 from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
 from attnloom.expr.nodes import SMALL
+from attnloom.schedule.order import Ordering
 
 _kernels: dict[tuple[Hashable, ...], Kernel[Any]] = {}
 
@@ -47,28 +50,41 @@ def refusal(problem: Problem) -> str | None:
         return "this processor has no float16 instructions, which float8 is read with"
     if problem.paging is not None and problem.q_len * problem.group > SMALL:
         return f"it needs at most {SMALL} pairs of a query and a head for each KV head"
-    if problem.invariant:
-        return "it cannot promise invariant=True"
     return None
 
 
 class CpuKernels:
-    tile = (BLOCK, TILE)
-
     def __init__(self, problem: Problem) -> None:
         self._problem, self._signature = problem, Signature.of(problem)
 
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Gathered keys are skipped one by one, or by the blocks that lists name."""
+        _, signature, *_, run, lists, order = Arrangement.of(self._problem)
+        if lists is not None:
+            return min(run, signature.block), lists.block
+        return signature.block, 1 if order else TILE
+
+    @property
+    def ordering(self) -> Ordering | None:
+        return Arrangement.of(self._problem).ordering
+
+    def _forward(self) -> tuple[Callable[[Any], Program[Any]], Hashable, ForwardJob | DecodingJob]:
+        arrangement = Arrangement.of(self._problem)
+        if is_decoding(arrangement):
+            job = DecodingJob.of(arrangement)
+            return write_decoding, job.signature, job
+        return write_forward, arrangement.signature, ForwardJob.of(arrangement)
+
     def forward(self) -> NativeLaunch:
-        problem = self._problem
-        if is_decoding(problem):
-            decoding, code = DecodingJob(problem), kernel(write_decoding, DecodingSignature.of(problem))
-            return NativeLaunch(code, decoding, decoding.outputs, reports_status=problem.paging is not None)
-        job = ForwardJob.of(problem, self._signature)
-        return NativeLaunch(kernel(write_forward, self._signature), job, job.outputs)
+        write, signature, job = self._forward()
+        return NativeLaunch(kernel(write, signature), job, job.outputs, reports_status=self._problem.paging is not None)
 
     def backward(self, given: Given) -> NativeLaunch:
-        job = BackwardJob.of(self._problem, self._signature, given)
-        return NativeLaunch(kernel(write_backward, self._signature, given.slots), job, job.outputs)
+        """Gradients need only be deterministic, so an invariant call takes the same kernel as any other."""
+        arrangement = Arrangement.of(dataclasses.replace(self._problem, invariant=False, v_is_k=False))
+        job = BackwardJob.of(arrangement, given)
+        return NativeLaunch(kernel(write_backward, arrangement.signature, given.slots), job, job.outputs)
 
     def tangent(self, varied: Varied) -> NativeLaunch:
         job = TangentJob.of(self._problem, self._signature, varied)
@@ -79,9 +95,8 @@ class CpuKernels:
         return NativeLaunch(kernel(write_statistics, self._signature), job, job.outputs)
 
     def source(self) -> str:
-        if is_decoding(self._problem):
-            return str(write_decoding(DecodingSignature.of(self._problem)).module)
-        return str(write_forward(self._signature).module)
+        write, signature, _ = self._forward()
+        return str(write(signature).module)
 
 
 def prepare(problem: Problem) -> CpuKernels:

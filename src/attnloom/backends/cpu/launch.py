@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from attnloom.backends.cpu import jit, threads
-from attnloom.backends.cpu.memory import FAULT, LINE, Pointer, Scratch, aligned, flush_denormals, set_float_mode
+from attnloom.backends.cpu.memory import FAULT, LINE, Pointer, Scratch, aligned, flushing_denormals
 from attnloom.backends.cpu.module import Module, at_entry, current, function, statement
 from attnloom.backends.cpu.vector import (
     F32,
@@ -140,6 +140,15 @@ class Program(Generic[J]):
             pointer = Pointer.at(start + self.integer(lambda job: sum(size(job) for size in earlier)), kind)
             return pointer.within(label, self.integer(count)) if self.module.checks_bounds else pointer
 
+    def private(self, label: str, kind: Kind, count: Callable[[J], int]) -> Pointer:
+        """This thread's own part of the workspace. Unlike its scratch memory, it has a size that the job decides."""
+
+        def padded(job: J) -> int:
+            return aligned(count(job), LINE)
+
+        everyone = self.shared(label, kind, lambda job: job.workers * padded(job))
+        return everyone.offset(self._worker_id * self.integer(padded)).within(label, self.integer(count))
+
     def _counters(self) -> Pointer:
         return self.shared("counters", I64, lambda job: 2 * _TASK_COUNTER)
 
@@ -153,9 +162,9 @@ class Program(Generic[J]):
             with when(worker_id < self.integer(lambda job: job.workers)):
                 everyone = self.shared("scratch", I8, lambda job: job.workers * self._scratch_size)
                 scratch = Scratch(everyone.offset(worker_id * self.integer(lambda job: self._scratch_size)))
-                mode = flush_denormals()
-                yield Worker(worker_id, scratch, counters.offset(_TASK_COUNTER), self.integer(task_count))
-                set_float_mode(mode)
+                self._worker_id = worker_id
+                with flushing_denormals():
+                    yield Worker(worker_id, scratch, counters.offset(_TASK_COUNTER), self.integer(task_count))
                 self._scratch_size = max(self._scratch_size, scratch.size)
 
     def finish(self, large_outputs: Mapping[int, Callable[[J], Spec]] | None = None) -> None:

@@ -9,50 +9,49 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from attnloom.backends.cpu.memory import LINE, Pointer, ceil_div
-from attnloom.backends.cpu.signature import BLOCK
-from attnloom.backends.cpu.vector import I8, Index, Value, Variable, loop, when
+from attnloom.backends.cpu.signature import Signature
+from attnloom.backends.cpu.vector import I8, Index, Value, Variable, loop, minimum, when
 
 Meanwhile: TypeAlias = Callable[[int], None]  # runs before that many rows of a product
 
 
 class Stream:
-    def __init__(self, row_bytes: int) -> None:
-        self._row_bytes = row_bytes
-        self._address, self._stride, self._rows = Variable(0), Variable(0), Variable(0)
+    def __init__(self, dim: int, row_at: Callable[[Value], Pointer]) -> None:
+        self._dim, self._row_at = dim, row_at
+        self._next, self._stop = Variable(0), Variable(0)
 
-    def aim(self, first: Pointer, stride: Value, rows: Index) -> None:
-        """The rows need not exist."""
-        self._address.value, self._stride.value, self._rows.value = first.address, stride * first.kind.size, rows
+    def aim(self, start: Index, stop: Index) -> None:
+        self._next.value, self._stop.value = start, stop
 
     def fetch(self, rows: int) -> None:
-        with when(self._rows.value > 0):
-            with loop(0, rows):
-                row = Pointer.at(self._address.value, I8)
-                for offset in range(0, self._row_bytes, LINE):
-                    row.prefetch(offset)
-                self._address.value += self._stride.value
-            self._rows.value -= rows
+        with when(self._next.value < self._stop.value):
+            stop = minimum(self._next.value + rows, self._stop.value)
+            with loop(self._next.value, stop) as number:
+                row = self._row_at(number)
+                for offset in range(0, self._dim * row.kind.size, LINE):
+                    row.view(I8).prefetch(offset)
+            self._next.value = stop
 
 
 class Lookahead:
     """The streams of a panel. They are added before its tile step is written."""
 
-    _PATCHES_PER_TILE = 6  # a tile is fetched over this many patches
-
-    def __init__(self) -> None:
+    def __init__(self, signature: Signature) -> None:
+        self._block = signature.block
+        self._patches_per_tile = 1 if signature.gathers else 6  # a tile is fetched over this many patches
         self.tiles: list[Stream] = []  # of keys and values
         self.blocks: list[Stream] = []  # of the panel's own rows, a block for each patch
 
     def among_keys(self, rows: int) -> None:
         """For a product with a row for each key."""
         for stream in self.tiles:
-            stream.fetch(ceil_div(rows, self._PATCHES_PER_TILE))
+            stream.fetch(ceil_div(rows, self._patches_per_tile))
 
     def among_features(self, dim: int) -> Meanwhile:
         """For a product with `dim` rows."""
 
         def fetch(rows: int) -> None:
             for stream in self.blocks:
-                stream.fetch(ceil_div(BLOCK * min(rows, dim), dim))
+                stream.fetch(ceil_div(self._block * min(rows, dim), dim))
 
         return fetch

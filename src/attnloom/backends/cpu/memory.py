@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from attnloom.backends.cpu.module import at_entry, current, declare, instruction, statement
@@ -9,6 +11,7 @@ from attnloom.backends.cpu.vector import (
     I8,
     I32,
     I64,
+    INTEGERS,
     Index,
     Kind,
     Number,
@@ -135,6 +138,18 @@ class Pointer(NamedTuple):
         arguments = f"<{lanes} x ptr> {places}", "i32 1", f"<{lanes} x i1> splat (i1 1)", like
         return call(f"llvm.masked.gather.{suffix}.v{lanes}p0", like, *arguments)
 
+    def compress(self, index: Value, x: Value, is_kept: Value) -> Value:
+        """Store the kept lanes one after another, and return the next index. It may touch as many as `x` has lanes."""
+        if current().target.has("avx512f"):
+            self.store(index, call(f"llvm.experimental.vector.compress.{x.suffix}", x, x, is_kept, x))
+            bits = is_kept.view(INTEGERS[x.lanes])
+            return index + call(f"llvm.ctpop.{bits.suffix}", bits, bits).to(I64)
+        steps = is_kept.to(I32)
+        for lane in range(x.lanes):
+            self.store(index, x[lane])
+            index += steps[lane]
+        return index
+
     def prefetch(self, index: Index, level: int = 2) -> None:
         """Into that level of the cache. A prefetch never faults, so the index may be out of bounds."""
         call_text("llvm.prefetch.p0", "void", self.offset(index).argument, "i32 0", f"i32 {4 - level}", "i32 1")
@@ -210,22 +225,20 @@ def aligned(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
-def flush_denormals() -> Value | None:
-    """Make results below 2**-126 zero, and return the mode to restore.
+@contextmanager
+def flushing_denormals(*, of_operands: bool = False) -> Iterator[None]:
+    """Make results below 2**-126 zero, and perhaps operands too.
 
     On x86 each such result costs over a hundred cycles, and a steep bias such as ALiBi makes many.
     """
     if not current().target.is_x86:
-        return None
+        yield
+        return
     slot = Pointer.on_stack(I32, 1)
     call_text("llvm.x86.sse.stmxcsr", "void", slot.argument)
     mode = slot.load()
-    set_float_mode(mode | 0x8000)
-    return mode
-
-
-def set_float_mode(mode: Value | None) -> None:
-    if mode is not None:
-        slot = Pointer.on_stack(I32, 1)
-        slot.store(0, mode)
-        call_text("llvm.x86.sse.ldmxcsr", "void", slot.argument)
+    slot.store(0, mode | 0x8000 | 0x40 * of_operands)
+    call_text("llvm.x86.sse.ldmxcsr", "void", slot.argument)
+    yield
+    slot.store(0, mode)
+    call_text("llvm.x86.sse.ldmxcsr", "void", slot.argument)

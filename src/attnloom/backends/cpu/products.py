@@ -200,7 +200,8 @@ class Products:
             for half in range(rows_in_entry)
         ]
         # Adding last keeps the products from waiting for `out`, but costs Intel's ports as much as a product does.
-        adds_first = adds and rows_in_entry == 2
+        # A sum over keys can afford that, and would otherwise take a rounding error from every key of a long row.
+        adds_first = adds and rows_in_entry == 2 and isinstance(depth, int)
         starts = [out.load(*place, lanes) if adds_first else constant(0, F32, lanes) for place in places]
         if adds and not adds_first and isinstance(depth, int):
             for place in places:

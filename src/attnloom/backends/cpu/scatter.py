@@ -12,7 +12,6 @@ from typing import Any
 from attnloom.backends.cpu.emitter import flat_offset
 from attnloom.backends.cpu.launch import Program
 from attnloom.backends.cpu.memory import Matrix, aligned
-from attnloom.backends.cpu.signature import BLOCK
 from attnloom.backends.cpu.sweep import Patch, Sweep
 from attnloom.backends.cpu.vector import F32, F64, I64, Value, Variable, any_lane, constant, fold, loop, when
 from attnloom.call.problem import Problem, Spec
@@ -58,15 +57,16 @@ class CaptureGradient:
 
     def add(self, sweep: Sweep, patch: Patch, read: ReadSlope, shares: Matrix, scores: Matrix, copy: Value) -> None:
         """Add each pair's share to the entry that it read, after summing the pairs that are known to read the same."""
-        offsets = sweep.scratch.array("gradient offsets", I64, BLOCK)
-        amounts = sweep.scratch.array("gradient amounts", F32, BLOCK)
+        lanes = sweep.signature.block
+        offsets = sweep.scratch.array("gradient offsets", I64, lanes)
+        amounts = sweep.scratch.array("gradient amounts", F32, lanes)
         own_copy = self._copies.offset(copy * self._copy_size)
 
         def add_lanes(offset: Value, amount: Value) -> None:
-            offset = offset.splat(BLOCK)
+            offset = offset.splat(lanes)
             offsets.store(0, offset)
             amounts.store(0, amount)
-            count = Variable(BLOCK)
+            count = Variable(lanes)
             with when(~any_lane(offset.differs(offset[0]))):
                 amounts.store(0, fold(amount))
                 count.value = 1
@@ -80,14 +80,14 @@ class CaptureGradient:
         at_key = sweep.hooks.at_block(patch.block, read.load.args, patch.start, patch.stop)
 
         def offset_at(key: Value) -> Value:
-            emitter = at_key(key).given({SCORE: scores.load(key, 0, BLOCK)})
+            emitter = at_key(key).given({SCORE: scores.load(key, 0, lanes)})
             return flat_offset(list(map(emitter, read.load.args)), self._out.strides)
 
         if Axes.KV in read.load.axes or Axes.SCORE in read.load.axes:
             with loop(patch.start, patch.stop) as key:
-                add_lanes(offset_at(key), shares.load(key, 0, BLOCK))
+                add_lanes(offset_at(key), shares.load(key, 0, lanes))
         else:
-            total = Variable(constant(0, F32, BLOCK))
+            total = Variable(constant(0, F32, lanes))
             with loop(patch.start, patch.stop) as key:
-                total.value += shares.load(key, 0, BLOCK)
+                total.value += shares.load(key, 0, lanes)
             add_lanes(offset_at(patch.start), total.value)

@@ -10,14 +10,15 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+from attnloom.backends.cpu.cuts import Cuts, cuts_of, write_cuts
 from attnloom.backends.cpu.emitter import Emitter, Operands, kind_of
-from attnloom.backends.cpu.hooks import Rows, counting
-from attnloom.backends.cpu.launch import Job, Program, Tensor
+from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import Pointer, Scratch, ceil_div
 from attnloom.backends.cpu.module import current
-from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
+from attnloom.backends.cpu.rows import Rows
+from attnloom.backends.cpu.signature import SEGMENT, TILE, Signature
 from attnloom.backends.cpu.vector import (
     I32,
     I64,
@@ -25,8 +26,11 @@ from attnloom.backends.cpu.vector import (
     Kind,
     Value,
     Variable,
+    ceil_quotient,
     constant,
     fold,
+    iota,
+    leading_zeros,
     loop,
     maximum,
     minimum,
@@ -36,8 +40,54 @@ from attnloom.backends.cpu.vector import (
     while_,
 )
 from attnloom.expr.bounds import extremes
-from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Axes, Node, Op
+from attnloom.expr.nodes import (
+    BATCH,
+    HEAD,
+    KV_INDEX,
+    Q_INDEX,
+    SMALL,
+    Array,
+    Axes,
+    Node,
+    Op,
+    Type,
+    const,
+    make,
+    substitute,
+)
 from attnloom.schedule.plan import Plan, plan
+
+# Bounds take HEAD for the same throughout a tile. Where it is not, this stands for it, as a value of the query's side.
+_ROW_HEAD = make(Op.CLIP, Type.INT, (make(Op.LOAD, Type.INT, (Q_INDEX,), Array(-1, "int32")), const(SMALL)))
+
+
+class Tile(NamedTuple):
+    number: Value
+    first: Value  # key, or place in a list of gathered keys
+    size: Value
+    segment: Value  # the same only for the tiles of one
+
+
+def counting(first: Value, stop: Value, lanes: int) -> Value:
+    """`first, first + 1, ...`, held below `stop`."""
+    return minimum(iota(lanes) + first.to(I32), stop.to(I32) - 1)
+
+
+def key_count(signature: Signature, job: Any) -> int:
+    """The keys of the job's problem, or their places."""
+    return job.problem.kv_len if signature.places is None else job.cut.kv_len  # type: ignore[no-any-return]
+
+
+def for_bounds(signature: Signature, mask: Node) -> Node:
+    return substitute(mask, {HEAD: _ROW_HEAD}) if signature.mixes_heads else mask
+
+
+def cuts_in(signature: Signature) -> Cuts | None:
+    return cuts_of(signature.variant.mask) if signature.is_invariant and not signature.gathers else None
+
+
+def _recipe(signature: Signature) -> Plan:
+    return plan(for_bounds(signature, signature.scheduled_mask), signature.capture_count)
 
 
 def _combine(summary: Node) -> Callable[[Value, Value], Value]:
@@ -52,7 +102,7 @@ def _summarise(
     out: Pointer,
     summaries: Sequence[Node],
     emitter: Emitter,
-    tokens: int,
+    tokens: Index,
     leaves: Callable[[Value], Mapping[Node, Value]],
 ) -> None:
     """Store each summary over that many tokens. `leaves` describes a register of them, from its first."""
@@ -66,48 +116,62 @@ def _summarise(
         out.store(column, fold(so_far.value, _combine(node)))
 
 
+def summarise_rows(
+    out: Pointer, summaries: Sequence[Node], emitter: Emitter, rows: Rows, first: Index, count: Index
+) -> None:
+    def leaves(row: Value) -> dict[Node, Value]:
+        return {_ROW_HEAD if leaf is HEAD else leaf: x for leaf, x in rows.at(row + first).items()}
+
+    _summarise(out, summaries, emitter, count, leaves)
+
+
 def _merge(out: Pointer, other: Pointer, summaries: Sequence[Node]) -> None:
     for column, node in enumerate(summaries):
         out.store(column, _combine(node)(out.load(column), other.load(column)))
 
 
-def _loaded(entry: Pointer, summaries: Sequence[Node]) -> dict[Node, Value]:
+def loaded(entry: Pointer, summaries: Sequence[Node]) -> dict[Node, Value]:
     return {node: entry.load(column) for column, node in enumerate(summaries)}
 
 
-def _tree_width(job: Job) -> int:
-    """The number of tiles, rounded up to a power of two."""
-    return 1 << (ceil_div(job.problem.kv_len, TILE) - 1).bit_length()
+def _copy_axes(signature: Signature) -> Axes:
+    recipe, cuts = _recipe(signature), cuts_in(signature)
+    parts = (*recipe.kv_summaries, *recipe.spans, *((*cuts.ids, cuts.is_shown) if cuts else ()))
+    return functools.reduce(operator.or_, (part.axes for part in parts), Axes.NONE)
 
 
-def _copy_axes(recipe: Plan) -> Axes:
-    axes = [summary.axes for summary in recipe.kv_summaries] + [span.axes for span in recipe.spans]
-    return functools.reduce(operator.or_, axes, Axes.NONE)
-
-
-def _copies(recipe: Plan, job: Job) -> tuple[int, int]:
-    axes = _copy_axes(recipe)
+def _copies(axes: Axes, job: Any) -> tuple[int, int]:
     return job.problem.batch if Axes.BATCH in axes else 1, job.problem.heads if Axes.HEAD in axes else 1
 
 
 class _KeyIndex:
-    """The tree and the span tables of one batch entry and head. Those whose keys look alike share them."""
+    """The tiles, tree and span tables of one batch entry and head. Those whose keys look alike share them."""
 
-    def __init__(self, recipe: Plan, operands: Operands, batch: Value, head: Value) -> None:
-        program, axes, zero = operands.program, _copy_axes(recipe), constant(0, I64)
-        heads = program.integer(lambda job: _copies(recipe, job)[1])
-        copy = (batch if Axes.BATCH in axes else zero) * heads + (head if Axes.HEAD in axes else zero)
+    def __init__(self, signature: Signature, emitter: Emitter) -> None:
+        recipe, operands, axes = _recipe(signature), emitter.operands, _copy_axes(signature)
+        program, self.cuts, self._columns = operands.program, cuts_in(signature), len(recipe.kv_summaries)
+        batch, head = (emitter(leaf).to(I64) if leaf.axes in axes else constant(0, I64) for leaf in (BATCH, HEAD))
+        copy = batch * program.integer(lambda job: _copies(axes, job)[1]) + head
 
-        def area(label: str, kind: Kind, count: Callable[[Job], int]) -> Pointer:
-            everyone = program.shared(label, kind, lambda job: operator.mul(*_copies(recipe, job)) * count(job))
+        def area(label: str, kind: Kind, count: Callable[[Any], int]) -> Pointer:
+            everyone = program.shared(label, kind, lambda job: operator.mul(*_copies(axes, job)) * count(job))
             return everyone.offset(copy * program.integer(count))
 
-        def buckets(job: Job) -> int:
-            return recipe.spans[0].shape(1, 1, job.problem.kv_len)[2]
+        def buckets(job: Any) -> int:
+            return recipe.spans[0].shape(1, 1, key_count(signature, job))[2]
 
-        self._columns = len(recipe.kv_summaries)
-        self._tree = area("key summaries", I64, lambda job: 2 * _tree_width(job) * len(recipe.kv_summaries))
-        self.width = program.integer(_tree_width)
+        def most_tiles(job: Any) -> int:
+            keys = key_count(signature, job)
+            return keys if self.cuts and self.cuts.ids else ceil_div(keys, TILE) + bool(self.cuts)
+
+        self._tree = area("key summaries", I64, lambda job: (2 << most_tiles(job).bit_length()) * self._columns)
+        self.has_tables = bool(recipe.kv_summaries or recipe.spans or self.cuts)
+        if self.has_tables:
+            self.count = area("tile counts", I64, lambda job: 1)
+        if self.cuts:
+            self.starts, self.segments = (
+                area(f"tile {label}", I32, lambda job: most_tiles(job) + 1) for label in ("starts", "segments")
+            )
         for span in recipe.spans:
             table = area(f"span table {span.slot}", I32, lambda job: 2 * buckets(job))
             operands.arrays[span.slot] = Tensor(table, tuple(constant(stride, I64) for stride in (0, 0, 2, 1)))
@@ -117,21 +181,33 @@ class _KeyIndex:
         """The summaries of `width` tiles from `tile` on. The tree lies in order: a parent between its children."""
         return self._tree.offset((2 * tile + width - 1) * self._columns)
 
+    def start(self, tile: Value, kv_len: Value) -> Value:
+        """A tile's first key; `kv_len` for those past the end."""
+        return minimum(self.starts.load(minimum(tile, self.count.load())) if self.cuts else tile * TILE, kv_len)
 
-def write_index_phase(program: Program[Any], signature: Signature, first_capture: int) -> None:
-    """The phase that a `Schedule` needs before it, if the mask reads anything about the keys."""
-    recipe = plan(signature.variant.mask, signature.capture_count)
-    if not recipe.kv_summaries and not recipe.spans:
+
+def _tree_width(tiles: Value) -> Value:
+    return 1 << 64 - leading_zeros(maximum(tiles, 1) - 1)
+
+
+def write_index_phase(
+    program: Program[Any], signature: Signature, first_capture: int, length: Callable[[Value], Value] | None = None
+) -> None:
+    """The phase that a `Schedule` needs before it, if the mask reads anything about the keys.
+
+    `length` gives a batch entry's keys, if it may have fewer than the problem.
+    """
+    recipe, axes = _recipe(signature), _copy_axes(signature)
+    if not (recipe.kv_summaries or recipe.spans or cuts_in(signature)):
         return
     lanes, summaries = signature.target.lanes, recipe.kv_summaries
-    with program.phase(lambda job: operator.mul(*_copies(recipe, job))) as worker, worker.tasks() as task:
-        heads, kv_len = (
-            program.integer(lambda job: _copies(recipe, job)[1]),
-            program.integer(lambda job: job.problem.kv_len),
-        )
-        operands = Operands(program, first_capture)
-        index = _KeyIndex(recipe, operands, task // heads, task % heads)
+    with program.phase(lambda job: operator.mul(*_copies(axes, job))) as worker, worker.tasks() as task:
+        heads, operands = program.integer(lambda job: _copies(axes, job)[1]), Operands(program, first_capture)
+        kv_len = program.integer(functools.partial(key_count, signature))
+        if length is not None and Axes.BATCH in axes:
+            kv_len = length(task // heads)
         emitter = Emitter(operands, {}).given({BATCH: task // heads, HEAD: task % heads})
+        index = _KeyIndex(signature, emitter)
         for span in recipe.spans:
             table = operands.arrays[span.slot].pointer
             table.fill(0, 2 * operands.sizes[span.slot, 2], 0, 4)
@@ -140,17 +216,18 @@ def write_index_phase(program: Program[Any], signature: Signature, first_capture
                 bucket = table.offset(inner(span.index[2]).to(I64) * 2)
                 for column, value in enumerate(span.values):
                     bucket.store(column, maximum(bucket.load(column), inner(value)))
-        tiles = (kv_len + (TILE - 1)) // TILE
+        tiles = ceil_quotient(kv_len, TILE)
+        if index.cuts:
+            tiles = write_cuts(index.cuts, emitter, kv_len, index.starts, index.segments)
+        index.count.store(0, tiles)
         with loop(0, tiles) as tile:
+            start, stop = (index.start(tile + later, kv_len) for later in (0, 1))
+            entry = index.entry(tile, 1)
             _summarise(
-                index.entry(tile, 1),
-                summaries,
-                emitter,
-                TILE,
-                lambda key: {KV_INDEX: counting(tile * TILE + key, kv_len, lanes)},
+                entry, summaries, emitter, stop - start, lambda key: {KV_INDEX: counting(start + key, stop, lanes)}
             )
         half = Variable(1)
-        with while_(lambda: half.value < index.width):
+        with while_(lambda: half.value < tiles):
             with loop(0, tiles, 2 * half.value) as tile:
                 parent, left = index.entry(tile, 2 * half.value), index.entry(tile, half.value)
                 for column in range(len(summaries)):
@@ -161,42 +238,58 @@ def write_index_phase(program: Program[Any], signature: Signature, first_capture
 
 
 class Schedule:
-    """The tiles that one panel must visit. All of its rows have one batch entry, and one head if the mask reads it."""
+    """The tiles of consecutive keys that one panel must visit."""
 
     def __init__(
         self, signature: Signature, scratch: Scratch, max_blocks: int, emitter: Emitter, rows: Rows, kv_len: Value
     ) -> None:
-        self._recipe = recipe = plan(signature.variant.mask, signature.capture_count)
-        self._emitter, self._kv_len = emitter, kv_len
-        self._index = _KeyIndex(recipe, emitter.operands, emitter(BATCH).to(I64), emitter(HEAD).to(I64))
+        self._recipe = recipe = _recipe(signature)
+        self._emitter, self._kv_len, self._index = emitter, kv_len, (index := _KeyIndex(signature, emitter))
+        self.tile_count = ceil_quotient(kv_len, TILE)
+        self._width = _tree_width(index.count.load() if index.has_tables else self.tile_count)
+        if index.cuts:  # requests that share an index may end before it does
+            count = Variable(index.count.load())
+            with while_(lambda: (count.value > 0) & (index.starts.load(maximum(count.value - 1, 0)) >= kv_len)):
+                count.value -= 1
+            self.tile_count = count.value
         self._summaries = summaries = (*extremes(Q_INDEX), *recipe.q_summaries)
         self._blocks = scratch.matrix("query summaries", I64, max_blocks, len(summaries))
         self._panel = scratch.array("panel summaries", I64, len(summaries))
-        if not signature.variant.has_mask:
+        if recipe.mask.op is Op.CONST:
             return
         for column, node in enumerate(summaries):
             self._panel.store(column, _neutral(node))
-        with loop(0, rows.size, BLOCK) as first:
-            entry, lanes = self._blocks.at(first // BLOCK).pointer, signature.target.lanes
-            _summarise(entry, summaries, emitter, BLOCK, lambda row: rows.at(first + row, lanes))
+        with loop(0, rows.size, signature.block) as first:
+            entry = self._blocks.at(first // signature.block).pointer
+            summarise_rows(entry, summaries, emitter, rows, first, signature.block)
             _merge(self._panel, entry, summaries)
 
-    def _bounds(self, queries: Pointer, tile: Value, width: Index, part: tuple[Value, Value] | None = None) -> Emitter:
-        (first, last), (start, stop) = extremes(KV_INDEX), part or (tile * TILE, (tile + width) * TILE)
-        keys = {first: start, last: minimum(stop, self._kv_len) - 1}
-        keys |= _loaded(self._index.entry(tile, width), self._recipe.kv_summaries)
-        return self._emitter.given(keys | _loaded(queries, self._summaries))
+    def tile(self, number: Value) -> Tile:
+        index = self._index
+        start, stop = (index.start(number + later, self._kv_len) for later in (0, 1))
+        return Tile(
+            number,
+            start,
+            stop - start,
+            index.segments.load(minimum(number, self.tile_count)).to(I64) if index.cuts else number // SEGMENT,
+        )
 
-    def first_tile(self, stop: Value) -> Value:
-        """The first that some row may see, or `stop`."""
-        first = Variable(stop)
+    def _bounds(self, queries: Pointer, tile: Value, width: Index, part: tuple[Value, Value] | None = None) -> Emitter:
+        start, stop = part or (self._index.start(tile, self._kv_len), self._index.start(tile + width, self._kv_len))
+        keys = dict(zip(extremes(KV_INDEX), (start, stop - 1), strict=True))
+        keys |= loaded(self._index.entry(tile, width), self._recipe.kv_summaries)
+        return self._emitter.given(keys | loaded(queries, self._summaries))
+
+    def first_tile(self) -> Value:
+        """The first that some row may see, or `tile_count`."""
+        first = Variable(self.tile_count)
         with self._walk(0, lambda: first.value) as tile:
             first.value = tile
         return first.value
 
-    def tiles(self, start: Index, stop: Value) -> AbstractContextManager[Value]:
-        """Each tile in `start .. stop - 1`, in order, that some row may see."""
-        return self._walk(start, lambda: stop)
+    def tiles(self, start: Index = 0, stop: Value | None = None) -> AbstractContextManager[Value]:
+        """The number of each tile that some row may see, in order: of all, or of those in `start .. stop - 1`."""
+        return self._walk(start, lambda: self.tile_count if stop is None else minimum(stop, self.tile_count))
 
     @contextmanager
     def _walk(self, start: Index, stop: Callable[[], Value]) -> Iterator[Value]:
@@ -204,7 +297,7 @@ class Schedule:
 
         def widest() -> Value:
             """The largest subtree that starts at the position."""
-            return 1 << trailing_zeros(position.value | self._index.width)
+            return 1 << trailing_zeros(position.value | self._width)
 
         width = Variable(widest())
         with while_(lambda: position.value < stop()):

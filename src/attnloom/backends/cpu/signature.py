@@ -10,11 +10,33 @@ from attnloom.backends.cpu.module import Module
 from attnloom.backends.cpu.target import Target, Unit
 from attnloom.call.problem import Problem
 from attnloom.expr.lowering import Lowered
+from attnloom.expr.nodes import KV_INDEX, Array, Node, Op, Type, make
 
-BLOCK = 32  # queries in a tile step, one to a lane; a key's visibility is then one 32-bit word
+BLOCK = 32  # the usual rows in a tile step, one to a lane; a key's visibility is then one word
 TILE = 128  # keys in a tile step
+# Tiles whose softmax an invariant call finds apart from the rest. Decoding may then give each segment to any thread.
+SEGMENT = 4
 # A task is a panel of blocks that share each loaded tile. Their state should stay in the second-level cache.
 _PANEL_BYTES, _AMX_PANEL_BYTES, _MAX_BLOCKS = 384 * 1024, 768 * 1024, 16
+
+# Whether a gathered key came from its query's list. The kernel gives its value.
+LISTED = make(Op.LOAD, Type.BOOL, (KV_INDEX,), Array(-1, "bool"))
+
+
+class Lists(NamedTuple):
+    """A mask that shows the keys of a list where `within` holds, and other keys where `beside` does."""
+
+    array: Array
+    within: Node
+    beside: Node
+    is_uniform: bool  # whether a panel's rows all see the same keys, so that no hidden key is gathered
+
+
+class Places(NamedTuple):
+    """The token at each Q_INDEX and at each KV_INDEX, or -1 for padding, where the schedule has chosen an order."""
+
+    q_token: Node
+    kv_token: Node
 
 
 class Signature(NamedTuple):
@@ -27,6 +49,13 @@ class Signature(NamedTuple):
     v_dim: int
     variant: Lowered
     capture_count: int
+    is_invariant: bool = False
+    v_is_k: bool = False
+    block: int = BLOCK
+    has_one_block: bool = False  # in a panel
+    mixes_heads: bool = False  # whether a panel's rows may be of several heads
+    lists: Lists | None = None
+    places: Places | None = None
 
     @staticmethod
     def of(problem: Problem) -> Signature:
@@ -39,13 +68,23 @@ class Signature(NamedTuple):
         return self.target.unit if self.dtype == "bfloat16" else Unit.FMA
 
     @property
+    def gathers(self) -> bool:
+        """Whether a tile is the next keys that its panel sees, wherever they lie, rather than consecutive keys."""
+        return self.lists is not None or self.places is not None
+
+    @property
+    def scheduled_mask(self) -> Node:
+        """The part of the mask whose keys are found by its bounds."""
+        return self.variant.mask if self.lists is None else self.lists.beside
+
+    @property
     def exp2_degree(self) -> int:
-        """The least that keeps the weights' error well below the rounding of the dtype."""
-        return {"bfloat16": 3, "float16": 4}.get(self.dtype, 5)
+        """The least that keeps the weights' error below the rounding of the dtype, and that of lse near float32's."""
+        return 5 if self.dtype == "float32" else 4
 
     def max_blocks(self, floats_per_query: int) -> int:
         room = _AMX_PANEL_BYTES if self.unit is Unit.AMX else _PANEL_BYTES
-        return max(2, min(_MAX_BLOCKS, room // (4 * BLOCK * floats_per_query)))
+        return 1 if self.has_one_block else max(2, min(_MAX_BLOCKS, room // (4 * self.block * floats_per_query)))
 
     @property
     def tasks_per_thread(self) -> int:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from attnloom.backends.cpu import amx
 from attnloom.backends.cpu.elementary import exp2_weight, log2
 from attnloom.backends.cpu.emitter import Operands
-from attnloom.backends.cpu.forward import _sink as sink_of
+from attnloom.backends.cpu.forward import sink_of
 from attnloom.backends.cpu.launch import Program
 from attnloom.backends.cpu.module import writing
 from attnloom.backends.cpu.panels import Cut, Panel

@@ -1,4 +1,4 @@
-"""What both passes do with a panel of queries: visit its key tiles, and for each the blocks that see some of it."""
+"""What every pass does with a panel of queries: visit its key tiles, and for each the blocks that see some of it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from attnloom.backends.cpu.emitter import Emitter
-from attnloom.backends.cpu.hooks import Hooks, Rows
+from attnloom.backends.cpu.gather import KeyList
+from attnloom.backends.cpu.hooks import Hooks
 from attnloom.backends.cpu.lookahead import Lookahead
 from attnloom.backends.cpu.memory import Matrix, Scratch
 from attnloom.backends.cpu.products import Products, Source
-from attnloom.backends.cpu.schedule import Schedule
-from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
+from attnloom.backends.cpu.rows import Rows
+from attnloom.backends.cpu.schedule import Schedule, Tile, counting
+from attnloom.backends.cpu.signature import TILE, Signature
 from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import (
     BOOL,
@@ -22,10 +24,12 @@ from attnloom.backends.cpu.vector import (
     I8,
     I32,
     I64,
+    INTEGERS,
     Index,
     Value,
     Variable,
     any_lane,
+    ceil_quotient,
     constant,
     leading_zeros,
     loop,
@@ -36,15 +40,12 @@ from attnloom.backends.cpu.vector import (
     when,
     where,
 )
-from attnloom.expr.nodes import Axes, Node
+from attnloom.expr.nodes import KV_INDEX, Node
+
+__all__ = ["Patch", "Sweep", "Tile", "TileBuffer"]
 
 _CHUNK = 32  # keys of a partial tile that are bounded together before their pairs are tested
-
-
-class Tile(NamedTuple):
-    number: Value
-    first: Value  # key
-    size: Value  # keys; below TILE only at the end
+_LEAST_GAP = 12  # hidden keys that are worth ending a patch for
 
 
 class Patch(NamedTuple):
@@ -54,6 +55,7 @@ class Patch(NamedTuple):
     block: Value
     start: Value
     stop: Value
+    seen: tuple[Value, Value]  # `start` and `stop` before they were rounded
     is_partial: Value
     is_first: Value  # for this block
 
@@ -113,34 +115,50 @@ class Sweep:
         rows: Rows,
         kv_len: Value,
         extra_roots: Sequence[Node] = (),
-        row_axes: Axes = Axes.Q,
     ) -> None:
-        """`emitter` knows BATCH and HEAD. `extra_roots` will be evaluated on pairs, besides the variant."""
+        """`emitter` knows BATCH, and HEAD unless rows mix heads. `extra_roots` will be evaluated on pairs too."""
         self.signature, self.scratch, self.max_blocks, self.rows = signature, scratch, max_blocks, rows
         self.products, self.program = Products(signature), emitter.operands.program
-        self.block_count = (rows.size + (BLOCK - 1)) // BLOCK
-        self._kv_len, variant = kv_len, signature.variant
+        self.block_count, variant = ceil_quotient(rows.size, signature.block), signature.variant
         self.schedule = Schedule(signature, scratch, max_blocks, emitter, rows, kv_len)
-        self.hooks = Hooks(scratch, (variant.mask, variant.score, variant.keep, *extra_roots), max_blocks, row_axes)
+        self.gathered = KeyList(signature, scratch, emitter, rows, self.schedule, kv_len) if signature.gathers else None
+        self.hooks = Hooks(signature, scratch, (variant.mask, variant.score, variant.keep, *extra_roots), max_blocks)
         self.hooks.begin_panel(emitter, rows)
-        self._visible = scratch.array("visible rows", I32, TILE)  # for each key, a bit for each row
-        self.lookahead = Lookahead()
+        self._visible = scratch.array("visible rows", INTEGERS[signature.block], TILE)  # a bit for each, for each key
+        self._runs = scratch.matrix("runs of keys", I64, TILE // _CHUNK, 2)  # the start and the stop of each patch
+        self.lookahead = Lookahead(signature)
         self._started = scratch.array("started blocks", I8, max_blocks)
         self._started.fill(0, self.block_count, 0)
 
     def rows_in(self, block: Value) -> Value:
-        return minimum(self.rows.size - block * BLOCK, BLOCK)
+        return minimum(self.rows.size - block * self.signature.block, self.signature.block)
+
+    @contextmanager
+    def each_row(self, block: Value) -> Iterator[tuple[Value, Value]]:
+        """The lane and the row of each query in the block, without the padding of a token order."""
+        with loop(0, self.rows_in(block)) as lane, when(self.rows.exists(row := block * self.signature.block + lane)):
+            yield lane, row
 
     def has_started(self, block: Value) -> Value:
         return self._started.load(block).differs(0)
 
+    def token(self, place: Value) -> Value:
+        """The row in K and V of a tile's key, whose place is counted as `tile.first` is."""
+        return place if self.gathered is None else self.gathered.token(place)
+
     @contextmanager
     def tiles(self, start: Index = 0, stop: Value | None = None) -> Iterator[Tile]:
-        """The tiles that the bounds cannot rule out, in order: all of them, or those numbered `start .. stop - 1`."""
-        stop = (self._kv_len + (TILE - 1)) // TILE if stop is None else stop
+        """The tiles that the bounds cannot rule out, in order. Unless gathered, those from `start` to `stop - 1`."""
+        gathered, lanes = self.gathered, self.signature.target.lanes
+        if gathered is not None:
+            with gathered.tiles() as tile:
+                self.hooks.begin_tile(lambda key: gathered.leaves(tile.first + key))
+                self._is_loaded = Variable(constant(0, BOOL))
+                yield tile
+            return
         with self.schedule.tiles(start, stop) as number:
-            tile = Tile(number, number * TILE, minimum(self._kv_len - number * TILE, TILE))
-            self.hooks.begin_tile(tile.first, tile.size)
+            tile = self.schedule.tile(number)
+            self.hooks.begin_tile(lambda key: {KV_INDEX: counting(tile.first + key, tile.first + tile.size, lanes)})
             self._is_loaded = Variable(constant(0, BOOL))
             yield tile
 
@@ -151,40 +169,58 @@ class Sweep:
 
     @contextmanager
     def patches(self, tile: Tile, load: Callable[[], None]) -> Iterator[Patch]:
-        """The blocks that see a key of the tile, each narrowed to the keys that it sees. `load` precedes the first."""
+        """For each block, the runs of the tile's keys that it sees. `load` precedes the first."""
         with loop(0, self.block_count) as block:
-            sometimes, always = self.schedule.classify(block, tile.number)
-            start, stop = Variable(0), Variable(where(always, tile.size, 0))
+            sometimes, always = self._classify(block, tile)
+            runs = Variable(always.to(I64))
+            self._runs.store(0, 0, 0)
+            self._runs.store(0, 1, tile.size)
             if self.signature.variant.has_mask:
                 with when(sometimes & ~always):
-                    start.value, stop.value = self._scan(block, tile)
-            with when(start.value < stop.value):
+                    runs.value = self._scan(block, tile)
+            with loop(0, runs.value) as run:
                 with when(~self.was_seen):
                     load()
                     self._is_loaded.value = 1
                 is_first, granule = ~self.has_started(block), self.products.granule
                 self._started.store(block, 1)
-                yield Patch(tile, block, start.value & -granule, round_up(stop.value, granule), ~always, is_first)
+                start, stop = (self._runs.load(run, end) for end in (0, 1))
+                yield Patch(tile, block, start & -granule, round_up(stop, granule), (start, stop), ~always, is_first)
 
-    def _scan(self, block: Value, tile: Tile) -> tuple[Value, Value]:
-        """Evaluate the mask into bits, and return the range of keys that some row sees."""
-        mask = self.signature.variant.mask
-        at_key = self.hooks.at_block(block, [mask], 0, tile.size)
-        start, stop = Variable(TILE), Variable(0)
+    def _classify(self, block: Value, tile: Tile, part: tuple[Value, Value] | None = None) -> tuple[Value, Value]:
+        if self.gathered is None:
+            return self.schedule.classify(block, tile.number, part)
+        return constant(1, BOOL), constant(not self.signature.variant.has_mask, BOOL)
+
+    def _scan(self, block: Value, tile: Tile) -> Value:
+        """Evaluate the mask into bits, and store the runs of keys that some row sees. Returns their number."""
+        signature, word = self.signature, self._visible.kind
+        at_key = self.hooks.at_block(block, [signature.variant.mask], 0, tile.size)
+        runs, stop = Variable(0), Variable(-TILE)
         with loop(0, tile.size, _CHUNK) as first:
             last = minimum(first + _CHUNK, tile.size)
-            sometimes, always = self.schedule.classify(block, tile.number, (tile.first + first, tile.first + last))
-            self._visible.store(first, where(always, constant(-1, I32), 0).splat(_CHUNK))
+            sometimes, always = self._classify(block, tile, (tile.first + first, tile.first + last))
+            self._visible.store(first, where(always, constant(-1, word), 0).splat(_CHUNK))
             with when(sometimes & ~always), loop(first, last) as key:
-                self._visible.store(key, at_key(key)(mask).splat(BLOCK).view(I32))
+                self._visible.store(key, at_key(key)(signature.variant.mask).splat(signature.block).view(word))
             seen = self._visible.load(first, _CHUNK).differs(0).view(I32).unsigned(I64) & (1 << last - first) - 1
-            start.value = where(seen.differs(0), minimum(start.value, first + trailing_zeros(seen)), start.value)
-            stop.value = where(seen.differs(0), first + 64 - leading_zeros(seen), stop.value)
-        return start.value, stop.value
+            with when(seen.differs(0)):
+                start = first + trailing_zeros(seen)
+                # Where a tile is cut would show in a row's rounding, and it depends on the block's other rows.
+                with when(start - stop.value >= (TILE if signature.is_invariant else _LEAST_GAP)):
+                    self._runs.store(runs.value, 0, start)
+                    runs.value += 1
+                stop.value = first + 64 - leading_zeros(seen)
+                self._runs.store(runs.value - 1, 1, stop.value)
+        if signature.gathers and signature.has_one_block:  # these keys were chosen for this very block
+            self._runs.store(0, 0, 0)
+            self._runs.store(0, 1, tile.size)
+            return minimum(runs.value, 1)
+        return runs.value
 
     def hide(self, scores: Matrix, patch: Patch) -> None:
         """Put -inf wherever the mask or the end of the keys hides a pair, whatever was there."""
-        last = minimum(patch.stop, patch.tile.size)
+        last, lanes = minimum(patch.stop, patch.tile.size), self.signature.block
         if self.signature.variant.has_mask:
             with (
                 when(patch.is_partial),
@@ -193,6 +229,6 @@ class Sweep:
                 loop(maximum(first, patch.start), minimum(first + _CHUNK, last)) as key,
             ):
                 is_visible = self._visible.load(key).view(BOOL)
-                scores.store(key, 0, where(is_visible, scores.load(key, 0, BLOCK), -math.inf))
+                scores.store(key, 0, where(is_visible, scores.load(key, 0, lanes), -math.inf))
         with loop(last, patch.stop) as key:
-            scores.store(key, 0, constant(-math.inf, F32, BLOCK))
+            scores.store(key, 0, constant(-math.inf, F32, lanes))

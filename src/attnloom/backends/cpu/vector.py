@@ -42,6 +42,7 @@ BOOL, I8, I16, I32, I64, F16, BF16, F32, F64 = Kind
 KINDS = {"bool": I8, "float16": F16, "bfloat16": BF16, "float32": F32, "float64": F64} | {
     f"{sign}int{kind.bits}": kind for kind in (I8, I16, I32, I64) for sign in ("", "u")
 }
+INTEGERS = {kind.bits: kind for kind in (I8, I16, I32, I64)}
 Number: TypeAlias = "Value | int | float"
 Index: TypeAlias = "Value | int"
 
@@ -307,6 +308,10 @@ def fold(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> 
 
 def any_lane(condition: Value) -> Value:
     return call(f"llvm.vector.reduce.or.{condition.suffix}", constant(0, BOOL), condition)
+
+
+def ceil_quotient(count: Value, size: Index) -> Value:
+    return (count + size - 1) // size
 
 
 def round_up(x: Value, multiple: int) -> Value:

@@ -6,47 +6,40 @@ A request's rows are the pairs of a query and a head that share one KV head.
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
+from attnloom.backends.cpu.arrangement import Arrangement
+from attnloom.backends.cpu.forward import max_blocks
 from attnloom.backends.cpu.memory import aligned, ceil_div
-from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
+from attnloom.backends.cpu.rows import largest_divisor
+from attnloom.backends.cpu.schedule import cuts_in
+from attnloom.backends.cpu.signature import BLOCK, SEGMENT, TILE, Signature
 from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import I8, KINDS
 from attnloom.backends.protocol import Shapes
 from attnloom.call.problem import QUANTISED_DTYPES, Problem, Scale
-from attnloom.expr.lowering import Lowered
-from attnloom.expr.nodes import HEAD, Q_INDEX, SMALL, Array, Op, Scalar, Type, make, maximum, minimum, substitute
-from attnloom.expr.simplify import separate
+from attnloom.expr.nodes import Array
+from attnloom.schedule.selection import Selection
 
-SINKS, FIRST_CAPTURE = 3, 4
-MAX_SPLITS = 64  # of a request with one query; this also limits the partial results of a longer one
+MAX_SPLITS = 64  # of a request with one query, unless invariant; this also limits the partial results of a longer one
 # The parts of a tile that few rows read side by side. On Zen 5, a bare loop over shuffled pages was a quarter faster
 # with four than with one, and slower again with eight.
 STREAMS = 4
-RANKS = TILE // STREAMS  # keys in a stream: their visibility is one 32-bit word
-TASK_ROWS = 128  # the most rows, over all its KV heads, that a task of few rows holds
+RANKS = TILE // STREAMS  # keys in a stream
 _SPLITS_PER_THREAD, _PANELS_PER_THREAD = 8, 4  # so that the threads finish together
 _BYTES_AHEAD = 2**11  # in each stream. On Zen 5, both half and twice this were slower.
 _WORK_PER_THREAD = 2**18  # multiply-adds, which here wait for memory
-
-# How many heads the rows of a task run through before the next query. The kernel gives its value.
-HEADS_IN_TASK = make(Op.SCALAR, Type.INT, (), Scalar(-1, wide=False))
+_MOST_PARTIAL_BYTES = 2**26  # of an invariant call. A request whose segments do not fit stays on one thread per head
 
 
-def is_decoding(problem: Problem) -> bool:
+def is_decoding(arrangement: Arrangement) -> bool:
     """Whether a call runs here: it is paged, or it would leave half of each block of queries empty."""
-    has_few_queries = problem.q_len <= BLOCK // 2 and problem.kv_len > BLOCK // 2
-    return problem.paging is not None or (has_few_queries and not (problem.variant.has_dropout or problem.for_backward))
-
-
-@functools.cache
-def _folded(variant: Lowered) -> Lowered:
-    """Q_INDEX becomes a task's row and HEAD its first head, so that one schedule bounds all of its heads."""
-    heads = maximum(HEADS_IN_TASK, 1)
-    leaves = {Q_INDEX: Q_INDEX // heads, HEAD: minimum(HEAD + Q_INDEX % heads, SMALL)}
-    mask, score = (separate(substitute(root, leaves)) for root in (variant.mask, variant.score))
-    return Lowered(mask, score, variant.keep)
+    problem = arrangement.problem
+    if problem.paging is not None:
+        return True
+    if arrangement.signature.gathers or problem.variant.has_dropout or (problem.for_backward and not problem.invariant):
+        return False
+    return problem.q_len <= BLOCK // 2 and problem.kv_len > BLOCK // 2
 
 
 class Stored(NamedTuple):
@@ -65,11 +58,12 @@ class DecodingSignature(NamedTuple):
     q_lengths: Array | None
     table: Array | None
     rows_at_once: int  # the rows that share each load of a key; 0 if no request has few rows
+    few_rows_block: int  # the most rows, over all its KV heads, that a task of few rows holds
     has_many_rows: bool
 
     @staticmethod
-    def of(problem: Problem) -> DecodingSignature:
-        core, paging = Signature.of(problem), problem.paging
+    def of(arrangement: Arrangement) -> DecodingSignature:
+        problem, core, paging = *arrangement[:2], arrangement.problem.paging
 
         def array(slot: int | None) -> Array | None:
             return None if slot is None else Array(slot, problem.captures[slot].dtype)
@@ -81,17 +75,22 @@ class DecodingSignature(NamedTuple):
         slots = (None, None, None) if paging is None else (paging.kv_lengths, paging.q_lengths, paging.table)
         kv_lengths, q_lengths, table = map(array, slots)
         most = problem.group * problem.q_len
-        least = most if q_lengths is None else problem.group
+        has_few_rows = (most if q_lengths is None else problem.group) <= few_rows(core) and not core.gathers
         passes = ceil_div(problem.group, core.target.registers // 4)
+        rows_at_once = ceil_div(problem.group, passes)
+        rows = problem.kv_heads * passes * rows_at_once
+        rows = rows if q_lengths is None and problem.q_len == 1 else max(rows, BLOCK)
+        block = max(core.target.lanes, next((block for block in (8, 16, 32) if rows <= block), 64))
         return DecodingSignature(
-            core=core,
+            core=core if core.gathers else core._replace(mixes_heads=True),
             k=stored(problem.k.dtype, k_scale),
             v=stored(problem.v.dtype, v_scale),
             kv_lengths=kv_lengths,
             q_lengths=q_lengths,
             table=table,
-            rows_at_once=ceil_div(problem.group, passes) if least <= few_rows(core) else 0,
-            has_many_rows=q_lengths is not None or most > few_rows(core),
+            rows_at_once=rows_at_once if has_few_rows else 0,
+            few_rows_block=block if has_few_rows else 0,
+            has_many_rows=q_lengths is not None or not has_few_rows,
         )
 
     @property
@@ -99,8 +98,16 @@ class DecodingSignature(NamedTuple):
         return self.kv_lengths is not None
 
     @property
-    def folded(self) -> Signature:
-        return self.core._replace(variant=_folded(self.core.variant))
+    def may_split(self) -> bool:
+        """An invariant split is a segment, whose place the lengths alone must tell."""
+        return not self.core.gathers and cuts_in(self.core) is None
+
+    @property
+    def for_few_rows(self) -> Signature:
+        """They never use AMX's tiles, and follow its rounding only to be invariant."""
+        core = self.core._replace(block=self.few_rows_block, has_one_block=True)
+        is_plain = core.unit is Unit.AMX and not core.is_invariant
+        return core._replace(target=core.target._replace(unit=Unit.FMA)) if is_plain else core
 
 
 def few_rows(signature: Signature) -> int:
@@ -114,39 +121,63 @@ def scales_of(problem: Problem) -> tuple[Scale, Scale]:
 
 class DecodingJob(NamedTuple):
     problem: Problem
+    signature: DecodingSignature
+    selection: Selection | None
+    workers: int
+    panel_heads: int  # where there are many rows, like the next
+    run: int
+
+    @staticmethod
+    def of(arrangement: Arrangement) -> DecodingJob:
+        problem, core, lists = arrangement.problem, arrangement.signature, arrangement.selection
+        tokens, most_rows = problem.q.shape[0] * problem.q.shape[2], max_blocks(core) * core.block
+        work = tokens * problem.heads * arrangement.keys_seen * (problem.dim + problem.v_dim)
+        workers = max(1, min(problem.device.threads, work // _WORK_PER_THREAD))
+        heads = largest_divisor(problem.group if lists is None else arrangement.heads, most_rows)
+        # A list is never split, so only its heads can keep the threads busy.
+        while lists is not None and heads % (2 * core.block) == 0 and tokens * problem.heads < workers * heads:
+            heads //= 2
+        return DecodingJob(problem, DecodingSignature.of(arrangement), lists, workers, heads, arrangement.run)
 
     @property
     def tokens(self) -> int:
         return self.problem.q.shape[0] * self.problem.q.shape[2]
 
     @property
-    def workers(self) -> int:
-        problem = self.problem
-        work = self.tokens * problem.heads * problem.kv_len * (problem.dim + problem.v_dim)
-        return max(1, min(problem.device.threads, work // _WORK_PER_THREAD))
+    def is_reproducible(self) -> bool:
+        """Whether a request's splits must not depend on the others or the threads. An invariant one's may."""
+        return self.problem.deterministic and not self.problem.invariant
 
     @property
     def shares(self) -> int:
-        """Keys are split into this many equal shares: those of all requests, or if deterministic those of each."""
-        return 32 if self.problem.deterministic else 1 if self.workers == 1 else _SPLITS_PER_THREAD * self.workers
+        """Keys are split into this many equal shares: those of all requests, or if `is_reproducible` those of each."""
+        if not self.signature.may_split:
+            return 1
+        return 32 if self.is_reproducible else 1 if self.workers == 1 else _SPLITS_PER_THREAD * self.workers
 
     @property
     def least_share(self) -> int:
         """In keys."""
-        return 4 * TILE if self.problem.deterministic else 2 * TILE
+        return SEGMENT * TILE if self.problem.deterministic else 2 * TILE
 
     @property
     def panels(self) -> int:
-        """How many tasks the rows of one KV head should make, where there are many."""
-        return 1 if self.workers == 1 else ceil_div(_PANELS_PER_THREAD * self.workers, self.problem.kv_heads)
+        """How many tasks the queries of some heads should make, where there are many rows."""
+        if self.workers == 1:
+            return 1
+        return ceil_div(_PANELS_PER_THREAD * self.workers, self.problem.heads // self.panel_heads)
 
     @property
     def partial_tokens(self) -> int:
         """The most that the splits of all requests write. A request is split only if it exceeds one share."""
-        problem = self.problem
-        splits = min(self.shares, ceil_div(problem.kv_len, self.least_share))
-        requests = problem.batch if problem.deterministic else min(problem.batch, self.shares)
-        return 0 if splits == 1 else min(requests * min(MAX_SPLITS, splits * problem.q_len), splits * self.tokens)
+        problem, most = self.problem, ceil_div(self.problem.kv_len, self.least_share)
+        splits = min(self.shares, most)
+        if splits == 1:
+            return 0
+        if problem.invariant:
+            return min(most * self.tokens, _MOST_PARTIAL_BYTES // (4 * problem.heads * self.partial_width))
+        requests = problem.batch if self.is_reproducible else min(problem.batch, self.shares)
+        return min(requests * min(MAX_SPLITS, splits * problem.q_len), splits * self.tokens)
 
     @property
     def partial_width(self) -> int:
@@ -154,7 +185,7 @@ class DecodingJob(NamedTuple):
 
     @property
     def heads_together(self) -> int:
-        """The KV heads that one task should read: all those of a token, if they lie together."""
+        """The KV heads whose features of one token lie together."""
         k = self.problem.k
         return self.problem.kv_heads if abs(k.strides[1]) < abs(k.strides[2]) else 1
 

@@ -1,68 +1,58 @@
-"""Requests with many rows take the ordinary tile step. The heads of a group share its blocks, and so each load."""
+"""Requests with many rows take the ordinary products. The heads of a group share its blocks, and so each load."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from attnloom.backends.cpu import amx
-from attnloom.backends.cpu.decoding.job import FIRST_CAPTURE, HEADS_IN_TASK, DecodingJob, DecodingSignature
+from attnloom.backends.cpu.decoding.job import DecodingJob, DecodingSignature
 from attnloom.backends.cpu.decoding.pages import Pages
-from attnloom.backends.cpu.decoding.requests import Work, ceil_quotient, max_blocks, tasks_of
-from attnloom.backends.cpu.decoding.results import Arrays, Place, Places
+from attnloom.backends.cpu.decoding.requests import Work, panel_shape, tasks_of
+from attnloom.backends.cpu.decoding.results import Arrays
 from attnloom.backends.cpu.emitter import Emitter, Operands
-from attnloom.backends.cpu.hooks import Rows
+from attnloom.backends.cpu.forward import FIRST_CAPTURE, max_blocks
 from attnloom.backends.cpu.launch import Program
-from attnloom.backends.cpu.signature import BLOCK
-from attnloom.backends.cpu.softmax import Softmax, write_rows
+from attnloom.backends.cpu.memory import Pointer
+from attnloom.backends.cpu.rows import Rows
+from attnloom.backends.cpu.softmax import BlockProducts, Softmax, write_rows
 from attnloom.backends.cpu.sweep import Sweep
-from attnloom.backends.cpu.vector import F32, I32, I64, Value, constant, loop, minimum
-from attnloom.expr.nodes import BATCH, HEAD, Q_INDEX
+from attnloom.backends.cpu.vector import I64, Value, constant, loop
+from attnloom.expr.nodes import BATCH, HEAD
 
 
 def write_many_rows_phase(program: Program[DecodingJob], signature: DecodingSignature) -> None:
-    with tasks_of(program, Work.MANY_ROWS) as (scratch, request, task), amx.tiles_for(signature.core.unit):
-        group, kv_heads = (
-            program.integer(lambda job: job.problem.group),
-            program.integer(lambda job: job.problem.kv_heads),
+    core = signature.core
+    with tasks_of(program, Work.MANY_ROWS) as (scratch, request, task), amx.tiles_for(core.unit):
+        shape = panel_shape(program, request.span)
+        parts = program.integer(lambda job: job.problem.heads) // shape.heads
+        head, split, rank = task % parts * shape.heads, task // parts % request.splits, task // parts // request.splits
+        first, queries = shape.first_and_count(shape.count(request.q_len) - 1 - rank, request.q_len)  # longest first
+        leaves = {BATCH: request.number} | ({} if core.mixes_heads else {HEAD: head})
+        emitter, blocks = Emitter(Operands(program, FIRST_CAPTURE), {}).given(leaves), max_blocks(core)
+        rows = Rows(
+            core, scratch, blocks, emitter, queries * shape.heads, shape.rows(core, first, head), request.first_token
         )
-        kv_head, split, rank = task % kv_heads, task // kv_heads % request.splits, task // kv_heads // request.splits
-        first = (ceil_quotient(request.q_len * group, request.span) - 1 - rank) * request.span  # the longest go first
-        rows = Rows(minimum(request.q_len * group - first, request.span), lambda row: {Q_INDEX: row + first.to(I32)})
-        leaves = {BATCH: request.number, HEAD: kv_head * group, HEADS_IN_TASK: group}
-        emitter = Emitter(Operands(program, FIRST_CAPTURE), {}).given(leaves)
-        sweep = Sweep(signature.folded, scratch, max_blocks(signature), emitter, rows, request.kv_len)
-        arrays, pages = Arrays(program, signature, request), Pages(program, signature, scratch, request)
-
-        def query_and_head(row: Value) -> tuple[Value, Value]:
-            return (first + row) // group, kv_head * group + (first + row) % group
-
-        def sinks(block: Value) -> Value:
-            row = rows.at(block * BLOCK, BLOCK)[Q_INDEX]
-            return arrays.sink(emitter.given({Q_INDEX: row})(Q_INDEX % HEADS_IN_TASK) + kv_head * group, split)
-
-        softmax = Softmax(sweep, lambda row: arrays.query(*query_and_head(row)).load, sinks)
-        with sweep.tiles(*request.tiles_of(split, sweep.schedule)) as tile:
+        sweep = Sweep(core, scratch, blocks, emitter, rows, request.kv_len)
+        arrays, pages = Arrays(program, signature, request), Pages(program, signature, scratch, request, is_copied=True)
+        products = BlockProducts(sweep, lambda row: arrays.query(rows.token(row), rows.head(row)).load)
+        softmax, kv_head = Softmax(sweep, products), head // program.integer(lambda job: job.problem.group)
+        with sweep.tiles(*request.tiles_of(split, sweep)) as tile:
 
             def load() -> None:
-                pages.locate(tile.first, constant(0, I64), tile.size)
-                softmax.keys.load(pages.keys.source(kv_head), tile.size)
-                softmax.values.load(pages.values.source(kv_head), tile.size)
+                if core.gathers:
+                    pages.locate_each(lambda key: sweep.token(tile.first + key), tile.size)
+                else:
+                    pages.locate(tile.first, constant(0, I64), tile.size)
+                products.keys.load(pages.keys.source(kv_head), tile.size)
+                if products.values is not products.keys:
+                    products.values.load(pages.values.source(kv_head), tile.size)
 
             with sweep.patches(tile, load) as patch:
                 softmax.step(patch)
 
-        lanes = scratch.matrix("row totals", F32, 2, BLOCK)
         with loop(0, sweep.block_count) as block:
-            totals = softmax.totals(block)
-            lanes.store(0, 0, totals.lse)
-            lanes.store(1, 0, totals.lse_error)
 
-            def write(places: Places) -> None:
-                def place(row: Value) -> Place:
-                    return places(*query_and_head(row))
+            def write_values(factor: Value, row_at: Callable[[Value], Pointer]) -> None:
+                write_rows(sweep, block, products.sums.of(block), factor, core.v_dim, row_at)
 
-                sums, v_dim = softmax.sums.of(block), signature.core.v_dim
-                write_rows(sweep, block, sums, totals.factor, v_dim, lambda row: place(row).out)
-                with loop(0, sweep.rows_in(block)) as row:
-                    place(block * BLOCK + row).store_totals(lanes.load(0, row), lanes.load(1, row))
-
-            for places in arrays.destinations(split):
-                write(places)
+            arrays.write(sweep, softmax, block, split, write_values)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from attnloom.backends.cpu.decoding.job import FIRST_CAPTURE, DecodingJob, DecodingSignature, Stored, scales_of
+from attnloom.backends.cpu import amx
+from attnloom.backends.cpu.decoding.job import DecodingJob, DecodingSignature, scales_of
 from attnloom.backends.cpu.decoding.requests import Request, captured
+from attnloom.backends.cpu.forward import FIRST_CAPTURE
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import LINE, Pointer, Scratch
 from attnloom.backends.cpu.module import current
-from attnloom.backends.cpu.products import Row, Source
+from attnloom.backends.cpu.products import Products, Row, Source
 from attnloom.backends.cpu.signature import TILE
 from attnloom.backends.cpu.vector import (
+    BF16,
     F16,
     F32,
     I16,
@@ -24,12 +28,21 @@ from attnloom.backends.cpu.vector import (
     loop,
     maximum,
     minimum,
+    parted,
     while_,
 )
 from attnloom.call.problem import Spec
 
 _RUN = 8  # keys located at once
 _COPY_AHEAD = 8
+
+
+class Heads(NamedTuple):
+    """The KV heads of a task with few rows."""
+
+    first: Value
+    number: Value
+    rows: Value  # for each, in whole passes of `rows_at_once`
 
 
 class Located:
@@ -43,19 +56,23 @@ class Located:
 
 
 class Pool(Located):
-    """The keys or the values. A number is what `decoded` gives, times `scale`."""
+    """The keys or the values. A number is what `load` gives, times `scale` if `scales_late`."""
 
-    def __init__(self, program: Program[DecodingJob], scratch: Scratch, stored: Stored, side: int, dim: int) -> None:
-        """`side` is 0 for the keys and 1 for the values."""
+    def __init__(
+        self, program: Program[DecodingJob], signature: DecodingSignature, scratch: Scratch, side: int, is_copied: bool
+    ) -> None:
+        """`side` is 0 for the keys and 1 for the values. `is_copied` asks for the numbers that a tile would hold."""
+        stored, self.dim = (signature.v, signature.core.v_dim) if side else (signature.k, signature.core.dim)
 
         def spec(job: DecodingJob) -> Spec:
             return job.problem.v if side else job.problem.k
 
-        self._is_float8, self._is_scaled = stored.dtype == "float8_e4m3fn", stored.is_scaled
+        self._is_float8, self._element = stored.dtype == "float8_e4m3fn", Products(signature.core).element
+        self._scales_early, self.scales_late = stored.is_scaled and is_copied, stored.is_scaled and not is_copied
         dtype = "int8" if self._is_float8 else stored.dtype
         super().__init__(program.tensor("kv"[side], 1 + side, dtype, 3, spec), scratch)
-        self.dim, self.line = dim, LINE // self.tensor.pointer.kind.size
-        self.is_paired = dtype == "bfloat16"
+        self.line = LINE // self.tensor.pointer.kind.size
+        self.is_paired = self._element is BF16 if self._scales_early else dtype == "bfloat16"
         self._factor = program.real(lambda job: scales_of(job.problem)[side].factor * (256 if self._is_float8 else 1))
         self.scales = None
         if stored.scales is not None:
@@ -67,7 +84,7 @@ class Pool(Located):
 
             self.scales = Located(program.tensor("scales", FIRST_CAPTURE + slot, scale_dtype, 3, scales_spec), scratch)
 
-    def decoded(self, stored: Value) -> Value:
+    def _decoded(self, stored: Value) -> Value:
         if not self._is_float8:
             return stored.to(F32)
         # Moved into a float16, it is 256 times too small. Of the sign's two copies, the lower one must become the top
@@ -75,14 +92,16 @@ class Pool(Located):
         bits = stored.to(I16) << 7
         return (bits ^ ((bits + 0x80) & 0x4000)).view(F16).to(F32)
 
-    def registers(self, token: Pointer, first: Index, count: int, lanes: int) -> list[Value]:
-        """Two registers of features, zero past `count`. If `is_paired`, they hold the even ones and the odd ones."""
-        stored = token.load(first, count).padded(2 * lanes)
-        if self.is_paired:  # one operation for each register, where keeping the order takes two
-            words = stored.view(I32)
-            return [(words << 16).view(F32), (words & -0x10000).view(F32)]
-        numbers = self.decoded(stored)
-        return [numbers[:lanes], numbers[lanes:]]
+    def load(self, token: Pointer, scale: Value, first: Index, count: int, lanes: int) -> Value:
+        """That many features, and zeros past `count`: as bfloat16 if `is_paired`, else as float32."""
+        stored = token.load(first, count).padded(lanes)
+        if self._scales_early:
+            return (self._decoded(stored) * scale).to(self._element)
+        return stored if self.is_paired else self._decoded(stored)
+
+    def registers(self, loaded: Value) -> Sequence[Value]:
+        """Two of float32. If `is_paired`, they hold the even features and the odd ones, which is quicker."""
+        return amx.halves(loaded.view(F32)) if self.is_paired else parted(loaded, loaded.lanes // 2)
 
     def prefetch(self, token: Pointer, first: Index, count: int) -> None:
         for feature in range(0, count, self.line):
@@ -103,7 +122,7 @@ class Pool(Located):
 
             def features(first: Index, lanes: int) -> Value:
                 self.prefetch(later, first, lanes)
-                return self.decoded(token.load(first, lanes)) * scale if self._is_scaled else token.load(first, lanes)
+                return self.load(token, scale, first, lanes, lanes)
 
             return features
 
@@ -112,10 +131,15 @@ class Pool(Located):
 
 class Pages:
     def __init__(
-        self, program: Program[DecodingJob], signature: DecodingSignature, scratch: Scratch, request: Request
+        self,
+        program: Program[DecodingJob],
+        signature: DecodingSignature,
+        scratch: Scratch,
+        request: Request,
+        *,
+        is_copied: bool,
     ) -> None:
-        self.keys = Pool(program, scratch, signature.k, 0, signature.core.dim)
-        self.values = Pool(program, scratch, signature.v, 1, signature.core.v_dim)
+        self.keys, self.values = (Pool(program, signature, scratch, side, is_copied) for side in (0, 1))
         self._arrays = [x for pool in (self.keys, self.values) for x in (pool, pool.scales) if x is not None]
         self._page_size = program.integer(lambda job: job.problem.k.shape[2])
         self._page: Callable[[Value], Value] = lambda column: request.number
@@ -140,6 +164,18 @@ class Pages:
                     offset = page * page_stride + (slot.value + step) * slot_stride
                     array.offsets.store(key.value + step, iota(_RUN).to(I64) * slot_stride + offset)
             key.value, column.value, slot.value = key.value + count, column.value + 1, 0
+        self._pad(start, stop)
+
+    def locate_each(self, token: Callable[[Value], Value], count: Value) -> None:
+        """The same for the first `count` keys of a gathered tile."""
+        with loop(0, count) as key:
+            index, size = token(key).to(I32), self._page_size.to(I32)
+            page = self._page((index // size).to(I64))
+            for array in self._arrays:
+                array.offsets.store(key, array.tensor.strides[0] * page + array.tensor.strides[2] * (index % size))
+        self._pad(0, count)
+
+    def _pad(self, start: Index, stop: Value) -> None:
         for array in self._arrays:
             array.offsets.fill(0, start, array.offsets.load(start))
             array.offsets.fill(stop, 2 * TILE, array.offsets.load(stop - 1), _RUN)

@@ -7,24 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from attnloom.backends.cpu.decoding.job import (
-    FIRST_CAPTURE,
-    MAX_SPLITS,
-    TASK_ROWS,
-    DecodingJob,
-    DecodingSignature,
-    few_rows,
-)
+from attnloom.backends.cpu.decoding.job import MAX_SPLITS, DecodingJob, DecodingSignature, few_rows
+from attnloom.backends.cpu.forward import FIRST_CAPTURE, max_blocks
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import Matrix, Scratch
-from attnloom.backends.cpu.schedule import Schedule
-from attnloom.backends.cpu.signature import BLOCK, TILE
+from attnloom.backends.cpu.rows import Shape
+from attnloom.backends.cpu.signature import SEGMENT
+from attnloom.backends.cpu.sweep import Sweep
 from attnloom.backends.cpu.vector import (
     BOOL,
     I64,
-    Index,
     Value,
     Variable,
+    ceil_quotient,
     constant,
     loop,
     maximum,
@@ -49,19 +44,22 @@ class Request(NamedTuple):
     first_token: Value  # in q; 0 if q has an axis for the batch
     splits: Value
     first_partial: Value  # token, among the partial results
-    span: Value  # of a task: its KV heads if there are few rows, else its rows
+    span: Value  # of a task: its KV heads if there are few rows, else its queries
 
-    def tiles_of(self, split: Value, schedule: Schedule) -> tuple[Value, Value]:
-        """A split's first tile and the one after its last. The splits divide what a window leaves, not all the keys."""
-        first, stop = Variable(0), ceil_quotient(self.kv_len, TILE)
+    def tiles_of(self, split: Value, sweep: Sweep) -> tuple[Value, Value]:
+        """A split's first tile and the one after its last. The splits divide what the mask leaves, not all the keys."""
+        first, stop = Variable(0), Variable(sweep.schedule.tile_count)
         with when(self.splits > 1):
-            first.value = schedule.first_tile(stop)
-        start, count = first.value, stop - first.value
-        return start + count * split // self.splits, start + count * (split + 1) // self.splits
+            if sweep.signature.is_invariant:
+                first.value, stop.value = split * SEGMENT, (split + 1) * SEGMENT
+            else:
+                start = sweep.schedule.first_tile()
+                first.value, stop.value = (start + (stop.value - start) * (split + n) // self.splits for n in (0, 1))
+        return first.value, stop.value
 
 
-def ceil_quotient(count: Value, size: Index) -> Value:
-    return (count + size - 1) // size
+def panel_shape(program: Program[DecodingJob], span: Value) -> Shape:
+    return Shape(program.integer(lambda job: job.panel_heads), span, program.integer(lambda job: job.run))
 
 
 def captured(program: Program[DecodingJob], label: str, array: Array, rank: int) -> Tensor:
@@ -71,10 +69,6 @@ def captured(program: Program[DecodingJob], label: str, array: Array, rank: int)
 
 def padded_rows(signature: DecodingSignature, rows: Value) -> Value:
     return ceil_quotient(rows, signature.rows_at_once) * signature.rows_at_once
-
-
-def max_blocks(signature: DecodingSignature) -> int:
-    return signature.core.max_blocks(signature.core.dim + signature.core.v_dim)
 
 
 def _records(program: Program[DecodingJob]) -> Matrix:
@@ -101,7 +95,9 @@ class Planner:
         first_tasks, first_token, first_partial = [Variable(0) for _ in Work], Variable(0), Variable(0)
         with loop(0, batch) as number:
             kv_len, q_len = self._records.load(number, 0), where(self.is_bad, 0, self._records.load(number, 1))
-            splits, span, tasks = self._cut(kv_len, q_len, keys.value)
+            room = program.integer(lambda job: job.partial_tokens) - first_partial.value
+            splits = self._splits(kv_len, q_len, keys.value, room)
+            span, tasks = self._cut(splits, q_len, keys.value)
             request = Request(number, kv_len, q_len, first_token.value, splits, first_partial.value, span)
             for column, x in enumerate((*(first.value for first in first_tasks), *request)):
                 self._records.store(number, column, x)
@@ -134,32 +130,44 @@ class Planner:
                 self._checked(table.at(number, column).load(), integer(lambda job: job.problem.k.shape[0] - 1))
         return kv_len, q_len
 
-    def _cut(self, kv_len: Value, q_len: Value, all_keys: Value) -> tuple[Value, Value, list[Value]]:
-        """The splits, the span and the tasks of each kind. If deterministic, other requests change no split."""
-        signature, integer = self._signature, self._program.integer
-        is_deterministic = self._program.flag(lambda job: job.problem.deterministic)
-        share = ceil_quotient(where(is_deterministic, kv_len, all_keys), integer(lambda job: job.shares))
+    def _splits(self, kv_len: Value, q_len: Value, all_keys: Value, room: Value) -> Value:
+        """`room` is what is left for partial results, in tokens."""
+        integer, is_reproducible = self._program.integer, self._program.flag(lambda job: job.is_reproducible)
+        share = ceil_quotient(where(is_reproducible, kv_len, all_keys), integer(lambda job: job.shares))
         least_share = integer(lambda job: job.least_share)
         splits = ceil_quotient(kv_len, maximum(share, least_share))
         splits = maximum(minimum(splits, constant(MAX_SPLITS, I64) // maximum(q_len, 1)), 1)
-        kv_heads = integer(lambda job: job.problem.kv_heads)
-        rows = maximum(q_len, 1) * integer(lambda job: job.problem.group)
+        if not self._signature.core.is_invariant:
+            return splits
+        segments = ceil_quotient(kv_len, least_share)
+        return where((splits > 1) & (segments * q_len <= room), segments, 1)
 
-        wanted_panels = integer(lambda job: job.panels)
-        blocks = minimum(ceil_quotient(ceil_quotient(rows, BLOCK), wanted_panels), max_blocks(signature))
-        span = where(splits > 1, max_blocks(signature), blocks) * BLOCK
-        tasks = [constant(0, I64), splits * kv_heads * ceil_quotient(rows, span)]
+    def _cut(self, splits: Value, q_len: Value, all_keys: Value) -> tuple[Value, list[Value]]:
+        """The span, and the tasks of each kind."""
+        signature, core, integer = self._signature, self._signature.core, self._program.integer
+        heads, panel_heads = integer(lambda job: job.problem.heads), integer(lambda job: job.panel_heads)
+        blocks = ceil_quotient(maximum(q_len, 1) * panel_heads, core.block * integer(lambda job: job.panels))
+        blocks = where(splits > 1, max_blocks(core), minimum(blocks, max_blocks(core)))
+        span = maximum(blocks, ceil_quotient(panel_heads, core.block)) * core.block // panel_heads
+        tasks = [constant(0, I64), splits * (heads // panel_heads) * panel_shape(self._program, span).count(q_len)]
         if signature.rows_at_once:
-            heads = minimum(
-                integer(lambda job: job.heads_together), constant(TASK_ROWS, I64) // padded_rows(signature, rows)
-            )
-            # With too few keys to go round, the threads take different heads.
-            fair = kv_heads * ceil_quotient(all_keys, least_share) // integer(lambda job: job.workers)
-            heads = maximum(where(is_deterministic, heads, minimum(heads, fair)), 1)
-            has_few = rows <= few_rows(signature.core)
-            span = where(has_few, heads, span)
-            tasks = [where(has_few, splits * ceil_quotient(kv_heads, heads), 0), where(has_few, 0, tasks[1])]
-        return splits, span, [*tasks, where(splits > 1, integer(lambda job: job.problem.heads), 0)]
+            kv_heads = integer(lambda job: job.problem.kv_heads)
+            rows = maximum(q_len, 1) * integer(lambda job: job.problem.group)
+            most = constant(signature.few_rows_block, I64) // padded_rows(signature, rows)
+            # With too few parts to go round, the threads take different heads.
+            parts = ceil_quotient(all_keys, integer(lambda job: job.least_share))
+            parts = parts if signature.may_split else integer(lambda job: job.problem.batch)
+            fair = kv_heads * parts // integer(lambda job: job.workers)
+            most = where(self._program.flag(lambda job: job.is_reproducible), most, minimum(most, fair))
+            groups, has_few = ceil_quotient(kv_heads, maximum(most, 1)), rows <= few_rows(core)
+            span = where(has_few, ceil_quotient(kv_heads, groups), span)
+            tasks = [where(has_few, splits * ceil_quotient(kv_heads, span), 0), where(has_few, 0, tasks[1])]
+        return span, [*tasks, where(splits > 1, heads, 0)]
+
+
+def key_length(program: Program[DecodingJob], number: Value) -> Value:
+    """Of a request, once planned."""
+    return _records(program).load(number, len(Work) + Request._fields.index("kv_len"))
 
 
 @contextmanager

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from attnloom.backends.cpu.decoding.job import FIRST_CAPTURE, MAX_SPLITS, SINKS, DecodingJob, DecodingSignature
+from attnloom.backends.cpu.decoding.job import DecodingJob, DecodingSignature
 from attnloom.backends.cpu.decoding.requests import Planner, Request, Work, tasks_of
-from attnloom.backends.cpu.elementary import exp2_weight
+from attnloom.backends.cpu.forward import FIRST_CAPTURE, sink_of
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import Pointer
 from attnloom.backends.cpu.products import Products
-from attnloom.backends.cpu.softmax import Scales, row_totals
-from attnloom.backends.cpu.vector import F32, I64, Index, Value, Variable, constant, fma, loop, maximum, when, where
+from attnloom.backends.cpu.softmax import RowState, Scales, Softmax, merged_sums, write_lanes
+from attnloom.backends.cpu.sweep import Sweep
+from attnloom.backends.cpu.vector import F32, I64, Value, Variable, constant, loop, when, where
 from attnloom.call.problem import Spec
 
 
 class Place(NamedTuple):
-    """Of one row's results."""
+    """Of one row's results: out, lse and lse_error; or for a split its weighted values, row_max and row_sum."""
 
-    out: Pointer
-    lse: Pointer
-    lse_error: Pointer
-
-    def store_totals(self, lse: Value, lse_error: Value) -> None:
-        self.lse.store(0, lse)
-        self.lse_error.store(0, lse_error)
+    values: Pointer
+    first: Pointer
+    second: Pointer
 
 
-Places: TypeAlias = Callable[[Value, Value], Place]  # from a query's index and a head
+RowWriter: TypeAlias = Callable[[Value, Callable[[Value], Pointer]], None]  # takes the rows' factors and addresses
 
 
 class Arrays:
@@ -52,15 +49,6 @@ class Arrays:
     def query(self, q_idx: Value, head: Value) -> Pointer:
         return self._row(self._q, q_idx, head)
 
-    def sink(self, head: Value, split: Index = 0) -> Value:
-        """The logit of each head, or -inf. Only the first split counts it."""
-        program = self._program
-        sinks = program.tensor("sinks", SINKS, "float32", 0, lambda job: Spec((job.problem.heads,), (1,), "float32"))
-        logit = Variable(constant(-math.inf, F32, head.lanes))
-        with when(program.flag(lambda job: job.problem.has_sinks) & constant(split, I64).equals(0)):
-            logit.value = sinks.pointer.gather(head)
-        return logit.value
-
     def final(self, q_idx: Value, head: Value) -> Place:
         return Place(*(self._row(tensor, q_idx, head) for tensor in self._results))
 
@@ -77,12 +65,24 @@ class Arrays:
         out = outs.offset(row * program.integer(lambda job: job.partial_width))
         return Place(out, totals.offset(2 * row), totals.offset(2 * row + 1))
 
-    def destinations(self, split: Value) -> Iterator[Places]:
-        """The body of a loop over these runs for just one of them: the outputs, unless the request is split."""
+    def write(self, sweep: Sweep, softmax: Softmax, block: Value, split: Value, write_values: RowWriter) -> None:
+        """A finished block: to the outputs, unless the request is split."""
+        rows, lanes, state = sweep.rows, sweep.signature.block, softmax.finish(block)
+
+        def write(places: Callable[[Value, Value], Place], first: Value, second: Value) -> Callable[[Value], Pointer]:
+            def place(row: Value) -> Place:
+                return places(rows.token(row), rows.head(row))
+
+            write_lanes(sweep, block, (first, lambda row: place(row).first), (second, lambda row: place(row).second))
+            return lambda row: place(row).values
+
         with when(self._request.splits.equals(1)):
-            yield self.final
+            totals = state.totals(softmax.scales, sink_of(self._program, rows.head(block * lanes, lanes)))
+            write_values(totals.factor, write(self.final, totals.lse, totals.lse_error))
         with when(self._request.splits > 1):
-            yield lambda q_idx, head: self.partial(split, q_idx, head)
+            row_at = write(lambda q_idx, head: self.partial(split, q_idx, head), *state)
+            with when(sweep.has_started(block)):
+                write_values(constant(1, F32, lanes), row_at)
 
 
 def write_plan_phase(program: Program[DecodingJob], signature: DecodingSignature) -> None:
@@ -102,37 +102,31 @@ def write_plan_phase(program: Program[DecodingJob], signature: DecodingSignature
             loop(0, program.integer(lambda job: job.problem.heads)) as head,
         ):
             place = arrays.final(token, head)
-            Products(signature.core).store(place.out, lambda at, lanes: filler.splat(lanes), signature.core.v_dim)
-            place.store_totals(arrays.sink(head) + filler, filler)
+            Products(signature.core).store(place.values, lambda at, lanes: filler.splat(lanes), signature.core.v_dim)
+            place.first.store(0, sink_of(program, head) + filler)
+            place.second.store(0, filler)
 
 
 def write_merge_phase(program: Program[DecodingJob], signature: DecodingSignature) -> None:
+    """In order, and with the arithmetic by which one task merges the segments of an invariant call."""
+    products, v_dim = Products(signature.core), signature.core.v_dim
     with (
         tasks_of(program, Work.MERGE, lambda job: job.partial_tokens > 0) as (scratch, request, head),
         loop(0, request.q_len) as q_idx,
     ):
-        arrays, scales = Arrays(program, signature, request), Scales.of(program, signature.core)
-        weights = scratch.array("weights of splits", F32, MAX_SPLITS)
-        row_max, row_sum = Variable(-math.inf), Variable(0.0)
-        with loop(0, request.splits) as split:
-            row_max.value = maximum(arrays.partial(split, q_idx, head).lse.load() * scales.inverse, row_max.value)
-        shift = where(row_max.value.equals(-math.inf), 0.0, row_max.value)
+        arrays, scales, lanes = Arrays(program, signature, request), Scales.of(program, signature.core), products.lanes
+        sums = scratch.array("merged values", F32, products.width(v_dim))
+        sums.fill(0, products.width(v_dim), 0, lanes)
+        row_max, row_sum = map(Variable, RowState.empty(lanes))
         with loop(0, request.splits) as split:
             part = arrays.partial(split, q_idx, head)
-            lse = part.lse.load()
-            residual = where(lse.equals(-math.inf), 0.0, scales.residual(lse, part.lse_error.load()))
-            power = fma(lse * scales.inverse - shift, scales.binary, residual)
-            weights.store(split, weight := exp2_weight(power))
-            row_sum.value += weight
-        totals = row_totals(scales, row_max.value, row_sum.value, arrays.sink(head))
-
-        def features(first: Index, lanes: int) -> Value:
-            total = Variable(constant(0, F32, lanes))
-            with loop(0, request.splits) as split:
-                part = arrays.partial(split, q_idx, head).out.load(first, lanes)
-                total.value = fma(part, weights.load(split), total.value)
-            return total.value * totals.factor
-
-        place = arrays.final(q_idx, head)
-        Products(signature.core).store(place.out, features, signature.core.v_dim)
-        place.store_totals(totals.lse, totals.lse_error)
+            with when(part.second.load().differs(0.0)):
+                later = RowState(part.first.load().splat(lanes), part.second.load().splat(lanes))
+                (row_max.value, row_sum.value), *factors = RowState(row_max.value, row_sum.value).merged(later, scales)
+                with loop(0, v_dim, lanes) as first:
+                    sums.store(first, merged_sums(sums.load(first, lanes), part.values.load(first, lanes), *factors))
+        totals = RowState(row_max.value, row_sum.value).totals(scales, sink_of(program, head))
+        place, factor = arrays.final(q_idx, head), totals.factor[0]
+        products.store(place.values, lambda first, count: sums.load(first, count) * factor, v_dim)
+        place.first.store(0, totals.lse[0])
+        place.second.store(0, totals.lse_error[0])

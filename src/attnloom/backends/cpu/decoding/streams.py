@@ -1,26 +1,26 @@
 """The two products of a few rows with a tile. Lanes run along the features, and keys are read in place.
 
-A tile's keys are cut into `STREAMS` equal parts, which are read side by side, each from end to end. A key's *rank* is
-its place within its stream. Dot products and weights lie as `[rank, row, stream]`, so that each rank touches few lines.
+A patch's keys are cut into `STREAMS` parts, which are read side by side. A key's *rank* is its place within its stream.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from attnloom.backends.cpu import amx
-from attnloom.backends.cpu.decoding.job import RANKS, STREAMS, TASK_ROWS, DecodingSignature
-from attnloom.backends.cpu.decoding.pages import Pages, Pool
-from attnloom.backends.cpu.decoding.requests import ceil_quotient
-from attnloom.backends.cpu.memory import LINE, Pointer, Scratch, aligned
+from attnloom.backends.cpu.decoding.job import RANKS, STREAMS
+from attnloom.backends.cpu.decoding.ordered import OrderedDots, in_chunks
+from attnloom.backends.cpu.decoding.pages import Heads, Pages, Pool
+from attnloom.backends.cpu.memory import LINE, Matrix, Pointer, aligned, flushing_denormals
 from attnloom.backends.cpu.signature import TILE
+from attnloom.backends.cpu.sweep import Patch, Sweep
 from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import (
-    BF16,
     F32,
     I8,
+    I32,
     I64,
     Index,
     Value,
@@ -30,88 +30,123 @@ from attnloom.backends.cpu.vector import (
     interleaved,
     joined,
     loop,
+    maximum,
+    minimum,
     shuffle,
+    when,
     where,
 )
 
-
-class Heads(NamedTuple):
-    """The KV heads of a task."""
-
-    first: Value
-    number: Value
-    rows: Value  # for each, in whole passes of `rows_at_once`
-
-
-class Keys(NamedTuple):
-    """The keys `start .. stop - 1` of a tile. The last streams may run past `stop`, where weights must be 0."""
-
-    start: Value
-    stop: Value
-
-    @property
-    def ranks(self) -> Value:
-        return ceil_quotient(self.stop - self.start, STREAMS)
-
-    def at(self, rank: Index, stream: Index) -> Value:
-        return self.start + rank + self.ranks * stream
+_AMX_RANKS = amx.SIDE // STREAMS  # whose keys one instruction would add up
 
 
 class _Pass(NamedTuple):
     """A few rows of one KV head, and one token from each stream."""
 
     row: Value
-    rank: Value
     tokens: list[Pointer]
     scales: list[Value]
     later: list[Pointer]  # the tokens to fetch meanwhile
 
 
-class Streams:
-    """A task's queries and sums. With bfloat16 pages, two registers of them hold even features and then odd ones."""
+class StreamProducts:
+    """The sums are `[row, feature]`. With bfloat16 pages, two registers of them hold even features and then odd ones.
 
-    def __init__(
-        self, signature: DecodingSignature, scratch: Scratch, pages: Pages, heads: Heads, ahead: Value
-    ) -> None:
-        """Each stream is fetched `ahead` keys before it is read."""
-        core, self._signature, self._pages, self._heads, self._ahead = signature.core, signature, pages, heads, ahead
-        self._rows, self._lanes = signature.rows_at_once, core.target.lanes
+    For an invariant call, every sum is made in the order in which the products of a block of rows make it.
+    """
+
+    pair = 1
+
+    def __init__(self, sweep: Sweep, rows: int, pages: Pages, heads: Heads, queries: Callable[[Value], Pointer]):
+        """`rows` share each load of a key."""
+        self._sweep, self._rows, self._pages, self._heads, self._query_at = sweep, rows, pages, heads, queries
+        self._signature = signature = sweep.signature
+        self._lanes, scratch, block = signature.target.lanes, sweep.scratch, signature.block
+        self._ahead = sweep.program.integer(lambda job: job.keys_ahead)
         # Whether an instruction multiplies two bfloat16s: neighbouring features of a key, or one feature of two values.
-        self._keys_in_pairs = core.unit is Unit.DOT and pages.keys.is_paired
-        self._values_in_pairs = core.unit is Unit.DOT and pages.values.is_paired and not signature.v.is_scaled
-        query_words = aligned(core.dim, 2 * self._lanes) >> self._keys_in_pairs
-        self._queries = scratch.matrix("queries", F32, TASK_ROWS, query_words)
-        self.sums = scratch.matrix("weighted values", F32, TASK_ROWS, aligned(core.v_dim, 2 * self._lanes))
-        self.dots = self.weights = scratch.matrix("dot products", F32, RANKS, TASK_ROWS * STREAMS + LINE // 4)
-        if self._values_in_pairs:
-            self.weights = scratch.matrix("weights", BF16, RANKS, TASK_ROWS * STREAMS + LINE // 2)
+        self._keys_in_pairs = signature.unit is Unit.DOT and pages.keys.is_paired
+        self._values_in_pairs = signature.unit is Unit.DOT and pages.values.is_paired and not pages.values.scales_late
+        self._queries = scratch.matrix(
+            "queries", F32, block, aligned(signature.dim, 2 * self._lanes) >> self._keys_in_pairs
+        )
+        width = aligned(signature.v_dim, 2 * self._lanes)
+        self.sums = scratch.stack("weighted values", F32, 1, block, width)
+        # A long row would take a rounding error from every key, if they were added to its sums one by one.
+        self._recent = scratch.stack("recent values", F32, 1 + (signature.unit is Unit.AMX), block, width)
+        self._ordered = OrderedDots(sweep, rows, pages, heads, self._queries) if signature.is_invariant else None
+        self._dots = scratch.matrix("dot products", F32, RANKS, block * STREAMS + LINE // 4)
+        if self._ordered is not None:
+            self._ahead = maximum(self._ahead, self._ordered.keys // STREAMS)
 
-    def set_query(self, row: Value, query: Pointer) -> None:
-        lanes = self._lanes
+    def begin(self, block: Value) -> None:
+        lanes, size = self._lanes, self._sweep.rows.size
+        with loop(0, size) as row:
+            query = self._query_at(row)
 
-        def copy(first: Index, used: int) -> None:
-            x = query.load(first, used).padded(2 * lanes)
-            if self._keys_in_pairs:
-                x = x.view(F32)
-            elif self._pages.keys.is_paired:
-                x = shuffle(x, x, [*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
-            self._queries.store(row, first >> self._keys_in_pairs, x)
+            def copy(first: Index, used: int) -> None:
+                x = query.load(first, used).padded(2 * lanes)
+                if self._keys_in_pairs:
+                    x = x.view(F32)
+                elif self._pages.keys.is_paired and self._ordered is None:
+                    x = shuffle(x, x, [*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
+                self._queries.store(row, first >> self._keys_in_pairs, x)
 
-        _in_chunks(self._pages.keys.dim, 2 * lanes, copy)
+            in_chunks(self._pages.keys.dim, 2 * lanes, copy)
+        self._recent.first.pointer.fill(0, self._recent.size * (1 + (self._signature.unit is Unit.AMX)), 0, lanes)
+        if self._ordered is not None:
+            self._ordered.clear()
+        else:
+            with loop(0, RANKS) as rank:
+                self._dots.at(rank).pointer.fill(size * STREAMS, self._signature.block * STREAMS, 0, STREAMS)
 
-    def finished(self, row: Value, factor: Value) -> Pointer:
-        """The row's sums times the factor, with the features in order."""
-        sums, lanes = self.sums.at(row).pointer, self._lanes
-        with loop(0, self.sums.stride, 2 * lanes) as first:
-            x = sums.load(first, 2 * lanes) * factor
-            sums.store(first, interleaved(x[:lanes], x[lanes:]) if self._pages.values.is_paired else x)
-        return sums
+    @contextmanager
+    def vectors(self, *factors: Value) -> Iterator[tuple[Value, Sequence[Value]]]:
+        stored, width = (
+            self._sweep.scratch.matrix("factors", F32, len(factors), self._signature.block),
+            self.sums.first.stride,
+        )
+        for line, factor in enumerate(factors):
+            stored.store(line, 0, factor)
+        with loop(0, self._sweep.rows.size) as row:
+            of_row = [stored.load(line, row).splat(self._lanes) for line in range(len(factors))]
+            with loop(row * width, (row + 1) * width, self._lanes) as offset:
+                yield offset, of_row
 
-    def find_dots(self, keys: Keys) -> None:
-        at_once = STREAMS if STREAMS * self._rows <= self._signature.core.target.registers * 5 // 8 else 2
-        together = self._lanes // STREAMS  # rows whose dot products fill a register
-        with self._passes(self._pages.keys, keys) as step:
-            halves = [self._dots(step, slice(first, first + at_once)) for first in range(0, STREAMS, at_once)]
+    def write(self, factor: Value, row_at: Callable[[Value], Pointer]) -> None:
+        """Each row's sums times its factor, or zeros if there has been no patch."""
+        sweep, sums, lanes, block = self._sweep, self.sums.first, self._lanes, constant(0, I64)
+        with self.vectors(factor) as (offset, (of_row,)):
+            sums.pointer.store(offset, where(sweep.has_started(block), sums.pointer.load(offset, lanes) * of_row, 0.0))
+        with loop(0, sweep.rows.size) as row:
+            if self._pages.values.is_paired:
+                with loop(0, sums.stride, 2 * lanes) as first:
+                    sums.store(
+                        row, first, interleaved(sums.load(row, first, lanes), sums.load(row, first + lanes, lanes))
+                    )
+            sweep.products.store(row_at(row), sums.at(row).pointer.load, self._signature.v_dim)
+
+    def _key(self, patch: Patch, rank: Value, stream: int) -> Value:
+        """Each stream is a quarter of the patch, unless the order of the sums is fixed.
+
+        AMX adds up the even keys and the odd keys of each 32 apart, so there a rank's keys are all even or all odd.
+        """
+        if self._signature.unit is Unit.AMX:
+            return (
+                patch.start + (rank & -_AMX_RANKS) * STREAMS + (rank >> 1 & 3) * 2 * STREAMS + (rank & 1) + 2 * stream
+            )
+        if self._signature.is_invariant:
+            return patch.start + rank * STREAMS + stream
+        return patch.start + rank + (patch.size // STREAMS) * stream
+
+    def find_dots(self, patch: Patch, dots: Matrix) -> None:
+        if self._ordered is not None:
+            with self._as_the_unit_rounds():
+                self._ordered.find(patch, dots)
+            return
+        at_once = STREAMS if STREAMS * self._rows <= self._signature.target.registers * 5 // 8 else 2
+        together, lanes = self._lanes // STREAMS, self._lanes  # rows whose dot products fill a register
+        with loop(0, patch.size // STREAMS) as rank, self._passes(self._pages.keys, patch, rank) as step:
+            halves = [self._partial_dots(step, slice(first, first + at_once)) for first in range(0, STREAMS, at_once)]
             # For each row, a register in which every fourth lane has a part of the same key's sum.
             parts = [_folded([x for half in halves for x in half[row]], 1)[0] for row in range(self._rows)]
             for row in range(0, self._rows, together):
@@ -120,21 +155,23 @@ class Streams:
                 group += [group[-1]] * (together - len(group))
                 while len(group) > 1:
                     group = _folded(group, STREAMS)
-                dots = group[0]
-                if self._signature.k.is_scaled:
-                    dots *= joined([scale.splat(1) for scale in step.scales] * together)
-                self.dots.store(step.rank, (step.row + row) * STREAMS, dots[:used])
+                found = group[0]
+                if self._pages.keys.scales_late:
+                    found *= joined([scale.splat(1) for scale in step.scales] * together)
+                self._dots.store(rank, (step.row + row) * STREAMS, found[:used])
+        with loop(0, patch.size // STREAMS) as rank, loop(0, self._signature.block, lanes) as row:
+            found = self._dots.load(rank, row * STREAMS, STREAMS * lanes)
+            for stream in range(STREAMS):
+                dots.store(self._key(patch, rank, stream), row, found[stream::STREAMS])
 
-    def _dots(self, step: _Pass, streams: slice) -> list[list[Value]]:
+    def _partial_dots(self, step: _Pass, streams: slice) -> list[list[Value]]:
         """For each row and each two of those streams, a register of partial sums."""
         pool, lanes, in_pairs, tokens = self._pages.keys, self._lanes, self._keys_in_pairs, step.tokens[streams]
         sums = [[Variable(constant(0, F32, lanes)) for _ in tokens] for _ in range(self._rows)]
 
         def add(first: Index, count: int) -> None:
-            if in_pairs:
-                features = [[token.load(first, count).padded(2 * lanes).view(F32)] for token in tokens]
-            else:
-                features = [pool.registers(token, first, count, lanes) for token in tokens]
+            loaded = [pool.load(token, step.scales[0], first, count, 2 * lanes) for token in tokens]
+            features = [[x.view(F32)] if in_pairs else pool.registers(x) for x in loaded]
             for half, registers in enumerate(zip(*features, strict=True)):
                 for row, totals in enumerate(sums):
                     query = self._queries.load(step.row + row, (first + half * lanes) >> in_pairs, lanes)
@@ -144,54 +181,93 @@ class Streams:
         self._each_chunk(pool, step.later[streams], add)
         return [_folded([total.value for total in totals], 1) for totals in sums]
 
-    def add_values(self, keys: Keys) -> None:
+    def add_values(self, patch: Patch, weights: Matrix) -> None:
+        is_amx = self._signature.unit is Unit.AMX
+        with self._as_the_unit_rounds(), loop(0, patch.size // STREAMS) as rank:
+            lines = self._weights_of([weights.at(self._key(patch, rank, stream)).pointer for stream in range(STREAMS)])
+            with self._passes(self._pages.values, patch, rank) as step:
+                self._add_pass(step, lines, self._recent.of(rank & 1 if is_amx else 0))
+            with when(
+                (rank % _AMX_RANKS).equals(_AMX_RANKS - 1) if is_amx else (rank + 1).equals(patch.size // STREAMS)
+            ):
+                self._add_recent(1 + is_amx)
+
+    def _as_the_unit_rounds(self) -> AbstractContextManager[None]:
+        return flushing_denormals(of_operands=True) if self._signature.unit is Unit.AMX else nullcontext()
+
+    def _weights_of(self, keys: list[Pointer]) -> list[Pointer]:
+        """From each stream's weights of one rank to the words that multiply its values."""
+        if not self._values_in_pairs and self._signature.unit is not Unit.AMX:
+            return keys
+        block, words = self._signature.block, self._sweep.products.words
+        lines = [key.load(0, block) for key in keys]
+        if self._values_in_pairs:
+            lines = [words(lines[first : first + 2]) for first in range(0, STREAMS, 2)]
+        else:
+            lines = [(words([line, line]).view(I32) & -0x10000).view(F32) for line in lines]
+        rounded = self._sweep.scratch.matrix("rounded weights", F32, len(lines), block)
+        for number, line in enumerate(lines):
+            rounded.store(number, 0, line)
+        return [rounded.at(number).pointer for number in range(len(lines))]
+
+    def _add_pass(self, step: _Pass, lines: list[Pointer], sums: Matrix) -> None:
         pool, lanes, in_pairs = self._pages.values, self._lanes, self._values_in_pairs
-        with self._passes(pool, keys) as step:
-            words, count = self.weights.at(step.rank, step.row * STREAMS).pointer.view(F32), STREAMS >> in_pairs
-            weights = [words.load(word).splat(lanes) for word in range(self._rows * count)]
-            if self._signature.v.is_scaled:
-                weights = [weight * scale for weight, scale in zip(weights, step.scales * self._rows, strict=True)]
+        weights = [[line.load(step.row + row).splat(lanes) for line in lines] for row in range(self._rows)]
+        if pool.scales_late:
+            weights = [list(map(Value.__mul__, of_row, step.scales)) for of_row in weights]
 
-            def add(first: Index, used: int) -> None:
-                if in_pairs:
-                    stored = [token.load(first, used).padded(2 * lanes) for token in step.tokens]
-                    features = [_paired(a, b) for a, b in zip(stored[::2], stored[1::2], strict=True)]
-                else:
-                    features = [pool.registers(token, first, used, lanes) for token in step.tokens]
-                for half, registers in enumerate(zip(*features, strict=True)):
-                    for row in range(self._rows):
-                        place = self.sums.at(step.row + row, first + half * lanes).pointer
-                        total = place.load(0, lanes)
-                        for x, weight in zip(registers, weights[row * count :], strict=False):
-                            total = (amx.dot if in_pairs else fma)(weight, x, total)
-                        place.store(0, total)
+        def add(first: Index, used: int) -> None:
+            loaded = [pool.load(*token, first, used, 2 * lanes) for token in zip(step.tokens, step.scales, strict=True)]
+            features = map(_paired, loaded[::2], loaded[1::2]) if in_pairs else map(pool.registers, loaded)
+            for half, registers in enumerate(zip(*features, strict=True)):
+                for row, of_row in enumerate(weights):
+                    place = sums.at(step.row + row, first + half * lanes).pointer
+                    total = place.load(0, lanes)
+                    for x, weight in zip(registers, of_row, strict=True):
+                        total = (amx.dot if in_pairs else fma)(weight, x, total)
+                    place.store(0, total)
 
-            self._each_chunk(pool, step.later, add)
+        self._each_chunk(pool, step.later, add)
+
+    def _add_recent(self, count: int) -> None:
+        sums, parts, lanes = self.sums.first, [self._recent.of(part).pointer for part in range(count)], 2 * self._lanes
+        with loop(0, self._sweep.rows.size * sums.stride, lanes) as offset:
+            first, *others = (part.load(offset, lanes) for part in parts)
+            sums.pointer.add(offset, sum(others, first))
+            for part in parts:
+                part.store(offset, constant(0, F32, lanes))
 
     @contextmanager
-    def _passes(self, pool: Pool, keys: Keys) -> Iterator[_Pass]:
-        """What is fetched after a tile's keys is its values, and after those the keys of the next tile."""
-        heads, ranks = self._heads, keys.ranks
-        then, skip = (self._pages.values, 0) if pool is self._pages.keys else (self._pages.keys, TILE)
+    def _passes(self, pool: Pool, patch: Patch, rank: Value) -> Iterator[_Pass]:
+        """Each stream is fetched some keys ahead: after a tile's keys come its values, and then the next tile's keys.
+
+        Values that are the keys are in the cache already, and leave all their time to the next tile.
+        """
+        heads, ranks, keys = self._heads, patch.size // STREAMS, self._pages.keys
+        then, skip = (self._pages.values, 0) if pool is keys else (keys, TILE)
 
         def in_bytes(source: Pool) -> tuple[Value, ...]:
             size = constant(source.tensor.pointer.kind.size, I64)
-            return source.of_head(heads.first).address, source.tensor.strides[1] * size, size
+            return source.of_head(heads.first).address, source.tensor.strides[1] * size, size, source.offsets.address
 
-        with loop(0, ranks) as rank:
-            indices = [keys.at(rank, stream) for stream in range(STREAMS)]
-            own = [pool.of_head(heads.first).offset(pool.offsets.load(key)) for key in indices]
-            goes_on = rank + self._ahead < ranks
-            base, head_stride, size = (where(goes_on, *x) for x in zip(in_bytes(pool), in_bytes(then), strict=True))
-            places = pool.offsets.offset(self._ahead), then.offsets.offset(self._ahead - ranks + skip)
-            offsets = Pointer.at(where(goes_on, *(place.address for place in places)), I64)
-            others = [Pointer.at(base + offsets.load(key) * size, I8) for key in indices]
-            with loop(0, heads.number) as head:
-                tokens = [token.offset(head * pool.tensor.strides[1]) for token in own]
-                scales = [pool.scale(heads.first + head, key) for key in indices]
-                later = [token.offset(head * head_stride).view(tokens[0].kind) for token in others]
-                with loop(head * heads.rows, (head + 1) * heads.rows, self._rows) as row:
-                    yield _Pass(row, rank, tokens, scales, later)
+        indices = [self._key(patch, rank, stream) for stream in range(STREAMS)]
+        own = [pool.of_head(heads.first).offset(pool.offsets.load(key)) for key in indices]
+        ahead = rank + (ranks if self._signature.v_is_k and pool is not keys else minimum(self._ahead, ranks))
+        goes_on = ahead < ranks
+        base, head_stride, size, offsets = (
+            where(goes_on, *x) for x in zip(in_bytes(pool), in_bytes(then), strict=True)
+        )
+        later_keys = (self._key(patch, where(goes_on, ahead, ahead - ranks), stream) for stream in range(STREAMS))
+        others = [
+            Pointer.at(base + Pointer.at(offsets, I64).load(key + where(goes_on, 0, skip)) * size, I8)
+            for key in later_keys
+        ]
+        with loop(0, heads.number) as head:
+            tokens = [token.offset(head * pool.tensor.strides[1]) for token in own]
+            scales = [pool.scale(heads.first + head, key) for key in indices]
+            later = [token.offset(head * head_stride).view(tokens[0].kind) for token in others]
+            with loop(head * heads.rows, (head + 1) * heads.rows, self._rows) as row:
+                yield _Pass(row, tokens, scales, later)
 
     def _each_chunk(self, pool: Pool, later: Sequence[Pointer], visit: Callable[[Index, int], None]) -> None:
         """Two registers of features at a time."""
@@ -204,17 +280,7 @@ class Streams:
                 visit(first + at, min(count - at, size))
 
         # A line at a time: LLVM gathers a pass's prefetches into one burst, which stalls the loads behind it.
-        _in_chunks(pool.dim, max(size, pool.line), line)
-
-
-def _in_chunks(dim: int, size: int, visit: Callable[[Index, int], None]) -> None:
-    """Cover the features with `visit(first, count)`."""
-    whole = dim // size * size
-    if whole:
-        with loop(0, whole, size) as first:
-            visit(first, size)
-    if dim > whole:
-        visit(whole, dim - whole)
+        in_chunks(pool.dim, max(size, pool.line), line)
 
 
 def _folded(vectors: Sequence[Value], width: int) -> list[Value]:
@@ -228,7 +294,7 @@ def _folded(vectors: Sequence[Value], width: int) -> list[Value]:
     return [shuffle(a, b, even) + shuffle(a, b, [lane + width for lane in even]) for a, b in pairs]
 
 
-def _paired(a: Value, b: Value) -> list[Value]:
+def _paired(a: Value, b: Value) -> Sequence[Value]:
     """Words that hold one feature of two tokens: a register of the even features, and one of the odd."""
     picks = ([lane + side for lane in range(odd, a.lanes, 2) for side in (0, a.lanes)] for odd in (0, 1))
     return [shuffle(a, b, lanes).view(F32) for lanes in picks]
