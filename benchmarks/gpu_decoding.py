@@ -1,11 +1,18 @@
-"""Paged decoding on a GPU against the bandwidth of a copy: python benchmarks/gpu_decoding.py
+"""Serving steps on a GPU, beside FlashAttention-3, FlashMLA and cuDNN: python benchmarks/gpu_decoding.py
 
-Each request has one query, 32/8 heads of dim 128, in shuffled pages of 16 tokens. The public call is timed by device
-events, with the division of the work included. A spinning kernel goes first, so that the host stays ahead.
+attnloom and FlashAttention-3 read the same shuffled pages of 16 tokens, FlashMLA pages of 64, and cuDNN a contiguous
+cache. The first two peers are vLLM's builds, and are left out if it is not installed; their plans are made beforehand,
+while attnloom's time includes dividing the work. Each result is checked against float64, then timed as a CUDA graph.
 """
 
+import argparse
+import dataclasses
+import functools
+import importlib.util
+import json
+import random
 import statistics
-import time
+from pathlib import Path
 
 import torch
 from timing import print_head, print_row
@@ -14,87 +21,220 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import attnloom
 from attnloom import masks
 
-HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 16
-FLOAT8 = torch.float8_e4m3fn
-BATCHES = {"32 x 8k": [8192] * 32, "1 x 128k": [131072], "100k + 63 x 1k": [1024] * 31 + [102400] + [1024] * 32}
+PAGE, LATENT, TOLERANCE = 16, 512, 1e-2
+integers = functools.partial(torch.tensor, dtype=torch.int32, device="cuda")
 
 
-def device_seconds(run, repeats=30):
-    """The median."""
-    run()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    torch.cuda._sleep(20_000_000)
-    for mark in marks:
-        run()
-        mark.record()
-    torch.cuda.synchronize()
-    return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(repeats)) / 1e3
+@dataclasses.dataclass(frozen=True)
+class Step:
+    name: str
+    kv_lengths: list[int]
+    queries: int | list[int] = 1  # of each request
+    heads: tuple[int, int] = (32, 8)
+    dim: int = 128  # above 512, V is K's first 512 columns
+    is_paged: bool = True  # otherwise `attention` reads a contiguous cache
+    dtype: torch.dtype = torch.bfloat16  # of the pages
+    padding: float = 0.0  # the share of the keys, on the left, that an array hides
 
 
-def host_seconds(run, repeats=200):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    return (time.perf_counter() - start) / repeats
+STEPS = [
+    Step("prefill 2 x 4k", [4096] * 2, 4096),
+    Step("a 2k chunk on 32k", [32768], 2048),
+    Step("latent 64 x 4k, 128 heads", [4096] * 64, heads=(128, 1), dim=576),
+    Step("latent 64 x 4k, 16 heads", [4096] * 64, heads=(16, 1), dim=576),
+    Step("1 x 2k", [2048]),
+    Step("8 x 1k", [1024] * 8),
+    Step("256 x 1k", [1024] * 256),
+    Step("64 x 4k, 64/8, dim 64", [4096] * 64, heads=(64, 8), dim=64),
+    Step("8 guesses, 32 x 4k, 64/8", [4096] * 32, 8, (64, 8)),
+    Step("attention, 2 x 32k", [32768] * 2, is_paged=False),
+    Step("1 x 128k", [131072]),
+    Step("100k + 63 x 1k", [1024] * 31 + [102400] + [1024] * 32),
+    Step("a 1k chunk + 63 x 4k", [4096] * 64, [1] * 31 + [1024] + [1] * 32),
+    Step("32 x 8k", [8192] * 32),
+    Step("32 x 8k, float8", [8192] * 32, dtype=torch.float8_e4m3fn),
+    Step("32 x 8k, 3/4 padding", [8192] * 32, padding=0.75),
+]
 
 
-def copy_bandwidth():
-    """Bytes read plus bytes written, per second."""
-    source, target = torch.randn(2, 2**28, device="cuda")
-    return 2 * source.nbytes / device_seconds(lambda: target.copy_(source), 10)
+def drawn_steps(seed, count):
+    rng = random.Random(seed)
+    shapes = [((32, 8), 128), ((28, 4), 128), ((64, 8), 64), ((16, 8), 256), ((12, 12), 64), ((8, 1), 128)]
+    for _ in range(count):
+        heads, dim = rng.choice([*shapes, ((32, 1), 576), ((128, 1), 576)])
+        requests, queries = round(2 ** rng.uniform(0, 7.5)), rng.choice([1, 1, 1, 2, 4])
+        mean = min(2 ** rng.uniform(9, 15), 2**17 / requests)
+        lengths = [max(queries, round(mean * rng.uniform(0.2, 1.8))) for _ in range(requests)]
+        name = f"{requests} x about {mean:.0f}, {queries} new, {heads[0]}/{heads[1]}, dim {dim}"
+        yield Step(name, lengths, queries, heads, dim)
 
 
 class Batch:
-    def __init__(self, lengths, dtype):
-        counts = [length // PAGE for length in lengths]
-        self.lengths = torch.tensor(lengths, dtype=torch.int32, device="cuda")
-        owned = torch.randperm(sum(counts), dtype=torch.int32, device="cuda").split(counts)
-        self.table = torch.nn.utils.rnn.pad_sequence(owned, batch_first=True)
-        self.q = torch.randn(len(lengths), HEADS, DIM, dtype=torch.bfloat16, device="cuda")
-        self.k, self.v = torch.randn(2, sum(counts), PAGE, KV_HEADS, DIM, dtype=self.q.dtype, device="cuda").to(dtype)
-        self.scale = torch.full((KV_HEADS,), 0.5, device="cuda") if dtype == FLOAT8 else None
-        self.mask = masks.causal()
+    """A step's arrays, and a call on them for each contender that can take it."""
 
-    def run(self, **options):
+    def __init__(self, step):
+        self.step, self.requests, self.is_latent = step, len(step.kv_lengths), step.dim > LATENT
+        self.counts = [step.queries] * self.requests if isinstance(step.queries, int) else step.queries
+        self.lengths, self.starts = integers(step.kv_lengths), integers([0, *self.counts]).cumsum(0).int()
+        self.q = torch.randn(sum(self.counts), step.heads[0], step.dim, dtype=torch.bfloat16, device="cuda")
+        # Four pages of 16 are shuffled among the others, and make one page of 64 in `runs`.
+        pages = [-(-length // 64) * 4 for length in step.kv_lengths]
+        self.order = torch.randperm(sum(pages), dtype=torch.int32, device="cuda")
+        self.table = torch.nn.utils.rnn.pad_sequence(self.order.split(pages), batch_first=True)
+        shape = 2 - self.is_latent, sum(pages), PAGE, step.heads[1], step.dim
+        pools = torch.randn(shape, dtype=self.q.dtype, device="cuda").to(step.dtype)
+        self.k, self.v = pools[0], pools[-1][..., :LATENT]
+        self.is_plain = step.dtype == self.q.dtype and not step.padding
+
+    def contiguous(self):
+        pools = self.k, self.v
+        return (pool[self.table].flatten(1, 2).transpose(1, 2).contiguous() for pool in pools)
+
+    def ours(self, **options):
+        step, mask = self.step, masks.causal()
+        if not step.is_paged:
+            k, v = self.contiguous()
+            return lambda: attnloom.attention(self.q[:, :, None], k, v, **options)
+        if step.padding:
+            keys = torch.arange(max(step.kv_lengths), device="cuda")
+            mask &= masks.dense((keys >= self.lengths[:, None] * step.padding)[:, None, None])
         arrays = self.q, self.k, self.v, self.table, self.lengths
-        return attnloom.paged_attention(*arrays, mask=self.mask, k_scale=self.scale, v_scale=self.scale, **options)
+        q_lengths = None if step.queries == 1 else integers(self.counts)
+        return lambda: attnloom.paged_attention(*arrays, q_lengths=q_lengths, mask=mask, **options)
 
-    def error(self):
-        """Of the longest request, relative to float64."""
-        request = int(self.lengths.argmax())
-        factor, pages = 1 if self.scale is None else 0.5, self.table[request].long()
-        k, v = (pool.to(self.q.dtype)[pages].flatten(0, 1).double() * factor for pool in (self.k, self.v))
-        q = self.q[request].double().view(KV_HEADS, -1, DIM)
-        weights = torch.einsum("hgd,thd->hgt", q * DIM**-0.5, k).softmax(-1)
-        truth = torch.einsum("hgt,thd->hgd", weights, v).flatten(0, 1)
-        return float((self.run()[request] - truth).norm() / truth.norm())
+    def flash_attention_3(self, splits):
+        from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+        q, k, q_v, (heads, kv_heads) = self.q, self.k, None, self.step.heads
+        if self.is_latent:
+            q, k, q_v = q[..., LATENT:], k[..., LATENT:], q[..., :LATENT]
+        longest, capacity = max(self.counts), max(self.step.kv_lengths)
+        common = {"causal": True, "num_splits": splits}
+        plan = get_scheduler_metadata(
+            *(self.requests, longest, capacity, heads, kv_heads, q.shape[-1], self.lengths),
+            **{"headdim_v": self.v.shape[-1], "cu_seqlens_q": self.starts, "page_size": PAGE, **common},
+        )
+        return functools.partial(
+            flash_attn_varlen_func,
+            *(q, k, self.v, longest, self.starts, capacity),
+            **{"seqused_k": self.lengths, "q_v": q_v, "softmax_scale": self.step.dim**-0.5, "block_table": self.table},
+            **{"scheduler_metadata": plan, "fa_version": 3, **common},
+        )
+
+    def flash_mla(self):
+        from vllm.third_party.flashmla.flash_mla_interface import flash_mla_with_kvcache, get_mla_metadata
+
+        runs = self.k[self.order].view(-1, 64, 1, self.step.dim)
+        table = self.order.argsort()[self.table[:, ::4]].int() // 4
+        q, plan = self.q.unflatten(0, (self.requests, -1)), get_mla_metadata()[0]
+        return lambda: flash_mla_with_kvcache(q, runs, table, self.lengths, LATENT, plan, causal=True)[0]
+
+    def cudnn(self):
+        (k, v), q = self.contiguous(), self.q.unflatten(0, (self.requests, -1)).transpose(1, 2)
+
+        @sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
+        def call():
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+            return out.transpose(1, 2)
+
+        return call
+
+    def peers(self):
+        """Pairs of a name and a call. A peer with several settings is given its best."""
+        step = self.step
+        if self.is_plain and importlib.util.find_spec("vllm"):
+            if importlib.util.find_spec("vllm.vllm_flash_attn"):
+                settings = (0, 1, 32) if max(self.counts) <= 16 else (0,)
+                yield from (("FA3", self.flash_attention_3(splits)) for splits in settings)
+            if self.is_latent and importlib.util.find_spec("vllm._flashmla_C"):
+                yield "FlashMLA", self.flash_mla()
+        is_square = set(step.kv_lengths) == {self.table.shape[1] * PAGE} and step.queries in (1, step.kv_lengths[0])
+        if self.is_plain and is_square and not self.is_latent:
+            yield "cuDNN", self.cudnn()
+
+    def error(self, out):
+        """The worst of the first, last and longest requests' last tokens, relative to float64."""
+        errors, lengths = [], self.step.kv_lengths
+        for request in {0, self.requests - 1, lengths.index(max(lengths))}:
+            token, seen = sum(self.counts[: request + 1]) - 1, slice(int(lengths[request] * self.step.padding), None)
+            k, v = (
+                pool.view(torch.uint8)[self.table[request]].view(pool.dtype).flatten(0, 1)[: lengths[request]][seen]
+                for pool in (self.k, self.v)
+            )
+            q = self.q[token].double().unflatten(0, (k.shape[1], -1)) * self.step.dim**-0.5
+            weights = torch.einsum("hgd,thd->hgt", q, k.double()).softmax(-1)
+            truth = torch.einsum("hgt,thd->hgd", weights, v.double()).flatten(0, 1)
+            errors.append((out.reshape(len(self.q), *truth.shape)[token] - truth).norm() / truth.norm())
+        return float(torch.stack(errors).max())
 
 
-def cudnn_seconds(lengths):
-    """On a contiguous cache, as it reads no pages through torch."""
-    q = torch.randn(len(lengths), HEADS, 1, DIM, dtype=torch.bfloat16, device="cuda")
-    k, v = torch.randn(2, len(lengths), KV_HEADS, lengths[0], DIM, dtype=q.dtype, device="cuda")
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return device_seconds(lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True))
+class Graph:
+    def __init__(self, call):
+        self.call, self.graph = call, torch.cuda.CUDAGraph()  # a graph does not keep its inputs alive
+        call()
+        with torch.cuda.graph(self.graph):
+            self.out = call()
+        self.out.fill_(torch.nan)
+        self.graph.replay()
+
+    def seconds(self, repeats=10):
+        """A spinning kernel goes first, so that the host stays ahead."""
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(50_000 * repeats)
+        self.graph.replay()
+        start.record()
+        for _ in range(repeats):
+            self.graph.replay()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / repeats / 1e3
+
+
+def checked(batch, calls):
+    """The named graphs of the calls that are right. It is an error if attnloom's is not."""
+    graphs = []
+    for name, call in calls:
+        graph = Graph(call)
+        if (error := batch.error(graph.out)) < TOLERANCE:
+            graphs.append((name, graph))
+        elif name == "attnloom":
+            raise AssertionError(f"{batch.step.name}: the error is {error:.1e}")
+        else:
+            print(f"{batch.step.name}: {name} is left out, as its error is {error:.1e}")
+    return graphs
+
+
+def microseconds(graphs, rounds=3):
+    """Medians of rounds in which the graphs take turns."""
+    times = zip(*([graph.seconds() for _, graph in graphs] for _ in range(rounds)), strict=True)
+    best = {}
+    for (name, _), seconds in zip(graphs, times, strict=True):
+        best[name] = min(best.get(name, float("inf")), statistics.median(seconds) * 1e6)
+    return best
 
 
 def main():
-    torch.manual_seed(0)
-    copy = copy_bandwidth()
-    figures = ["bfloat16, us", "GB/s", "of copy", "of cuDNN", "deterministic, us", "float8, us", "speed-up", "error"]
-    print_head(f"{torch.cuda.get_device_name()}: a copy moves {copy / 1e9:.0f} GB/s", ["batch"], figures)
-    for name, lengths in BATCHES.items():
-        wide, narrow = Batch(lengths, torch.bfloat16), Batch(lengths, FLOAT8)
-        seconds, quick = device_seconds(wide.run), device_seconds(narrow.run)
-        fixed = device_seconds(lambda wide=wide: wide.run(deterministic=True))
-        rate = (wide.k.nbytes + wide.v.nbytes) / seconds
-        peer = f"{cudnn_seconds(lengths) / seconds:.2f}x" if len(set(lengths)) == 1 else "-"
-        print_row(
-            *(name, f"{seconds * 1e6:.0f}", f"{rate / 1e9:.0f}", f"{rate / copy:.0%}", peer, f"{fixed * 1e6:.0f}"),
-            *(f"{quick * 1e6:.0f}", f"{seconds / quick:.2f}x", f"{max(wide.error(), narrow.error()):.1e}"),
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--drawn", type=int, default=12, help="how many steps to draw from the seed")
+    parser.add_argument("--only", default="", help="part of the names of the steps to run")
+    parser.add_argument("--json", type=Path, help="where to save the times")
+    options = parser.parse_args()
+    torch.manual_seed(options.seed)
+    names, rows = ["attnloom", "FA3", "FlashMLA", "cuDNN"], []
+    print_head(f"{torch.cuda.get_device_name()}, in us", ["step"], [*names, "fastest peer / ours"])
+    for step in (*STEPS, *drawn_steps(options.seed, options.drawn)):
+        if options.only in step.name:
+            batch = Batch(step)
+            times = microseconds(checked(batch, [("attnloom", batch.ours()), *batch.peers()]))
+            peers = [times[name] / times["attnloom"] for name in names[1:] if name in times]
+            cells = (f"{times[name]:.1f}" if name in times else "" for name in names)
+            print_row(step.name, *cells, f"{min(peers):.2f}x" if peers else "")
+            rows.append({"step": step.name, "microseconds": times})
+    if options.json:
+        options.json.write_text(
+            json.dumps({"device": torch.cuda.get_device_name(), "seed": options.seed, "rows": rows})
         )
-    print(f"\nHost time of a warm call: {host_seconds(Batch([PAGE * 4], torch.bfloat16).run) * 1e6:.0f} us")
 
 
 if __name__ == "__main__":

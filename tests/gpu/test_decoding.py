@@ -1,5 +1,6 @@
 """How decoding divides its work: splits and their merge, pages that a mask spares, and untrusted lengths."""
 
+import random
 from unittest import mock
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 
 import attnloom
 from attnloom import masks
-from attnloom.backends.gpu.triton import attention
+from attnloom.frontends import base
 from tests import oracle
+from tests.conformance.targets import HAS_GPU
 from tests.gpu.support import DEVICE, normal
 
 pytestmark = pytest.mark.usefixtures("triton_runs")
@@ -42,7 +44,7 @@ def test_a_skewed_batch_is_split_and_merged(deterministic):
 
 
 @pytest.mark.parametrize(
-    ("mask", "spared"), [(lambda b, h, i, j: i - j < 300, slice(0, 2700)), (sinks_and_window, slice(128, 2500))]
+    ("mask", "spared"), [(lambda b, h, i, j: i - j < 300, slice(0, 2688)), (sinks_and_window, slice(128, 2500))]
 )
 def test_keys_that_the_mask_hides_are_not_read(mask, spared):
     (k, v), q = normal(2, 188, PAGE, 1, DIM, dtype=torch.float32), normal(1, 2, DIM, seed=1, dtype=torch.float32)
@@ -74,9 +76,64 @@ def test_bad_lengths_and_entries_stay_inside_the_pool():
     pool = padded[1:5].copy_(normal(4, PAGE, 1, DIM))
     table = torch.tensor([[4, -1], [2**31 - 1, -(2**31)], [0, 1]], device=DEVICE)
     kv_lengths, q_lengths = torch.tensor([[32, 2**40, -5], [2, -1, 2**33]], device=DEVICE)
-    with mock.patch.object(attention, "check_values"):
-        out = attnloom.paged_attention(
-            normal(5, 2, DIM), pool, pool, table, kv_lengths, q_lengths=q_lengths, mask=masks.causal(), backend="triton"
-        )
-    assert out.isfinite().all()
+
+    def attend(table, kv_lengths, q_lengths):
+        options = {"q_lengths": q_lengths, "mask": None, "backend": "triton"}
+        return attnloom.paged_attention(normal(5, 2, DIM), pool, pool, table, kv_lengths, **options)
+
+    with mock.patch.object(base, "check_values"):
+        out = attend(table, kv_lengths, q_lengths)
+    clamped = table.clamp(0, 3), kv_lengths.clamp(0, 32), torch.tensor([2, 0, 3], device=DEVICE)
+    assert torch.equal(out, attend(*clamped))
     assert out[:2].any()
+
+
+def drawn_step(seed, most_requests=6, most_keys=700):
+    """A ragged step with shuffled pages, as the arguments of a call, and a mask for it."""
+    rng = random.Random(seed)
+    requests, page = rng.randint(1, most_requests), 16
+    q_lengths = [rng.choice([0, 1, 1, 2, 7, 19]) if seed % 2 else 1 for _ in range(requests)]
+    longest = rng.randint(20, most_keys)
+    kv_lengths = [rng.choice([longest, rng.randint(count, longest)]) for count in q_lengths]
+    width = -(-longest // page)
+    table = torch.randperm(requests * width, generator=torch.Generator().manual_seed(seed)).view(requests, -1)
+    k, v = normal(2, requests * width, page, 2, DIM, seed=seed)
+    q = normal(sum(q_lengths) + seed % 2 * rng.randint(1, 9), 6, DIM, seed=seed + 1)
+    ids = (torch.arange(width * page) // torch.tensor([rng.randint(9, 300) for _ in q_lengths])[:, None]) % 2
+    choices = [
+        lambda ids: masks.causal(),
+        lambda ids: masks.causal() & (lambda b, h, i, j: (j < 4) | (i - j < 50 * h + 1)),
+        lambda ids: masks.causal() & masks.documents(ids),
+    ]
+    return q, k, v, table, kv_lengths, q_lengths, ids, choices[seed // 2 % 3]
+
+
+def check_step(q, k, v, table, kv_lengths, q_lengths, ids, mask, **options):
+    counts = None if set(q_lengths) == {1} and len(q) == len(q_lengths) else torch.tensor(q_lengths, device=DEVICE)
+    arrays = q, k, v, table.to(DEVICE), torch.tensor(kv_lengths, device=DEVICE)
+    found = attnloom.paged_attention(*arrays, q_lengths=counts, mask=mask(ids.to(DEVICE)), return_lse=True, **options)
+    outs, lses = (x.cpu().double().split([*q_lengths, len(q) - sum(q_lengths)]) for x in found)
+    q, k, v = (x.cpu().double() for x in (q, k, v))
+    assert not outs[-1].any() and lses[-1].isneginf().all()
+    for b, (count, length) in enumerate(zip(q_lengths, kv_lengths, strict=True)):
+        if count:
+            keys, values = (pool[table[b]].flatten(0, 1)[None, :length] for pool in (k, v))
+            queries, own = q[None, sum(q_lengths[:b]) :][:, :count], mask(ids[b])
+            out, lse = oracle.attention(queries, keys, values, mask=own, q_offset=length - count, layout="bshd")
+            torch.testing.assert_close(outs[b], out[0], atol=1.5e-2, rtol=1e-2)
+            torch.testing.assert_close(lses[b], lse[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(120 if HAS_GPU else 6))
+def test_drawn_steps(seed):
+    sizes = [(6, 9000), (40, 2000), (300, 200)][seed // 6 % 3] if HAS_GPU else ()
+    check_step(*drawn_step(seed, *sizes), backend="triton", deterministic=seed % 5 == 4)
+
+
+def test_keys_that_an_array_hides_are_not_read():
+    (k, v), q = normal(2, 94, PAGE, 1, DIM, dtype=torch.float32), normal(1, 2, DIM, seed=1, dtype=torch.float32)
+    ids = torch.tensor([-1] * 300 + [5] * 100 + [2] * 800 + [5] * 304)
+    wanted = truth(q[0], k, v, 1500, masks.documents(ids))
+    v.flatten(0, 1)[:256] = v.flatten(0, 1)[512:1152] = torch.nan
+    found = decode(q, k, v, [1500], mask=masks.documents(ids.to(DEVICE)))
+    torch.testing.assert_close([x[0].cpu() for x in found], wanted)

@@ -14,6 +14,7 @@ from attnloom.backends.gpu import triton as backend
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import TilingError, confuses_assembler
 from attnloom.backends.gpu.triton.attention import Attention
+from attnloom.backends.gpu.triton.gathering import Gathering
 from attnloom.backends.protocol import Given, KernelError, Varied
 from tests import oracle
 from tests.gpu.support import intercept, problem_of
@@ -63,12 +64,12 @@ def test_forward_mode_and_statistics_compile(name):
 
 @pytest.mark.parametrize("name", CHIPS)
 def test_float8_decoding_compiles(name):
-    check(Attention(paged_problem(torch.float8_e4m3fn), KNOWN[name]).forward(), 1)
+    check(Gathering(paged_problem(torch.float8_e4m3fn), KNOWN[name]).forward(), 1)
 
 
 @pytest.mark.parametrize("name", ["sm_89", "gfx942"])
 def test_latent_decoding_fits_little_shared_memory(name):
-    check(Attention(paged_problem(torch.bfloat16, (16, 1), (576, 512)), KNOWN[name]).forward(), 1)
+    check(Gathering(paged_problem(torch.bfloat16, (16, 1), (576, 512)), KNOWN[name]).forward(), 1)
 
 
 def test_tiles_shrink_until_they_fit():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from attnloom.backends.gpu.chips import chip_of, unavailable
+from attnloom.backends.gpu.hopper.gathered_shapes import is_latent
 from attnloom.backends.gpu.hopper.tiles import unsupported
+from attnloom.backends.gpu.triton import is_gathering
 from attnloom.backends.protocol import Kernels
 from attnloom.call.problem import Problem
 
@@ -17,11 +19,15 @@ def refusal(problem: Problem) -> str | None:
         return reason
     if (chip := chip_of(problem.device)).arch != 90:
         return f"it needs an H100 or H200 GPU (sm_90), and this is {chip.name}"
-    return unsupported(problem)
+    return None if is_gathering(problem) and is_latent(problem) else unsupported(problem)
 
 
 def prepare(problem: Problem) -> Kernels:
-    from attnloom.backends.gpu.hopper.kernels import HopperKernels  # imports Triton, which may be missing
+    # These import Triton, which may be missing.
+    from attnloom.backends.gpu.hopper.gathering import HopperGathering
+    from attnloom.backends.gpu.hopper.kernels import HopperKernels
     from attnloom.backends.gpu.reordering import in_best_order
 
+    if is_gathering(problem):
+        return HopperGathering(problem, chip_of(problem.device))
     return in_best_order(problem, chip_of(problem.device), HopperKernels)

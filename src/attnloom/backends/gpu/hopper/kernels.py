@@ -10,30 +10,24 @@ from attnloom.backends.gpu.hopper.forward_program import forward_launch
 from attnloom.backends.gpu.hopper.forward_tiles import forward_tiles
 from attnloom.backends.gpu.hopper.programs import Pass
 from attnloom.backends.gpu.program import GpuLaunch
-from attnloom.backends.gpu.triton import is_decoding
 from attnloom.backends.gpu.triton.attention import Attention
 from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
 
 
 class HopperKernels:
-    """Where memory sets the pace, the forward pass is the decoding kernel that all GPUs share."""
-
     def __init__(self, problem: Problem, chip: Chip) -> None:
         self._problem, self._chip = problem, chip
-        self._decoding = Attention(problem, chip) if is_decoding(problem) else None
 
     @property
     def tile(self) -> tuple[int, int]:
         shape = forward_tiles(self._problem)
-        return self._decoding.tile if self._decoding else (shape.queries, shape.keys)
+        return shape.queries, shape.keys
 
     def source(self) -> str:
-        return self._decoding.source() if self._decoding else self._forward_pass().variant.source
+        return self._forward_pass().variant.source
 
     def forward(self) -> GpuLaunch:
-        if self._decoding:
-            return self._decoding.forward()
         return forward_launch(self._problem, self._chip, forward_tiles(self._problem)).load()
 
     def backward(self, given: Given) -> GpuLaunch:

@@ -10,15 +10,13 @@ from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.gradients import CaptureGradients
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
-from attnloom.backends.gpu.triton import is_decoding
 from attnloom.backends.gpu.triton.backward import RowTerms, backward_keys, backward_queries
 from attnloom.backends.gpu.triton.blocks import input_view, output_view, result_views
-from attnloom.backends.gpu.triton.decoding import compile_decoding, typical_rows
 from attnloom.backends.gpu.triton.forward import attention_forward
 from attnloom.backends.gpu.triton.planes import operand
 from attnloom.backends.gpu.triton.statistics import column_sums, row_statistics
 from attnloom.backends.gpu.triton.tangent import HasTangent, attention_tangent
-from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, decoding_ladder, ladder
+from attnloom.backends.gpu.triton.tiling import Config, Pass, Tiling, configure, ladder
 from attnloom.backends.gpu.variant import capture_inputs, variant_code
 from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
@@ -71,8 +69,6 @@ class Attention:
 
     def _compile_forward(self, tiling: Tiling) -> GpuLaunch:
         problem, program = self._problem, Program(self._chip)
-        if is_decoding(problem):
-            return compile_decoding(problem, self._chip, tiling)
         code = variant_code(problem, self._chip)
         specs = problem.q, problem.k, problem.v
         q, k, v = (operand(program, input_view(program, spec), spec, tiling.planes) for spec in specs)
@@ -167,8 +163,6 @@ class Attention:
 
     def _forward_ladder(self) -> tuple[Tiling, ...]:
         problem = self._problem
-        if is_decoding(problem):
-            return decoding_ladder(problem, self._chip, typical_rows(problem))
         return ladder(Pass.FORWARD, problem, self._chip, (problem.k, problem.v))
 
     def _schedule(

@@ -24,7 +24,7 @@ class RowTerms(NamedTuple):
 
 
 @jit
-def _tile_gradients(
+def tile_gradients(
     dots, dweights, terms, exists, position, targets, keep_scale,
     V: tl.constexpr, CONFIG: tl.constexpr, IS_FULL: tl.constexpr,
 ):  # fmt: skip
@@ -111,7 +111,7 @@ def backward_queries(
                 exists = is_key[None, :]
                 if CONFIG.scatters:
                     exists = exists & is_query[:, None]
-                dscores = _tile_gradients(
+                dscores = tile_gradients(
                     planes.inner_products(queries, keys, CONFIG), planes.inner_products(douts, values, CONFIG),
                     terms, exists, (shared, rows, V.keys(shared, kv_idx[None, :])),
                     targets, sizes.keep_scale, V, CONFIG, is_full,
@@ -155,7 +155,7 @@ def backward_keys(
                     exists = is_query[None, :]
                     if CONFIG.scatters:
                         exists = exists & is_key[:, None]
-                    weights, dscores = _tile_gradients(
+                    weights, dscores = tile_gradients(
                         planes.inner_products(keys, queries, CONFIG, True),
                         planes.inner_products(values, douts, CONFIG, True),
                         terms, exists, (shared, V.queries(shared, q_idx[None, :]), cols),

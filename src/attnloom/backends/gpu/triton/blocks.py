@@ -86,7 +86,7 @@ def token_addresses(array, b, h, first, COUNT: tl.constexpr):
 
 
 @jit
-def _piece(starts, is_valid, DIM: tl.constexpr, PIECE: tl.constexpr):
+def piece_at(starts, is_valid, DIM: tl.constexpr, PIECE: tl.constexpr):
     first: tl.constexpr = PIECE * width(DIM, 0)
     columns = first + tl.arange(0, width(DIM, PIECE))[None, :]
     mask = is_valid[:, None]
@@ -99,7 +99,7 @@ def _piece(starts, is_valid, DIM: tl.constexpr, PIECE: tl.constexpr):
 def load(starts, is_valid, DIM: tl.constexpr):
     tile = ()
     for piece in tl.static_range(pieces(DIM)):
-        addresses, mask = _piece(starts, is_valid, DIM, piece)
+        addresses, mask = piece_at(starts, is_valid, DIM, piece)
         tile += (tl.load(addresses, mask, 0.0),)
     return tile
 
@@ -108,7 +108,7 @@ def load(starts, is_valid, DIM: tl.constexpr):
 def store(starts, is_valid, tile, factor, DIM: tl.constexpr):
     """Store `tile * factor`."""
     for piece in tl.static_range(pieces(DIM)):
-        addresses, mask = _piece(starts, is_valid, DIM, piece)
+        addresses, mask = piece_at(starts, is_valid, DIM, piece)
         tl.store(addresses, (tile[piece] * factor).to(starts.dtype.element_ty), mask)
 
 

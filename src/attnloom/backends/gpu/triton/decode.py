@@ -1,171 +1,125 @@
-"""The decoding kernel: one program for each item of `work` and each KV head.
-
-A split leaves its softmax state in its slot. Whichever split of a tile finishes last merges them all, in their order.
-"""
+"""The kernel whose rows are the heads of a team, and which gathers its keys: from pages, from lists, or from both."""
 
 from typing import NamedTuple
 
 import triton.language as tl
 
-from attnloom.backends.gpu.arguments import Pointer
-from attnloom.backends.gpu.operations import LOG2E, await_predecessor, jit
-from attnloom.backends.gpu.triton import blocks, cache, softmax
-from attnloom.backends.gpu.triton import work as field
-from attnloom.backends.gpu.triton.work import may_see
-
-_SEGMENTS = tl.constexpr(64)  # an item's keys are bounded in this many parts, so that gaps in a mask are skipped
+from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.triton import blocks, cache, lists, merge, softmax, work
+from attnloom.backends.gpu.triton.blocks import View
+from attnloom.backends.gpu.triton.cache import Scales, Table
+from attnloom.backends.gpu.triton.reach import next_run
 
 
-class Partials(NamedTuple):
-    """Each is float32 and starts `[slot, kv_head, row]`."""
-
-    tops: Pointer
-    sums: Pointer
-    totals: Pointer
-
-
-class Heads(NamedTuple):
-    kv_heads: int
-    group: int
-    mask_copies: int  # how many heads of a group have a mask of their own
-
-
-@jit
-def _rows(record, kv_head, heads, COUNT: tl.constexpr):
-    """The query and head of a tile's first rows, and which of those rows exist."""
-    row, rows = tl.load(record + field.FIRST_ROW) + tl.arange(0, COUNT), tl.load(record + field.ROWS)
-    clamped = tl.minimum(row, rows - 1)
-    return clamped // heads.group, kv_head * heads.group + clamped % heads.group, row < rows
-
-
-@jit
-def _addresses(array, record, q_idx, h, CONFIG: tl.constexpr):
-    if CONFIG.is_ragged:
-        origin = tl.load(record + field.FIRST_TOKEN).to(tl.int64) * array.token_stride
-    else:
-        origin = tl.load(record + field.REQUEST) * array.batch_stride
-    return array.address + origin + (h * array.head_stride + q_idx.to(tl.int64) * array.token_stride)
+class Cache(NamedTuple):
+    k: View
+    v: View
+    table: Table
+    k_scales: Scales
+    v_scales: Scales
 
 
 @jit
 def attention_decode(
-    q, k, v, table, k_scales, v_scales, sinks, results, work, partials, operands, reach_operands, heads, keep_scale,
-    V: tl.constexpr, REACH: tl.constexpr, CONFIG: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    await_predecessor(OVERLAPS)
-    TILE_Q: tl.constexpr = CONFIG.tile_q
+    q, kv, selected, sinks, results, partials, batch, division, reach, operands, keep_scale, CONFIG: tl.constexpr
+):
+    """`operands` are those of `CONFIG.listed` and of `CONFIG.ranged`."""
+    await_predecessor(CONFIG.overlaps)
+    program, team, tile = work.place(batch, division)
+    cursor, stretch = work.begin(batch, division, reach, program, CONFIG)
+    while cursor[0] < stretch[0]:
+        piece, cursor = work.advance(batch, division, reach, program, cursor, stretch, CONFIG)
+        if (piece.slot > -2) & (piece.first_row + tile * CONFIG.tile_q < piece.stop_row):
+            row = tile * CONFIG.tile_q + tl.arange(0, CONFIG.tile_q)
+            q_idx, h = merge.locate_rows(batch, team, piece.first_row + row, piece.stop_row)
+            is_row = piece.first_row + row < piece.stop_row
+            starts = merge.row_addresses(q, piece.request, piece.first_token, q_idx, h, CONFIG)
+            queries = blocks.load(starts, is_row, CONFIG.dim)
+            state = _attend(queries, q, kv, selected, batch, reach, operands, piece, team, tile, q_idx, h, CONFIG)
+            state = state[0], state[1], blocks.scaled(state[2], state[3] * keep_scale)
+            if piece.slot < 0:
+                merge.write(state, results, sinks, piece.request, piece.first_token, q_idx, h, is_row, CONFIG)
+            else:
+                place = merge.slot_places(partials, batch, piece.slot, team, row)
+                tl.store(partials.tops + place, state[0], is_row)
+                tl.store(partials.sums + place, state[1], is_row)
+                blocks.store(partials.totals + place * CONFIG.v_dim, is_row, state[2], 1.0, CONFIG.v_dim)
+
+
+@jit
+def tile_extent(batch, piece, team, tile, CONFIG: tl.constexpr):
+    """The first and last head, and the first and last query, of a unit's tile."""
+    first_row = piece.first_row + tile * CONFIG.tile_q
+    last_row = tl.minimum(first_row + CONFIG.tile_q, piece.stop_row) - 1
+    return (team * batch.team, (team + 1) * batch.team - 1), (first_row // batch.team, last_row // batch.team)
+
+
+@jit
+def _attend(queries, q, kv, selected, batch, reach, operands, piece, team, tile, q_idx, h, CONFIG: tl.constexpr):
+    """The softmax state after a piece, with its maximum as a score, and what the weighted values are short of."""
     TILE_KV: tl.constexpr = CONFIG.tile_kv
-    item, kv_head = tl.program_id(0) // heads.kv_heads, tl.program_id(0) % heads.kv_heads
-    tile = tl.load(work.items + item)
-    if tile < 0:
-        return
-    record = work.records + tile * field.FIELDS
-    b, first_item = tl.load(record + field.REQUEST), tl.load(record + field.FIRST_ITEM)
-    start, stop, splits = tl.load(record + field.START), tl.load(record + field.STOP), tl.load(record + field.SPLITS)
-    keys_each = tl.cdiv(stop - start, splits * TILE_KV) * TILE_KV
-    start += (item - first_item) * keys_each
-    stop = tl.minimum(stop, start + keys_each)
-
-    q_idx, h, is_row = _rows(record, kv_head, heads, TILE_Q)
-    queries, unit = cache.match_keys(blocks.load(_addresses(q, record, q_idx, h, CONFIG), is_row, CONFIG.dim), k)
-    unit *= cache.head_scale(k_scales, kv_head)
-    shared = V.shared(operands, b, h[:, None])
-    rows = V.queries(shared, q_idx[:, None])
-    factor, _ = V.factors(V.shared(operands, b, h))
-
-    span = tl.cdiv(keys_each, _SEGMENTS * TILE_KV) * TILE_KV
-    edges = tl.minimum(start + tl.arange(0, _SEGMENTS) * span, stop)
-    is_seen = (edges < stop) & may_see(
-        reach_operands, b, kv_head * heads.group, heads.mask_copies, tl.min(q_idx, 0), tl.max(q_idx, 0),
-        edges, tl.minimum(edges + span, stop) - 1, REACH,
-    )  # fmt: skip
+    LISTED: tl.constexpr = CONFIG.listed
+    RANGED: tl.constexpr = CONFIG.ranged
+    b, kv_head = tl.minimum(piece.request, batch.requests - 1), team * batch.team // batch.group
+    heads, ends = tile_extent(batch, piece, team, tile, CONFIG)
+    queries, unit = cache.match_keys(queries, kv.k)
+    fixed = queries, unit * cache.head_scale(kv.k_scales, kv_head), q, kv, b, kv_head
     state = softmax.start(CONFIG)
     if CONFIG.pairs_values:
-        half = blocks.zeros(TILE_Q, CONFIG.v_dim // 2)[0]
+        half = blocks.zeros(CONFIG.tile_q, CONFIG.v_dim // 2)[0]
         state = state[0], state[1], (half, half)
-    v_unit = 1e-30  # the largest scale so far. Weights are relative to it, lest a small one underflow float16
-    run_start = tl.min(tl.where(is_seen, edges, stop), 0)
-    while run_start < stop:
-        run_stop = tl.min(tl.where((edges > run_start) & ~is_seen, edges, stop), 0)
-        for first in range(run_start, run_stop, TILE_KV):
-            kv_idx = first + tl.arange(0, TILE_KV)
-            is_key = kv_idx < stop
-            page, slot = cache.locate(table, b, kv_idx, is_key, CONFIG)
-            keys = cache.read(k, kv_head, page, slot, is_key, q, CONFIG.dim, False, CONFIG)
-            dots = blocks.inner_products(queries, keys, CONFIG) * unit[:, None]
-            if k_scales.by_token.dtype.is_ptr():
-                dots *= cache.token_scales(k_scales, kv_head, page, slot, is_key)[None, :]
-            cols = V.keys(shared, kv_idx[None, :])
-            is_visible = V.mask(shared, rows, cols) & is_key[None, :]
-            scores = tl.where(is_visible, V.score(shared, rows, cols, dots)[0], -float("inf"))
-            weights, state = softmax.weigh(state, scores, factor, CONFIG)
-            total = state[2]
-            if V.has_dropout:
-                weights = tl.where(V.keep(shared, rows, cols), weights, 0.0)
-            if v_scales.by_token.dtype.is_ptr():
-                scales = cache.token_scales(v_scales, kv_head, page, slot, is_key)
-                largest = tl.maximum(v_unit, tl.max(tl.abs(scales), 0))
-                weights, total = weights * (scales / largest)[None, :], blocks.scaled(total, v_unit / largest)
-                v_unit = largest
-            values = cache.read(v, kv_head, page, slot, is_key, q, CONFIG.v_dim, CONFIG.pairs_values, CONFIG)
-            state = state[0], state[1], blocks.add_weighted(total, weights, values, CONFIG)
-        run_start = tl.min(tl.where((edges > run_stop) & is_seen, edges, stop), 0)
+    # The last part is the largest scale so far. Weights are relative to it, lest a small one underflow float16.
+    state = state[0], state[1], state[2], tl.cast(1e-30, tl.float32)
 
+    if CONFIG.block > 0:
+        side = softmax.row_side(operands[0], b, h, q_idx, LISTED)
+        number, count = lists.find(selected, b, piece.first_token, team * batch.team, ends[0], piece.length > 0)
+        for step in range(piece.first_step, tl.minimum(piece.stop_step, tl.cdiv(count * CONFIG.block, TILE_KV))):
+            kv_idx, is_key = lists.keys(
+                selected.entries + number * selected.room, count, step, tl.arange(0, TILE_KV), piece.length, CONFIG
+            )
+            state = _absorb(state, fixed, side, kv_idx, is_key, LISTED, CONFIG)
+    if CONFIG.has_range:
+        side = softmax.row_side(operands[1], b, h, q_idx, RANGED)
+        start, stop = tl.maximum(piece.first_step, piece.listed) + piece.shift, piece.stop_step + piece.shift
+        while start < stop:
+            run_start, start = next_run(reach, b, heads, ends, start, stop, piece.length, CONFIG)
+            for first in range(run_start * TILE_KV, start * TILE_KV, TILE_KV):
+                kv_idx = first + tl.arange(0, TILE_KV)
+                state = _absorb(state, fixed, side, kv_idx, kv_idx < piece.length, RANGED, CONFIG)
+
+    row_max, row_sum, total, v_unit = state
     if CONFIG.pairs_values:
-        state = state[0], state[1], (tl.interleave(state[2][0], state[2][1]),)
-    gain = cache.head_scale(v_scales, kv_head) * keep_scale
-    if v_scales.by_token.dtype.is_ptr():
+        total = (tl.interleave(total[0], total[1]),)
+    gain = cache.head_scale(kv.v_scales, kv_head)
+    if kv.v_scales.by_token.dtype.is_ptr():
         gain *= v_unit
-    state = state[0] * factor, state[1], blocks.scaled(state[2], gain)
-    if splits == 1:
-        _write(state, record, kv_head, heads, sinks, results, CONFIG)
+    return row_max * side[2], row_sum, total, gain
+
+
+@jit
+def _absorb(state, fixed, side, kv_idx, is_key, V: tl.constexpr, CONFIG: tl.constexpr):
+    queries, unit, q, kv, b, kv_head = fixed
+    shared, rows, factor = side
+    page, slot = cache.locate(kv.table, b, kv_idx, is_key, CONFIG)
+    keys = cache.read(kv.k, kv_head, page, slot, is_key, q, CONFIG.dim, False, CONFIG)
+    dots = blocks.inner_products(queries, keys, CONFIG) * unit[:, None]
+    if kv.k_scales.by_token.dtype.is_ptr():
+        dots *= cache.token_scales(kv.k_scales, kv_head, page, slot, is_key)[None, :]
+    cols = V.keys(shared, kv_idx[None, :])
+    is_visible = V.mask(shared, rows, cols) & is_key[None, :]
+    scores = tl.where(is_visible, V.score(shared, rows, cols, dots)[0], -float("inf"))
+    weights, weighed = softmax.weigh((state[0], state[1], state[2]), scores, factor, CONFIG)
+    total, v_unit = weighed[2], state[3]
+    if V.has_dropout:
+        weights = tl.where(V.keep(shared, rows, cols), weights, 0.0)
+    if kv.v_scales.by_token.dtype.is_ptr():
+        scales = cache.token_scales(kv.v_scales, kv_head, page, slot, is_key)
+        largest = tl.maximum(v_unit, tl.max(tl.abs(scales), 0))
+        weights, total = weights * (scales / largest)[None, :], blocks.scaled(total, v_unit / largest)
+        v_unit = largest
+    if CONFIG.v_is_k:
+        values = keys
     else:
-        place = _places(item, kv_head, heads, tl.arange(0, TILE_Q), CONFIG)
-        is_kept = tl.arange(0, TILE_Q) < CONFIG.slot_rows
-        tl.store(partials.tops + place, state[0], is_kept)
-        tl.store(partials.sums + place, state[1], is_kept)
-        blocks.store(partials.totals + place * CONFIG.v_dim, is_kept, state[2], 1.0, CONFIG.v_dim)
-        tl.debug_barrier()  # every thread's stores come before the one thread's release
-        arrived = tl.atomic_add(work.arrivals + first_item * heads.kv_heads + kv_head, 1, sem="acq_rel", scope="gpu")
-        if arrived == splits - 1:
-            merged = _merge(partials, first_item, splits, kv_head, heads, CONFIG)
-            _write(merged, record, kv_head, heads, sinks, results, CONFIG)
-
-
-@jit
-def _places(slot, kv_head, heads, row, CONFIG: tl.constexpr):
-    return (slot * heads.kv_heads + kv_head).to(tl.int64) * CONFIG.slot_rows + row
-
-
-@jit
-def _merge(partials, first_slot, splits, kv_head, heads, CONFIG: tl.constexpr):
-    """The maximum and the sum stay apart, as their sum in an lse would lose the sum beside a huge score."""
-    ROWS: tl.constexpr = CONFIG.slot_rows
-    SLOTS: tl.constexpr = CONFIG.merged_slots
-    row_sum, total = tl.zeros([ROWS], tl.float32), blocks.zeros(ROWS, CONFIG.v_dim)
-    top = row_sum - float("inf")
-    lane = tl.arange(0, SLOTS * ROWS)
-    for base in tl.range(0, splits, SLOTS, num_stages=1):
-        split = base + lane // ROWS
-        place, exists = _places(first_slot + split, kv_head, heads, lane % ROWS, CONFIG), split < splits
-        tops = tl.reshape(tl.load(partials.tops + place, exists, -float("inf")), [SLOTS, ROWS])
-        sums = tl.reshape(tl.load(partials.sums + place, exists, 0.0), [SLOTS, ROWS])
-        totals = blocks.load(partials.totals + place * CONFIG.v_dim, exists, CONFIG.v_dim)
-        highest = tl.maximum(top, tl.max(tops, 0))
-        shift = tl.where(highest == -float("inf"), 0.0, highest)
-        shares, decay = tl.exp2((tops - shift[None, :]) * LOG2E), tl.exp2((top - shift) * LOG2E)
-        summed = ()
-        for piece in tl.static_range(len(total)):
-            parts = tl.reshape(totals[piece], [SLOTS, ROWS, total[piece].shape[1]]) * shares[:, :, None]
-            summed += (total[piece] * decay[:, None] + tl.sum(parts, 0),)
-        top, row_sum, total = highest, row_sum * decay + tl.sum(sums * shares, 0), summed
-    return top, row_sum, total
-
-
-@jit
-def _write(state, record, kv_head, heads, sinks, results, CONFIG: tl.constexpr):
-    q_idx, h, is_row = _rows(record, kv_head, heads, state[0].shape[0])
-    destinations = ()
-    for i in tl.static_range(len(results)):
-        destinations += (_addresses(results[i], record, q_idx, h, CONFIG),)
-    softmax.finish(state, 1.0, sinks, h, destinations, is_row, CONFIG)
+        values = cache.read(kv.v, kv_head, page, slot, is_key, q, CONFIG.v_dim, CONFIG.pairs_values, CONFIG)
+    return weighed[0], weighed[1], blocks.add_weighted(total, weights, values, CONFIG), v_unit

@@ -23,33 +23,56 @@ def _column(x):
 
 
 @jit
-def weigh(state, values, factor, CONFIG: tl.constexpr):
-    """The weights of a tile's keys, and the state with all but their values taken in. `factor` may vary by row."""
-    old_max, row_sum, total = state
-    row_max = tl.maximum(old_max, tl.max(values, 1))
+def row_side(operands, b, h, q_idx, V: tl.constexpr):
+    """For rows that each have a head of their own: the variant's `shared`, `rows` and `factor`."""
+    shared = V.shared(operands, b, h[:, None])
+    return shared, V.queries(shared, q_idx[:, None]), V.factors(V.shared(operands, b, h))[0]
+
+
+@jit
+def raise_max(old_max, values, factor, CONFIG: tl.constexpr, SLACK: tl.constexpr = 0):
+    """The weights of a tile's keys, the new maximum, and by how much earlier weights decay. `factor` may vary by row.
+
+    The maximum stays as it is while no weight passes `2 ** SLACK`, so that the decay is mostly 1.
+    """
+    row_max, rate = tl.maximum(old_max, tl.max(values, 1)), factor * LOG2E
+    if SLACK > 0:
+        row_max = tl.where((row_max - old_max) * rate <= SLACK, old_max, row_max)
     shift = tl.where(row_max == -float("inf"), 0.0, row_max)
-    rate = factor * LOG2E
     if CONFIG.folds_max:
         weights = tl.exp2(values * _column(rate) - (shift * rate)[:, None])
     else:  # a finite score times log2(e) may overflow, and would then hide its key
         weights = tl.exp2((values - shift[:, None]) * _column(rate))
-    decay = tl.exp2((old_max - shift) * rate)
+    return weights, row_max, tl.exp2((old_max - shift) * rate)
+
+
+@jit
+def weigh(state, values, factor, CONFIG: tl.constexpr):
+    """The weights of a tile's keys, and the state with all but their values taken in."""
+    old_max, row_sum, total = state
+    weights, row_max, decay = raise_max(old_max, values, factor, CONFIG)
     return weights, (row_max, row_sum * decay + tl.sum(weights, 1), blocks.scaled(total, decay[:, None]))
 
 
 @jit
-def finish(state, gain, sinks, h, destinations, is_row, CONFIG: tl.constexpr):
-    """Store the output, times `gain`, and the lse. Here the state's first part is the score that has weight 1.
+def normalise(top, row_sum, sinks, h, CONFIG: tl.constexpr):
+    """What turns a row's weighted values into its output, its lse, and what rounding took from that.
 
-    The third destination takes what rounding took from the lse: beside float32's lowest score, that is the whole sum.
+    `top` is the score that has weight 1. Beside float32's lowest score, rounding takes the whole sum.
     """
-    top, row_sum, values = state
     sink = tl.load(sinks + h) if CONFIG.has_sinks else -float("inf")
     shift = tl.maximum(top, sink)
     shift = tl.where(shift == -float("inf"), 0.0, shift)
     share = tl.exp2((top - shift) * LOG2E)
     total = row_sum * share + tl.exp2((sink - shift) * LOG2E)
     lse, is_empty = shift + tl.log(total), total == 0
-    blocks.store(destinations[0], is_row, values, tl.where(is_empty, 0.0, gain * share / total)[:, None], CONFIG.v_dim)
+    return tl.where(is_empty, 0.0, share / total), lse, tl.where(is_empty, 0.0, shift - lse + tl.log(total))
+
+
+@jit
+def finish(state, gain, sinks, h, destinations, is_row, CONFIG: tl.constexpr):
+    """Store the output, times `gain`, the lse and its error. The state's first part is `normalise`'s `top`."""
+    normaliser, lse, lse_error = normalise(state[0], state[1], sinks, h, CONFIG)
+    blocks.store(destinations[0], is_row, state[2], (gain * normaliser)[:, None], CONFIG.v_dim)
     tl.store(destinations[1], lse, is_row)
-    tl.store(destinations[2], tl.where(is_empty, 0.0, shift - lse + tl.log(total)), is_row)
+    tl.store(destinations[2], lse_error, is_row)

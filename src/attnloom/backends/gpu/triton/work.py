@@ -1,155 +1,228 @@
-"""Divides a ragged batch into items of similar size, on the device, since the lengths are known only there.
+"""Shares a ragged batch evenly among programs, on the device, since the lengths are known only there.
 
-A request's rows are its queries times the heads of a GQA group, so that a group reads its keys once. Rows are cut into
-tiles. Each tile has a range of keys outside which it sees nothing, and a long range is split. An item is one split of
-one tile, for every KV head. The items of split tiles come first: they are the largest, and each has a slot of the same
-number for its partial result.
+A *team* is the query heads that read the same keys, and a request's rows are its queries times a team's heads. Rows are
+cut into *units*, each of which takes a number of *steps* of keys. The units lie end to end on a line, and every program
+takes an equal stretch of it, so a program's *pieces* are whole units and at most two parts of units. A part leaves its
+softmax state in a slot, for `merge`. Each program finds its own stretch: a kernel for that would take 4 us.
+
+A stretch is run once for each *lane*: for each team, and for each of the tiles that make up a unit. Lanes read the same
+pages at the same time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.triton.reach import Lengths, clamped_length, key_steps
 
-# The int32 fields of a tile's record.
+# The int32 fields of a unit's record, which tells `merge` what to do. The first record holds only the count of units.
 REQUEST = tl.constexpr(0)
-FIRST_TOKEN = tl.constexpr(1)  # of the request, in q
-FIRST_ROW = tl.constexpr(2)  # of the tile, in the request
-ROWS = tl.constexpr(3)  # of the request
-START = tl.constexpr(4)
-STOP = tl.constexpr(5)
-FIRST_ITEM = tl.constexpr(6)
-SPLITS = tl.constexpr(7)
+FIRST_TOKEN = tl.constexpr(1)
+FIRST_ROW = tl.constexpr(2)
+STOP_ROW = tl.constexpr(3)
+PARTS = tl.constexpr(4)
+FIRST_SLOT = tl.constexpr(5)
+LATER_SLOTS = tl.constexpr(6)  # part i > 0 has this slot + i
 FIELDS = tl.constexpr(8)
 
-# A deterministic call splits by a request's own length alone, and only requests of one tile, which bounds the slots.
-FIXED_SPLIT_KEYS = tl.constexpr(2048)
-MOST_FIXED_SPLITS = tl.constexpr(16)
-LEAST_SPLIT_KEYS = tl.constexpr(256)
+# A deterministic call cuts a request by its own length alone, and only if it is one unit, which bounds the slots.
+FIXED_PART_KEYS = tl.constexpr(2048)
+MOST_FIXED_PARTS = tl.constexpr(16)
 
-_BLOCK = tl.constexpr(128)
-
-
-class Work(NamedTuple):
-    records: Pointer  # [tile, field]
-    items: Pointer  # each item's tile, or -1
-    arrivals: Pointer  # [slot, kv_head]: at a tile's first slot, how many of its splits have finished
-    item_count: int
-    arrival_count: int
-    share: int  # how many items the chip runs at once
+_REQUESTS = tl.constexpr(256)  # that are measured at once
 
 
-class Lengths(NamedTuple):
-    address: Pointer | int  # 0 if every request has `most`
-    stride: int
-    most: int
+class Batch(NamedTuple):
+    requests: int
+    tokens: int
+    q_lengths: Lengths
+    kv_lengths: Lengths
+    most_queries: int  # a request with more is left to another kernel
+    q_block: int  # the queries that may share a unit
+    team: int  # heads
+    teams: int
+    group: int
+    together: int  # the tiles in a unit
 
 
-@jit
-def _lengths(source, request, is_request):
-    lengths = tl.where(is_request, source.most, 0)
-    if source.address.dtype.is_ptr():
-        stored = tl.load(source.address + request.to(tl.int64) * source.stride, is_request, 0)
-        lengths = tl.minimum(tl.maximum(stored, 0), source.most).to(tl.int32)
-    return lengths
+class Division(NamedTuple):
+    programs: int  # in each lane
+    may_cut: int  # if 0, every program gets the same number of whole units, and there are no records
+    least_steps: int  # in a program's stretch
+    overhead: int  # of starting a piece, in steps
+    records: Pointer
+    most_records: int
+    slots: int
+    fixed_slots: int  # for each request of a deterministic call
 
 
-@jit
-def may_see(operands, b, first_head, heads, q_first, q_last, kv_first, kv_last, REACH: tl.constexpr):
-    found = tl.full(kv_first.shape, False, tl.int1)
-    for offset in range(heads):
-        found |= REACH.may_see(operands, b, first_head + offset, q_first, q_last, kv_first, kv_last)
-    return found
-
-
-@jit
-def divide_work(
-    work, q_lengths, kv_lengths, operands, requests, tokens, group, head_copies,
-    REACH: tl.constexpr, TILE_Q: tl.constexpr, IS_DETERMINISTIC: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    """One program, whose stages pass their results through memory."""
-    await_predecessor(OVERLAPS)
-    tiles = _cut_rows(work, q_lengths, requests, tokens, group, TILE_Q)
-    for base in range(0, work.arrival_count, _BLOCK):
-        tl.store(work.arrivals + base + tl.arange(0, _BLOCK), 0, base + tl.arange(0, _BLOCK) < work.arrival_count)
-    tl.debug_barrier()
-    total = tl.cast(0, tl.int64)
-    for base in range(0, tiles, _BLOCK):
-        record, is_tile = _records(work, base, tiles)
-        request, first_row = tl.load(record + REQUEST), tl.load(record + FIRST_ROW)
-        last_row = tl.minimum(first_row + TILE_Q, tl.load(record + ROWS)) - 1
-        length = _lengths(kv_lengths, request, is_tile & (request < requests))
-        start, stop = _reach(operands, request, head_copies, first_row // group, last_row // group, length, REACH)
-        tl.store(record + START, start, is_tile)
-        tl.store(record + STOP, stop, is_tile)
-        total += tl.sum((stop - start).to(tl.int64), 0)
-    tl.debug_barrier()
-    items = 0
-    for takes_whole in tl.static_range(2):
-        for base in range(0, tiles, _BLOCK):
-            record, is_tile = _records(work, base, tiles)
-            keys = tl.load(record + STOP) - tl.load(record + START)
-            if IS_DETERMINISTIC:
-                splits = tl.minimum(tl.cdiv(keys, FIXED_SPLIT_KEYS), MOST_FIXED_SPLITS)
-                splits = tl.where(tl.load(record + ROWS) <= TILE_Q, splits, 1)
-            else:
-                # Rounded down, so that all the splits run at once. Half the programs are enough to fill the memory bus.
-                fair = (keys.to(tl.int64) * work.share // tl.maximum(total, 1)).to(tl.int32)
-                splits = tl.minimum(fair, keys // LEAST_SPLIT_KEYS)
-            splits = tl.where(is_tile & ((splits <= 1) if takes_whole else (splits > 1)), tl.maximum(splits, 1), 0)
-            first_item = items + tl.cumsum(splits, 0) - splits
-            tl.store(record + FIRST_ITEM, first_item, splits > 0)
-            tl.store(record + SPLITS, splits, splits > 0)
-            for split in range(tl.max(splits, 0)):
-                tl.store(work.items + first_item + split, base + tl.arange(0, _BLOCK), splits > split)
-            items += tl.sum(splits, 0)
-    for base in range(items, work.item_count, _BLOCK):
-        tl.store(work.items + base + tl.arange(0, _BLOCK), -1, base + tl.arange(0, _BLOCK) < work.item_count)
+class Piece(NamedTuple):
+    request: Any
+    first_token: Any  # of the request, in q
+    first_row: Any  # of the unit, in the request
+    stop_row: Any
+    length: Any  # the request's keys
+    listed: Any  # steps below this take their keys from a list
+    shift: Any  # and any later step has the keys of tile `step + shift`
+    first_step: Any
+    stop_step: Any
+    slot: Any  # -1 for a whole unit, and -2 if there is nothing to do
+    number: Any  # which no other piece has, if this is not the first of its stretch
 
 
 @jit
-def _records(work, base, tiles):
-    tile = base + tl.arange(0, _BLOCK)
-    return work.records + tl.minimum(tile, tiles - 1) * FIELDS, tile < tiles
+def place(batch, division):
+    """This program's stretch, team and tile of a unit. Late queries usually see the most keys, so they go first."""
+    outer, tile = tl.program_id(0) // batch.together, tl.program_id(0) % batch.together
+    # With programs to spare, one team goes at a time, so that its keys stay in the cache.
+    program = tl.where(division.may_cut != 0, outer // batch.teams, outer % division.programs)
+    team = tl.where(division.may_cut != 0, outer % batch.teams, outer // division.programs)
+    return division.programs - 1 - program, team, tile
 
 
 @jit
-def _cut_rows(work, q_lengths, requests, tokens, group, TILE_Q: tl.constexpr):
-    """Start each tile's record, and count them. Tokens that are left over form one more request, with no keys."""
-    tiles, used = 0, tl.cast(0, tl.int64)
-    for base in range(0, requests + 1, _BLOCK):
-        request = base + tl.arange(0, _BLOCK)
-        wanted = tl.where(request == requests, tokens, _lengths(q_lengths, request, request < requests)).to(tl.int64)
+def _wanted_queries(batch, request):
+    """Tokens that are left over form one more request, with no keys."""
+    return tl.where(
+        request == batch.requests, batch.tokens, clamped_length(batch.q_lengths, request, request < batch.requests)
+    )
+
+
+@jit
+def _units(batch, queries, CONFIG: tl.constexpr):
+    """Those of a request, and of each of its blocks of queries."""
+    of_block = tl.cdiv(tl.minimum(queries, batch.q_block) * batch.team, batch.together * CONFIG.tile_q)
+    return tl.cdiv(queries, batch.q_block) * of_block, of_block
+
+
+@jit
+def _measure(batch, reach, request, queries, CONFIG: tl.constexpr):
+    """For one request or many: the units, the keys, the steps from a list, and the tiles of keys outside any list."""
+    length = clamped_length(batch.kv_lengths, request, request < batch.requests)
+    is_taken = (queries <= batch.most_queries) | (request == batch.requests)
+    units = tl.where(is_taken, _units(batch, queries, CONFIG)[0], 0)
+    listed, start, stop = key_steps(reach, tl.minimum(request, batch.requests - 1), queries, length, CONFIG)
+    return units, length, listed, start, stop
+
+
+@jit
+def _survey(batch, reach, base, used, CONFIG: tl.constexpr):
+    """The queries, units and steps of the requests from `base` on, after which `used` tokens come."""
+    request = base + tl.arange(0, _REQUESTS)
+    if batch.q_lengths.address.dtype.is_ptr():
+        wanted = _wanted_queries(batch, request).to(tl.int64)
         ends = used + tl.cumsum(wanted, 0)
-        first_token = tl.minimum(ends - wanted, tokens).to(tl.int32)
-        rows = (tl.minimum(ends, tokens).to(tl.int32) - first_token) * group
-        counts = tl.cdiv(rows, TILE_Q)
-        first_tile = tiles + tl.cumsum(counts, 0) - counts
-        for tile in range(tl.max(counts, 0)):
-            record, is_tile = work.records + (first_tile + tile) * FIELDS, counts > tile
-            tl.store(record + REQUEST, request, is_tile)
-            tl.store(record + FIRST_TOKEN, first_token, is_tile)
-            tl.store(record + FIRST_ROW, tile * TILE_Q, is_tile)
-            tl.store(record + ROWS, rows, is_tile)
-        tiles, used = tiles + tl.sum(counts, 0), tl.max(ends, 0)
-    return tiles
+        queries = (tl.minimum(ends, batch.tokens) - tl.minimum(ends - wanted, batch.tokens)).to(tl.int32)
+    else:
+        queries = clamped_length(batch.q_lengths, request, request < batch.requests)
+    units, _, listed, start, stop = _measure(batch, reach, request, queries, CONFIG)
+    return queries, units, listed + stop - start
 
 
 @jit
-def _reach(operands, b, heads, q_first, q_last, length, REACH: tl.constexpr):
-    """Cut from both ends of the keys whatever the bounds prove hidden, in steps that halve."""
-    start, stop = tl.zeros_like(length), length
-    last = tl.maximum(length - 1, 0)
-    is_tight = may_see(operands, b, 0, heads, q_first, q_last, start, start, REACH)
-    is_tight &= may_see(operands, b, 0, heads, q_first, q_last, last, last, REACH)
-    span = tl.where(is_tight, 0, length)
-    widest = tl.max(span, 0)
-    while widest > 0:
-        step = (span + 1) // 2
-        front, back = tl.minimum(start + step, length), tl.maximum(stop - step, 0)
-        start = tl.where(may_see(operands, b, 0, heads, q_first, q_last, start, front - 1, REACH), start, front)
-        stop = tl.where(may_see(operands, b, 0, heads, q_first, q_last, back, stop - 1, REACH), stop, back)
-        span, widest = span - step, widest // 2
-    return start, tl.maximum(start, stop)
+def begin(batch, division, reach, program, CONFIG: tl.constexpr):
+    """A program's cursor, and its stretch: the end, the length, and every unit's length on the line, or 0 for its own.
+
+    A cursor is a position on the line, a request, and the positions, tokens and units that come before that request.
+    """
+    IS_RAGGED: tl.constexpr = batch.q_lengths.address.dtype.is_ptr()
+    requests, of_request = batch.requests + IS_RAGGED, _units(batch, batch.q_lengths.most, CONFIG)[0]
+    count, total, longest = 0 if IS_RAGGED else batch.requests * of_request, 0, 1
+    if (division.may_cut != 0) | IS_RAGGED:
+        seen = 0
+        for base in range(0, requests, _REQUESTS):
+            queries, units, steps = _survey(batch, reach, base, seen, CONFIG)
+            total += tl.sum(units * (steps + division.overhead), 0)
+            longest = tl.maximum(longest, tl.max(tl.where(units > 0, steps, 0), 0))
+            if IS_RAGGED:
+                count, seen = count + tl.sum(units, 0), seen + tl.sum(queries, 0)
+    each, padded = _stretch(division, count, total, longest, CONFIG)
+    position = program * each
+    end = tl.minimum(position + each, tl.where(padded > 0, count * padded, total))
+    if (division.may_cut != 0) & (program == 0):
+        tl.store(division.records, count)
+
+    request, origin, used, ordinal = 0, 0, 0, 0
+    if (padded > 0) & (not IS_RAGGED):
+        request = position // (padded * of_request)
+        origin = request * of_request * padded
+    else:
+        base = 0
+        while (request == base) & (position < end):
+            queries, units, steps = _survey(batch, reach, base, used, CONFIG)
+            costs = units * tl.where(padded > 0, padded, steps + division.overhead)
+            is_before = origin + tl.cumsum(costs, 0) <= position
+            request += tl.sum(is_before.to(tl.int32), 0)
+            origin += tl.sum(tl.where(is_before, costs, 0), 0)
+            if IS_RAGGED:
+                used += tl.sum(tl.where(is_before, queries, 0), 0)
+                ordinal += tl.sum(tl.where(is_before, units, 0), 0)
+            base += _REQUESTS
+    if not IS_RAGGED:
+        used, ordinal = request * batch.q_lengths.most, request * of_request
+    return (position, request, origin, used, ordinal), (end, each, padded)
+
+
+@jit
+def _stretch(division, count, total, longest, CONFIG: tl.constexpr):
+    """Units of much the same length are padded to the longest, so that no stretch ends just inside one."""
+    each, padded = tl.maximum(tl.cdiv(total, division.programs), division.least_steps), 0
+    rounds = tl.maximum(tl.cdiv(count, division.programs), 1)
+    if not CONFIG.is_deterministic:
+        parts = tl.maximum(division.programs // tl.maximum(count, 1), 1)
+        part = tl.maximum(tl.cdiv(longest, parts), division.least_steps)
+        if rounds * (part + division.overhead) <= each + each // 16 + 2 * division.overhead:
+            each, padded = rounds * part, tl.cdiv(longest, part) * part
+    return tl.where(division.may_cut != 0, each, rounds), tl.where(division.may_cut != 0, padded, 1)
+
+
+@jit
+def advance(batch, division, reach, program, cursor, stretch, CONFIG: tl.constexpr):
+    """The piece at a cursor that is short of the stretch's end, and the next cursor."""
+    position, request, origin, used, ordinal = cursor
+    end, each, padded = stretch
+    queries = batch.q_lengths.most
+    if batch.q_lengths.address.dtype.is_ptr():
+        queries = tl.minimum(_wanted_queries(batch, request), batch.tokens - used)
+    units, length, listed, start, stop = _measure(batch, reach, request, queries, CONFIG)
+    steps = listed + stop - start
+    cost = tl.where(padded > 0, padded, steps + division.overhead)
+    unit, first_step = (position - origin) // cost, (position - origin) % cost
+    unit_origin, first_slot = position - first_step, division.programs + program
+    if CONFIG.is_deterministic:
+        # A part goes to the program in whose stretch it starts.
+        size = tl.maximum(tl.cdiv(steps, MOST_FIXED_PARTS), FIXED_PART_KEYS // CONFIG.tile_kv)
+        size = tl.where((units == 1) & (division.may_cut != 0), size, cost)
+        part, parts = tl.cdiv(first_step, size), tl.where(size == cost, 1, tl.cdiv(steps, size))
+        first_step, upto = part * size, tl.minimum((part + 1) * size, cost)
+        first_slot = request * division.fixed_slots
+        slot, later_slots = first_slot + part, first_slot
+    else:
+        upto = tl.minimum(cost, end - unit_origin)
+        parts = tl.where(division.may_cut != 0, (unit_origin + steps - 1) // each - unit_origin // each + 1, 1)
+        slot, later_slots = tl.where(first_step == 0, first_slot, program), program
+    has_work = (units > 0) & ((first_step == 0) | (first_step < tl.minimum(steps, cost)))
+    has_work &= unit_origin + first_step < end
+
+    of_block, unit_rows = tl.maximum(_units(batch, queries, CONFIG)[1], 1), batch.together * CONFIG.tile_q
+    first_query = unit // of_block * batch.q_block
+    first_row = first_query * batch.team + unit % of_block * unit_rows
+    stop_row = tl.minimum(first_row + unit_rows, tl.minimum(first_query + batch.q_block, queries) * batch.team)
+    if has_work & (first_step == 0) & (ordinal + unit < division.most_records):
+        record = division.records + (1 + ordinal + unit) * FIELDS
+        fields = request, used, first_row, stop_row, parts, first_slot, later_slots
+        for field in tl.static_range(len(fields)):
+            tl.store(record + field, fields[field])
+    stop_step = tl.where(upto == cost, steps, tl.minimum(upto, steps))
+    slot = tl.where(has_work, tl.where(parts > 1, slot, -1), -2)
+    number = tl.where((slot >= 0) & CONFIG.is_deterministic, slot, division.slots + ordinal + unit)
+    piece = Piece(
+        request, used, first_row, stop_row, length, listed, start - listed, first_step, stop_step, slot, number
+    )
+
+    position = tl.where(units > 0, unit_origin + upto, position)
+    if position == origin + units * cost:
+        request, origin, used, ordinal = request + 1, position, used + queries, ordinal + units
+    return piece, (position, request, origin, used, ordinal)
