@@ -292,3 +292,25 @@ def what_cannot_be_sharded_raises():
     ]:
         with pytest.raises(error, match=message):
             attnloom.attention(*arrays, **options)
+
+
+class Sloped(torch.nn.Linear):
+    """Its score is built in `forward`, where FSDP has gathered the parameter."""
+
+    def forward(self, x):
+        q = super().forward(x)
+        return attnloom.attention(q, q, x, mask=masks.causal(), score=scores.alibi(self.bias))
+
+
+@on(2)
+def fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    plain, sharded, x = Sloped(4, 4), Sloped(4, 4), torch.randn(2, 4, 9, 4)
+    sharded.load_state_dict(plain.state_dict())
+    fully_shard(sharded, mesh=mesh_of(2))
+    plain(x).square().mean().backward()
+    sharded(x[dist.get_rank(), None]).square().mean().backward()
+    for got, expected in zip(sharded.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(got.grad.full_tensor(), expected.grad)

@@ -21,6 +21,7 @@ from attnloom.call.checks import check_arrays
 from attnloom.call.problem import Spec
 from attnloom.call.stored import Stored, read
 from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
+from attnloom.frontends.imports import import_after
 from attnloom.frontends.torch import autograd, derivatives, internals
 from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, needs_gradient
 
@@ -322,3 +323,7 @@ class _Tangent(torch.autograd.Function):
             return derivatives.tangent(ctx.passes.call, inputs, result, *_by_slot(tangents))
 
         return None, *derivatives.pulled_back(tangent, ctx.saved_tensors, ctx.needs_input_grad[1:], cotangents)
+
+
+import_after("torch.utils.flop_counter", "attnloom.frontends.torch.flops")
+import_after("torch.onnx._internal.exporter._decomp", "attnloom.frontends.torch.onnx")
