@@ -139,6 +139,16 @@ def test_the_output_has_the_stride_order_of_q(order):
     assert_close(out, dense(q, q, q))
 
 
+def test_a_capture_that_no_gradient_reaches_gets_none():
+    q, used, unused, compared = normal(2, 3, 45, 8), normal(3), normal(3), normal(3)
+
+    def score_mod(s, b, h, i, j):
+        return (unused[h], torch.where(compared[h] > 0, s * used[h], s))[1]
+
+    flex_attention(q, q, q, score_mod).sum().backward()
+    assert used.grad is not None and unused.grad is None and compared.grad is None
+
+
 def test_refusals():
     q, k, v, *_ = operands(19)
     with pytest.raises(ValueError, match="enable_gqa=True"):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attnloom import UnsupportedError, masks
 from attnloom.compat import replace_sdpa
+from tests.compat.support import WithArray
 from tests.torch_frontend.support import Compiled, assert_same, gradients, normal
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -182,3 +183,22 @@ def test_a_function_that_cannot_be_followed_raises():
 
     with replace_sdpa(mask=NEAR), pytest.raises(UnsupportedError, match="setup_context"):
         Opaque.apply(normal(2, 4, 9, 8))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("mask", [None, NEAR])
+def test_timms_vision_transformer(mask, device):
+    """Only beside a GPU, since timm needs torchvision, whose wheels on PyPI need torch's CUDA build."""
+    import timm
+
+    model = timm.create_model("vit_tiny_patch16_224", img_size=64, depth=2, global_pool="avg").to(device)
+    x = torch.randn(2, 3, 64, 64, device=device, requires_grad=True)
+    with WithArray(mask) as reference:
+        expected = model(x)
+    model.set_grad_checkpointing()
+    with replace_sdpa(mask=mask):
+        results = model(x), Compiled(model, dynamic=False)(x)
+    assert reference.calls == 2
+    for got in results:
+        assert_close(got, expected, atol=1e-4, rtol=1e-3)
+    assert_close(*(gradients(out, [x]) for out in (results[0], expected)), atol=1e-4, rtol=1e-2)

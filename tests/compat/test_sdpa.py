@@ -113,6 +113,12 @@ def test_a_mask_as_attn_mask_lines_up_the_starts():
     assert_close(Compiled(lambda q, k: ours(q, k, k, masks.band(2, 5), is_causal=True))(q, k), expected)
 
 
+def test_a_head_dim_of_zero():
+    q, v = normal(2, 4, 9, 0), normal(2, 4, 9, 8)
+    assert ours(q, q, q).shape == q.shape and ours(v, v, q).shape == q.shape
+    assert_same(ours(q, q, v, is_causal=True), original(q, q, v, is_causal=True, scale=1.0), [v])
+
+
 def test_errors_are_also_runtime_errors():
     q, short = normal(2, 4, 9, 8), torch.ones(3, dtype=torch.bool)
     for kind, given in [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,12 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from attnloom import masks
 from attnloom.compat.sdpa import attend_like_q
-from attnloom.expr.tracing import Function
+from attnloom.expr.derivative import read_slopes
+from attnloom.expr.lowering import lower
+from attnloom.expr.nodes import TRUE, const
+from attnloom.expr.tracing import Function, Role, Traceable, trace
+from attnloom.expr.variant import Traced, Variant
+from attnloom.frontends.torch import FRONTEND
 
 _ENDLESS = 1 << 30  # the block size of FlexAttention's empty block mask, which suits every length
 
@@ -46,12 +52,41 @@ def flex_attention(
     options: dict[str, Any] = {"mask": mask, "scale": scale, "q_offset": 0}
     if not query.dtype == key.dtype == value.dtype and all(x.is_floating_point() for x in (query, key, value)):
         key, value = key.to(query.dtype), value.to(query.dtype)
-    out, lse = attend_like_q(query, key, value, score=score_mod, **options)
+    out, lse = _attend(query, key, value, mask, score_mod, scale)
     out = _in_order_of(query, out)
     if return_aux is None:
         return (out, lse.contiguous()) if return_lse else out
     top = _max_scores(query, key, score_mod, options) if return_aux.max_scores else None
     return out, AuxOutput(lse=lse.contiguous() if return_aux.lse else None, max_scores=top)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, score: Any, scale: float | None) -> Any:
+    if FRONTEND.is_staging():
+        return FRONTEND.stage(_attend, query, key, value, mask, score, scale)
+    if score is not None and torch.is_grad_enabled():
+        score = _Pruned(score)
+    return attend_like_q(query, key, value, mask=mask, score=score, scale=scale, q_offset=0)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Pruned(Traceable):
+    """A score whose captures get a gradient of None, as from FlexAttention, where none can reach them."""
+
+    score: Function
+
+    def __call__(self, *args: Any) -> Any:
+        return self.score(*args)
+
+    def _trace(self, role: Role, device: Any) -> Traced:
+        traced = trace(self.score, role, device)
+        if not any(getattr(x, "requires_grad", False) for x in traced.arrays):
+            return traced
+        lowered = lower(Variant(TRUE, traced.root, TRUE, const(0), const(0)), frozenset())
+        live = {read.load.attr.slot for read in read_slopes(lowered.score, tuple(range(len(traced.arrays))))}
+        arrays = (
+            x.detach() if isinstance(x, Tensor) and slot not in live else x for slot, x in enumerate(traced.arrays)
+        )
+        return traced._replace(arrays=tuple(arrays))
 
 
 def _in_order_of(query: Tensor, out: Tensor) -> Tensor:

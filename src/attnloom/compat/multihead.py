@@ -51,7 +51,7 @@ def multi_head_attention(
     if query is key is value and not use_separate_proj_weight:
         projected = functional.linear(query, in_proj_weight, in_proj_bias).chunk(3, -1)
     else:
-        matrices = (
+        matrices: Any = (
             (q_proj_weight, k_proj_weight, v_proj_weight) if use_separate_proj_weight else in_proj_weight.chunk(3)
         )
         biases = (None, None, None) if in_proj_bias is None else in_proj_bias.chunk(3)
@@ -78,7 +78,7 @@ def multi_head_attention(
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
     """From `[token, batch, feature]` to `[batch, head, token, dim]`."""
-    return x.unflatten(2, (heads, -1)).permute(1, 2, 0, 3)
+    return torch.unflatten(x, 2, (heads, -1)).permute(1, 2, 0, 3)
 
 
 def _with_extra_keys(x: Tensor, learned: Tensor | None, adds_zero: bool) -> Tensor:

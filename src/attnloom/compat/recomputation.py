@@ -89,7 +89,8 @@ def _as_now(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _wrap_checkpoints() -> None:
-    begin, forward = checkpoint._CheckpointFrame.__init__, checkpoint.CheckpointFunction.forward
+    begin: Any = checkpoint._CheckpointFrame.__init__
+    forward: Any = checkpoint.CheckpointFunction.forward
 
     @functools.wraps(begin)
     def begin_frame(frame: Any, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +101,7 @@ def _wrap_checkpoints() -> None:
         return forward(ctx, _as_now(run_function), *args)
 
     checkpoint._CheckpointFrame.__init__ = begin_frame  # type: ignore[method-assign,assignment]
-    checkpoint.CheckpointFunction.forward = staticmethod(run_reentrant)  # type: ignore[method-assign,assignment]
+    checkpoint.CheckpointFunction.forward = staticmethod(run_reentrant)  # type: ignore[method-assign]
 
 
 _wrap_checkpoints()

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from attnloom.compat import recomputation
 from attnloom.compat.multihead import multi_head_attention
-from attnloom.compat.sdpa import ERRORS, Scores, with_variant
+from attnloom.compat.sdpa import ERRORS, Scores, check_functions, with_variant
 from attnloom.errors import UnsupportedError
 from attnloom.expr.tracing import Function
 
@@ -36,15 +36,9 @@ def replace_sdpa(
         score: A function or a list of them, applied after the call's own bias.
         where: `(q, k) -> bool`, on a call's `[..., head, token, dim]` tensors: whether it gets the mask and score.
     """
-    functions = [("mask", mask), ("where", where)]
-    functions += [("score", x) for x in (score if isinstance(score, list | tuple) else [score])]
-    for name, function in functions:
-        if function is not None and not callable(function):
-            stock = {
-                "mask": " For an array, pass masks.dense(array).",
-                "score": " For an array, use scores.bias(array).",
-            }
-            raise TypeError(f"{name} must be a function, but is a {type(function).__name__}.{stock.get(name, '')}")
+    check_functions(mask, score)
+    if where is not None and not callable(where):
+        raise TypeError(f"where must be a function (q, k) -> bool, but is a {type(where).__name__}.")
     return _Replacement(mask, score, where)
 
 

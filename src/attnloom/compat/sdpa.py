@@ -141,11 +141,22 @@ def variant(
     elif attn_mask is not None:
         fix = " Wrap a function in attnloom.masks.Mask." if callable(attn_mask) else ""
         raise TypeError(f"attn_mask must be a tensor or a Mask, but is a {type(attn_mask).__name__}.{fix}")
-    if score is not None:
-        changes.extend(score if isinstance(score, list | tuple) else [score])
+    changes.extend(listed(score))
     for part in parts:
         mask = part if mask is None else part & mask
     return {"mask": mask, "score": changes or None, "q_offset": q_offset}
+
+
+def listed(score: Any) -> tuple[Function, ...]:
+    return tuple(score) if isinstance(score, list | tuple) else () if score is None else (score,)
+
+
+def check_functions(mask: Any, score: Any) -> None:
+    """For those that are kept for later calls, where an error would be far from its cause."""
+    for name, function, stock in [("mask", mask, "masks.dense"), *(("score", x, "scores.bias") for x in listed(score))]:
+        if function is not None and not callable(function):
+            kind = type(function).__name__
+            raise TypeError(f"{name} must be a function, but is a {kind}. For an array, pass {stock}(array).")
 
 
 def attend_like_q(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
