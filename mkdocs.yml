@@ -17,6 +17,7 @@ nav:
       - jax.md
       - decoding.md
       - sharding.md
+      - models.md
       - migrating.md
   - Reference:
       - performance.md

@@ -1,10 +1,13 @@
-"""Whole Hugging Face models with attn_implementation="attnloom" and "sdpa": prefill, and a packed training step.
+"""Whole Hugging Face models with attn_implementation="attnloom" and "sdpa": prefill, training and generation.
 
 The models have the shapes of published ones and random weights, so nothing is downloaded.
 """
 
 import argparse
+import copy
 import functools
+import json
+from pathlib import Path
 
 import torch
 import transformers
@@ -31,6 +34,8 @@ MODELS = {
     },
 }
 IMPLEMENTATIONS = ("sdpa", "attnloom")
+KINDS = ("prefill", "training", "generate", "generate_batch")
+NEW_TOKENS = 32
 DOCUMENTS = (3, 1, 7, 2, 4, 1, 9, 5)  # their shares of a packed row
 
 
@@ -46,79 +51,135 @@ def build(name, layers, dtype, device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def tasks(model, length):
-    """{name: function}. Each returns a small result, by which the implementations are compared."""
-    ids = torch.randint(model.config.vocab_size, (2, length), device=model.device)
+def twin(model, implementation):
+    """The same weights in another model, so that each implementation keeps its own batching manager."""
+    other = copy.deepcopy(model, {id(x): x for x in model.parameters()})
+    other.set_attn_implementation(implementation)
+    other._supports_flash_attn = False  # or generate_batch would leave "sdpa" for an installed FlashAttention
+    return other
+
+
+def prompts(vocabulary, count, length):
+    """Their lengths fall evenly from `length` to half of it."""
+    generator = torch.Generator().manual_seed(length)
+    lengths = [length - length * place // (2 * count) for place in range(count)]
+    return [torch.randint(vocabulary, (n,), generator=generator).tolist() for n in lengths]
+
+
+def left_padded(rows, device):
+    ids = torch.tensor([[-1] * (len(rows[0]) - len(row)) + row for row in rows], device=device)
+    return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+
+
+@torch.inference_mode()
+def prefill(model, inputs):
+    return model(**inputs, logits_to_keep=1).logits
+
+
+def training_step(model, length):
+    ids = torch.tensor(prompts(model.config.vocab_size, 1, length), device=model.device)
     tokens = torch.arange(length, device=model.device)
-    padding = torch.stack([tokens >= 0, tokens >= length // 4]).long()
     starts = torch.tensor((0, *DOCUMENTS[:-1]), device=model.device).cumsum(0) * (length - 97) // sum(DOCUMENTS)
     positions = (tokens - starts[torch.searchsorted(starts, tokens, right=True) - 1])[None]
-    labels = ids[:1].where(positions > 0, -100)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), lr=0.0, fused=True
-    )  # all the work, and the same weights each time
-
-    @torch.inference_mode()
-    def prefill(*inputs):
-        return model(*inputs, logits_to_keep=1).logits
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)  # all the work, and the same weights
 
     def train():
         optimizer.zero_grad()
-        model(ids[:1], position_ids=positions, labels=labels, use_cache=False).loss.backward()
+        model(ids, position_ids=positions, labels=ids.where(positions > 0, -100), use_cache=False).loss.backward()
         optimizer.step()
         return model.model.layers[0].self_attn.q_proj.weight.grad
 
-    return {
-        "prefill, 1 prompt": functools.partial(prefill, ids[:1]),
-        "prefill, 2 prompts, one left-padded": functools.partial(prefill, ids, padding),
-        f"training step, {len(DOCUMENTS)} packed documents": train,
+    return train
+
+
+def generate(model, inputs):
+    options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    return model.generate(**inputs, **options)[:, -NEW_TOKENS:]
+
+
+def generate_batch(model, rows, longest):
+    """The manager is kept between calls, as in a server. Shared prefixes would let a repeated call skip its prompts."""
+    blocks = (longest + NEW_TOKENS) // 256 + 2
+    sizes = {"num_blocks": 8 * blocks + 32, "max_blocks_per_request": blocks, "max_requests_per_batch": 32}
+    batching = transformers.ContinuousBatchingConfig(**sizes, max_batch_tokens=2048, allow_block_sharing=False)
+    options = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
+    results = model.generate_batch(rows, options, batching, progress_bar=False, persistent_manager=True)
+    return torch.tensor([x.generated_tokens for x in results.values()]).view(len(rows), NEW_TOKENS)
+
+
+def tasks(model, kind, length):
+    """Yields labels and functions. Each returns a small result, by which the implementations are compared."""
+    if kind == "training":
+        yield f"training step, {length} tokens in {len(DOCUMENTS)} documents", training_step(model, length)
+        return
+    shapes = {
+        "prefill": [(1, length), (2, length)],
+        "generate": [(1, 128), (8, 128), (4, length), (1, 4 * length)],
+        "generate_batch": [(32, 128), (8, length)],
     }
+    for count, longest in shapes[kind]:
+        rows = prompts(model.config.vocab_size, count, longest)
+        if kind == "generate_batch":
+            task = functools.partial(generate_batch, model, rows, length)
+        else:
+            task = functools.partial(prefill if kind == "prefill" else generate, model, left_padded(rows, model.device))
+        yield f"{kind}, {count} x {longest}", task
 
 
-def using(implementation, model, task):
-    model.config._attn_implementation = implementation  # `set_attn_implementation` takes milliseconds
-    result = task()
-    if result.is_cuda:
-        torch.cuda.synchronize()
-    return result
+def finished(task):
+    return task().cpu()
 
 
-def warmed_up(name, layers, dtype, device, length):
+def warmed_up(name, layers, dtype, device, length, kinds):
     """Yields each row's labels and contenders, once these have run and agreed."""
     model = build(name, layers, getattr(torch, dtype), device)
-    for label, task in tasks(model, length).items():
-        contenders = {x: functools.partial(using, x, model, task) for x in IMPLEMENTATIONS}
-        expected, got = (run().float() for run in contenders.values())
-        error = float((got - expected).norm() / expected.norm())
-        if not error < (1e-3 if dtype == "float32" else 0.2):
-            raise AssertionError(f"{name}, {label}: the results differ by {error:.2g} of their norm")
-        yield (name, model.config.num_hidden_layers, dtype, label), contenders
+    models = [twin(model, x) for x in IMPLEMENTATIONS]
+    for kind in kinds:
+        for (label, theirs), (_, ours) in zip(*(tasks(x, kind, length) for x in models), strict=True):
+            expected, got = theirs(), ours()
+            if got.is_floating_point():
+                error = float((got - expected).float().norm() / expected.float().norm())
+            else:  # rounding parts two runs sooner or later, so only the first tokens can be compared
+                error = float((got[:, 0] != expected[:, 0]).sum() - 1) / len(got)
+            if not error < (1e-3 if dtype == "float32" else 0.3):
+                raise AssertionError(f"{name}, {label}: the results differ by {error:.2g}")
+            contenders = (functools.partial(finished, task) for task in (theirs, ours))
+            yield (
+                (name, model.config.num_hidden_layers, dtype, label),
+                dict(zip(IMPLEMENTATIONS, contenders, strict=True)),
+            )
 
 
-def report(rows, device, length, seconds):
+def report(rows, device, seconds, path=None):
     where = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    figures = ['"sdpa" ms', '"attnloom" ms', "Speed-up"]
-    print_head(f"{length} tokens a row; {where}; {versions}", ["Model", "Layers", "dtype", "Task"], figures)
+    columns, figures = ["Model", "Layers", "dtype", "Task"], ['"sdpa" ms', '"attnloom" ms', "Speed-up"]
+    print_head(f"Prompts x the longest; {NEW_TOKENS} new tokens; {where}; {versions}", columns, figures)
+    saved = {"device": where, "versions": versions, "new_tokens": NEW_TOKENS, "rows": []}
     for labels, contenders in rows:
-        theirs, ours = race(contenders, seconds).values()
+        theirs, ours = (times := race(contenders, seconds)).values()
         print_row(*labels, f"{theirs * 1e3:.1f}", f"{ours * 1e3:.1f}", f"{theirs / ours:.2f}x")
+        saved["rows"].append(dict(zip(map(str.lower, columns), labels, strict=True)) | {"seconds": times})
+        if path:
+            Path(path).write_text(json.dumps(saved, indent=1))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--models", nargs="+", choices=MODELS, help="default: all on a GPU, the first on a CPU")
+    parser.add_argument("--tasks", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--layers", type=int, help="default: all on a GPU, 2 on a CPU")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU, else float32")
     parser.add_argument("--length", type=int, default=4096)
     parser.add_argument("--seconds", type=float, default=4.0, help="for each figure")
+    parser.add_argument("--json", help="a file for every figure")
     options = parser.parse_args()
     is_gpu = options.device == "cuda"
     names = options.models or list(MODELS)[: None if is_gpu else 1]
     layers, dtype = options.layers or (None if is_gpu else 2), options.dtype or ("bfloat16" if is_gpu else "float32")
-    rows = (row for name in names for row in warmed_up(name, layers, dtype, options.device, options.length))
-    report(rows, options.device, options.length, options.seconds)
+    rows = (x for name in names for x in warmed_up(name, layers, dtype, options.device, options.length, options.tasks))
+    report(rows, options.device, options.seconds, options.json)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,16 @@ def test_positions_count_from_a_documents_first_real_token():
     assert_close(model(IDS, LEFT).logits[2, 6:], model(IDS[2:, 6:]).logits[0], **CLOSE)
 
 
+def test_a_score_alone_keeps_the_layers_own_mask():
+    model, slopes = decoder("llama"), torch.rand(4)
+    bias = additive(masks.causal()) - slopes[:, None, None] * (torch.arange(11)[:, None] - torch.arange(11))
+    expected = model(IDS, bias).logits[:, 8:]
+    customize(model, score=scores.alibi(slopes))
+    for mask in None, masks.causal(), additive(masks.causal())[:, :, 8:]:
+        cache = model(IDS[:, :8]).past_key_values
+        assert_close(model(IDS[:, 8:], mask, None, cache).logits, expected, **CLOSE)
+
+
 def test_index_is_not_moved_by_padding():
     model = decoder("llama")
     expected = model(IDS, LEFT).logits

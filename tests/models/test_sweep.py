@@ -15,7 +15,7 @@ import attnloom.transformers
 from attnloom.transformers.custom import _calls_interface
 from tests.models import tiny
 
-KNOWN = ["bridgetower", "deepseek_v32", "doge", "inkling2", "t5gemma2"]
+KNOWN = ["bridgetower", "deepseek_v32", "doge", "gemma4_text", "inkling2", "t5gemma2"]
 SAMPLE = sorted({*KNOWN, *random.Random(0).sample(tiny.MODEL_TYPES, 6)} & {*tiny.MODEL_TYPES})
 CHOSEN = os.environ.get("MODEL_TYPES", "")
 
@@ -55,14 +55,14 @@ def attempt(function, *args):
 
 def reference(model_type):
     """The first config and inputs that "eager" runs, with the model and its results."""
-    configs, error = attempt(list, tiny.configs(model_type))
+    configs, error = attempt(tiny.configs, model_type)
     for fields in configs or ():
         model, error = attempt(tiny.build, model_type, fields, "eager")
-        for inputs in tiny.inputs(model) if model is not None else ():
+        for inputs in (model is not None and attempt(list, tiny.inputs(model))[0]) or ():
             expected, error = attempt(outputs_and_gradients, model, inputs)
             if expected is not None and all(x.isfinite().all() for x in expected):
                 return fields, inputs, model, expected
-    return pytest.skip(f"It cannot be built tiny: {error!r:.150}")
+    return pytest.skip(f"{model_type} cannot be built tiny: {error!r:.150}")
 
 
 def assert_alike(got, expected):

@@ -220,15 +220,16 @@ def test_real_checkpoint_gives_the_embeddings_of_sdpa():
     compare(model, lambda model: (model(**batch).last_hidden_state * weights).sum(1), "sdpa", tolerance=1e-5)
 
 
-def test_the_example_fine_tunes(tmp_path, monkeypatch, capsys):
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+@pytest.mark.parametrize(("example", "options"), [("finetune", "--text text --output end"), ("custom_mask", "")])
+def test_the_examples_fine_tune(example, options, tmp_path, monkeypatch, capsys):
+    tokenizer, examples = AutoTokenizer.from_pretrained(SMOLLM), Path(__file__).parents[2] / "examples"
     tokenizer.save_pretrained(tmp_path / "start")
     decoder("llama", vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(tmp_path / "start")
     (tmp_path / "text").write_text("\n\n".join(f"Line {number} is like all the others." for number in range(60)))
     monkeypatch.chdir(tmp_path)
-    arguments = "finetune --model start --text text --steps 6 --length 64 --rate 0.03 --output end"
-    monkeypatch.setattr(sys, "argv", arguments.split())
-    runpy.run_path(Path(__file__).parents[2] / "examples/finetune.py", run_name="__main__")
-    before, after = map(float, re.findall(r"Held-out loss \w+: +(\S+)", capsys.readouterr().out))
-    assert after < before - 2
-    assert (tmp_path / "end/model.safetensors").exists()
+    monkeypatch.syspath_prepend(examples)
+    monkeypatch.setattr(sys, "argv", f"{example} --model start --steps 6 --length 64 --rate 0.03 {options}".split())
+    runpy.run_path(examples / f"{example}.py", run_name="__main__")
+    *_, before, after = map(float, re.findall(r"Held-out loss .+: +(\S+)", capsys.readouterr().out))
+    assert after < before - (2 if options else 0.2)
+    assert not options or (tmp_path / "end/model.safetensors").exists()

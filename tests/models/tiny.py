@@ -3,21 +3,23 @@
 import contextlib
 import copy
 import inspect
+import itertools
 import re
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-BATCH, LENGTH, VOCABULARY, DEPTH, MOST_PARAMETERS = 2, 12, 128, 2, 8e6
+BATCH, LENGTH, VOCABULARY, DEPTH, MOST_PARAMETERS = 2, 12, 128, 2, 2e7
 # By the end of a field's name. The first match counts.
 SIZES = {
     r"(key_value|kv)_heads?": 2,
     r"(^|_)n?_?heads?|n_head": 4,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"head_dim|head_size|d_kv|kv_channels|d_head|lora_rank": 16,
-    r"hidden_size|hidden_dim|d_model|n_embd|embed_dim|embedding_(size|dim)|emb_dim|^dim|projection_dim|^width": 64,
-    r"intermediate_size\w*|ffn_dim|d_ff|n_inner|ffn_hidden_size|mlp_dim|dim_feedforward|^dff|per_layer_input": 32,
+    r"hidden_size|hidden_dim|d_model|n_embd|embed_dim|embedding_(size|dim)|emb_dim|^dim|^width": 64,
+    r"projection_dim|output_dim": 64,
+    r"intermediate_(size|dim)\w*|ffn_dim|d_ff|n_inner|ffn_hidden_size|mlp_dim|dim_feedforward|^dff|per_layer_input": 32,
     r"experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k": 2,
     r"n_group|topk_group|shared_experts|first_k_dense_replace": 1,
     r"experts": 4,
@@ -26,7 +28,21 @@ SIZES = {
     r"_layer_offset": 1,
     r"laurel_rank|d_state|state_size|ssm_state_size|chunk_size": 16,
 }
+UNGROUPED = SIZES | {next(iter(SIZES)): 4}
+# For models that split a head of 128 among the axes of an image.
+WIDE = {r"(^|_)n?_?heads?|n_head": 2, r"head_dim": 128, r"hidden_size": 256, r"index_topk": 8} | {
+    key: size for key, size in SIZES.items() if "heads" not in key
+}
 _DEPTHS = r"num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|depth"
+_DERIVED = "out_features", "out_indices", "stage_names", "qk_head_dim"
+_OPTIONAL = (
+    "head_dim",
+    "num_key_value_heads",
+    "moe_topk",
+    "n_routed_experts",
+    "num_experts_per_tok",
+    "prediction_length",
+)
 _HEADS = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING
 _BODIES = modeling_auto.MODEL_MAPPING, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 MODEL_TYPES = sorted({name for mapping in (*_HEADS, *_BODIES) for name in mapping._model_mapping})
@@ -41,14 +57,18 @@ def _shrunk(fields, sizes):
     kept *= 2 if "num_kv_shared_layers" in fields else 1  # each kind then lends its keys to a later layer
     small, places = {}, range(len(kept))
     for name, value in fields.items():
-        if type(value) is dict and "model_type" in value:
+        if (name in _DERIVED and depth) or (name == "head_dim" and "qk_rope_head_dim" in fields):
+            continue
+        if value is None and name in _OPTIONAL:
+            value = 64
+        if type(value) is dict and ("model_type" in value or name == "rope_parameters"):
             value = _shrunk(value, sizes)
         elif name == "per_layer_config" and value:
             value = {str(new): _shrunk(x, sizes) for key, x in value.items() for new in places if kept[new] == int(key)}
         elif name in per_layer:
             value = [value[place] for place in kept]
             value = [min(x, 32) for x in value] if "intermediate" in name else value
-        elif name.endswith("mrope_section") and value:
+        elif name.endswith("mrope_section") and value and sizes is not WIDE:
             value = [4, 2, 2]
         elif name == "num_kv_shared_layers":
             value = 2
@@ -57,7 +77,7 @@ def _shrunk(fields, sizes):
                 value = min(value, len(kept))
             elif re.search(r"token_(id|index)$", name):
                 value = value if value < VOCABULARY else VOCABULARY - 1 - value % 20
-            elif "vocab_size" in name:
+            elif "vocab" in name or name == "codebook_size":
                 value = min(value, VOCABULARY)
             elif name == "image_size" and type(fields.get("patch_size")) is int:
                 value = min(value, 4 * fields["patch_size"])
@@ -68,10 +88,9 @@ def _shrunk(fields, sizes):
 
 
 def configs(model_type):
-    """The fields of a tiny config, with grouped heads and then without."""
+    """The fields of tiny configs, of which the model may take one."""
     fields = transformers.AutoConfig.for_model(model_type).to_dict()
-    yield _shrunk(fields, SIZES)
-    yield _shrunk(fields, SIZES | {next(iter(SIZES)): 4})
+    return [_shrunk(fields, sizes) for sizes in (SIZES, UNGROUPED, WIDE)]
 
 
 def build(model_type, fields, implementation):
@@ -82,8 +101,8 @@ def build(model_type, fields, implementation):
     kind = kind[0] if isinstance(kind, tuple) else kind
     if implementation == "eager":
         with torch.device("meta"):
-            if kind._from_config(config, attn_implementation="eager").num_parameters() > MOST_PARAMETERS:
-                raise ValueError("It is too large.")
+            if (model := kind._from_config(config, attn_implementation="eager")).num_parameters() > MOST_PARAMETERS:
+                raise ValueError(f"It has {max(model.named_parameters(), key=lambda x: x[1].numel())[0]}, too large.")
     torch.manual_seed(0)
     model = kind._from_config(config, attn_implementation=implementation, dtype=torch.float32).eval()
     with torch.no_grad():  # fresh models attend almost evenly, and some gates start at 0
@@ -99,21 +118,26 @@ def inputs(model):
     names = inspect.signature(model.forward).parameters
     ids = torch.randint(3, 100, (BATCH, LENGTH), generator=generator)
     text = {"input_ids": ids, "attention_mask": (torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 2]])).long()}
-    shapes = [{"input_values": (BATCH, 2000)}]
-    for part in config, *(getattr(config, name) for name in config.sub_configs):
+    shapes = [{"input_values": (BATCH, 1920)}, {"input_values": (BATCH, 1, 1920)}, {"past_values": (BATCH, 32, 1)}]
+    for part in (parts := [config, *(getattr(config, name) for name in config.sub_configs)]):
         with contextlib.suppress(AttributeError, TypeError):
             side = part.image_size if type(part.image_size) is int else part.image_size[0]
             image = getattr(part, "num_channels", 3), min(side, 128), min(side, 128)
             shapes += [{"pixel_values": (BATCH, *image)}, {"pixel_values": (1, getattr(part, "num_frames", 2), *image)}]
     shapes.append({"pixel_values": (BATCH, 3, 64, 64)})
-    for name in "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel":
-        if bins := getattr(config, name, None):
-            frames = 2 * getattr(config, "max_source_positions", 20)
+    features = "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim", "input_feat_size"
+    for part, name in itertools.product(parts, features):
+        if bins := getattr(part, name, None):
+            frames = 2 * getattr(part, "max_source_positions", 20)
             shapes += [{"input_features": (BATCH, 40, bins)}, {"input_features": (1, bins, frames)}]
     media = [{key: torch.randn(x, generator=generator)} for each in shapes for key, x in each.items() if key in names]
     decoder = {"decoder_input_ids": ids[:, :5]} if "decoder_input_ids" in names else {}
     if "input_ids" in names:
         yield from (text | each | decoder for each in [*media, {}])
+    if "grid_thw" in names:  # two images' patches, end to end
+        patch = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
+        patches, grid = torch.randn(24, patch, generator=generator), torch.tensor([[1, 4, 4], [1, 2, 4]])
+        yield {next(iter(names)): patches, "grid_thw": grid}
     for each in media:
         rows = len(next(iter(each.values())))
         yield each | {name: x[:rows] for name, x in decoder.items()}

@@ -58,26 +58,20 @@ def attend_in_batch(
     kv_edges: Any,
     window: int | None,
     is_plain: bool,
-    step: dict[str, Any],
-) -> Tensor:
+    step: Any,
+) -> Any:
     """From `[1, head, token, dim]` to `[1, token, head, dim]`. The edges are transformers' running totals."""
     if not is_plain:
         raise UnsupportedError(f"Continuous batching cannot run {type(module).__name__}'s position bias or indexer.")
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    table, longest = step.get("block_table"), step.get("max_length_k")
-    if (cache := step.get("cache")) is None:
-        pool = step.get("k_cache"), step.get("v_cache")
-    else:  # older releases leave the cache to the attention function
-        window = None if (size := cache.sliding_windows[module.layer_idx]) == 1 else size
-        kind = "sliding_attention" if window else "full_attention"
-        kv_edges, longest = (x[kind] if isinstance(x, dict) else x for x in (kv_edges, step["max_seqlen_k"]))
-        if table is None:
-            k, v = cache.update(key, value, module.layer_idx, step["read_index"], step["write_index"])
+    step["cu_seq_lens_k"] = kv_edges
+    if (cache := step.get("cache")) is not None:  # older releases leave the cache to the attention function
+        if "max_seqlen_k" in step:
+            key, value = _update_before_5_19(cache, key, value, module.layer_idx, window, step)
         else:
-            group, place = cache.layer_index_to_group_indices[module.layer_idx]
-            pool = tuple(x[place].unflatten(0, (-1, cache.block_size)) for x in (cache.key_cache, cache.value_cache))
-            table = table[group]
-    mask = masks.sliding_window(window) if window else masks.causal()
+            key, value = cache.update(key, value, module.layer_idx, step)
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    table, kv_edges = step.get("block_table"), step["cu_seq_lens_k"]
+    mask: Any = masks.sliding_window(window) if window else masks.causal()
     if (custom := custom_of(module)) is not None:
         if window:
             raise UnsupportedError(
@@ -89,18 +83,34 @@ def attend_in_batch(
     if options["sinks"] is not None:
         options["sinks"] = options["sinks"].flatten()
     if table is not None:
-        lengths = once("lengths", lambda: kv_edges.diff())
+        pool, lengths = (step["k_cache"], step["v_cache"]), once("lengths", kv_edges.diff)
         rows, slots = once(table.data_ptr(), lambda: _new_slots(table, lengths, pool[0].shape[1]))
         for pages, new in zip(pool, (k, v), strict=True):
             pages.flatten(0, 1).index_copy_(0, slots, new.index_select(0, rows))
         return paged_attention(q, *pool, table, lengths, mask=mask, **options)[None]
     if custom is not None or len(q) < len(q_edges):  # few queries, with many keys each: pages of one token
-        table, lengths, q_lengths = once(("pages", window), lambda: _as_pages(q_edges, kv_edges, longest))
-        return paged_attention(q, k[:, None], v[:, None], table, lengths, q_lengths=q_lengths, mask=mask, **options)[
-            None
-        ]
+        table, lengths, q_lengths = once(("pages", window), lambda: _as_pages(q_edges, kv_edges, step["max_length_k"]))
+        out = paged_attention(q, k[:, None], v[:, None], table, lengths, q_lengths=q_lengths, mask=mask, **options)
+        return out[None]
     mask = once(("mask", window), lambda: _packed(q_edges, kv_edges, len(q), window))
-    return attention(q[None], k[None], v[None], mask=mask, q_offset=0, layout="bshd", **options)  # type: ignore[no-any-return]
+    return attention(q[None], k[None], v[None], mask=mask, q_offset=0, layout="bshd", **options)
+
+
+def _update_before_5_19(cache: Any, key: Tensor, value: Tensor, layer: int, window: int | None, step: Any) -> Any:
+    """What later releases' `cache.update` does: it leaves this layer's share of everything in `step`."""
+    kind = "sliding_attention" if window else "full_attention"
+    for name, given in ("cu_seq_lens_k", step["cu_seq_lens_k"]), ("max_length_k", step["max_seqlen_k"]):
+        step[name] = given[kind] if isinstance(given, dict) else given
+    if step["block_table"] is None:
+        k, v = cache.update(key, value, layer, step["read_index"], step["write_index"])
+        return k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+    if hasattr(cache, "get_cache_for_block_table"):
+        group, *pools = cache.get_cache_for_block_table(layer)
+    else:
+        group, place = cache.layer_index_to_group_indices[layer]
+        pools = [x[place].unflatten(0, (-1, cache.block_size)) for x in (cache.key_cache, cache.value_cache)]
+    step["block_table"], step["k_cache"], step["v_cache"] = step["block_table"][group], *pools
+    return key, value
 
 
 def _for_the_step(q_edges: Any, layer: int) -> Callable[[Any, Callable[[], Any]], Any]:

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from attnloom.compat.sdpa import check_functions, listed
 from attnloom.errors import UnsupportedError
 from attnloom.expr.tracing import Function
 from attnloom.transformers.wrapping import NAME
@@ -51,13 +53,11 @@ def customize(
         score: A function or a list of them, applied after the model's own. `None` leaves only those.
         layers: The numbers of the layers to change, from 0, or negative from the end; all by default.
     """
-    scores = tuple(score) if isinstance(score, list | tuple) else () if score is None else (score,)
-    for name, function in [("mask", mask), *(("score", x) for x in scores)]:
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, but is a {type(function).__name__}.")
+    check_functions(mask, score)
+    scores = listed(score)
     stack = _stack(model)
     modules = _chosen(_self_attention(stack), layers, type(stack).__name__)
-    custom = None if mask is None and not scores else Custom(mask, scores)  # type: ignore[arg-type]
+    custom = None if mask is None and not scores else Custom(mask, scores)
     if custom is not None and stack.config._attn_implementation != NAME:
         stack.set_attn_implementation(NAME)
     for module in modules:
@@ -99,6 +99,8 @@ def _self_attention(stack: nn.Module) -> dict[int, list[nn.Module]]:
 
 
 def _calls_interface(kind: type) -> bool:
+    if issubclass(kind, PreTrainedModel):  # it checks an implementation's name there
+        return False
     methods = (inspect.unwrap(x) for base in kind.__mro__[:-2] for x in vars(base).values() if inspect.isfunction(x))
     return any("ALL_ATTENTION_FUNCTIONS" in x.__code__.co_names for x in methods if inspect.isfunction(x))
 

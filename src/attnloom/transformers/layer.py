@@ -75,7 +75,8 @@ def attend(
     )
     if is_rare and (selected := selected_keys(module, others, key.shape[2])) is not None:
         options["mask"] = selected if options["mask"] is None else selected & options["mask"]
-    collected = _active_collector.get()  # some models keep output_attentions from their layers
+    # Some models keep output_attentions from their layers.
+    collected = _active_collector.get()  # type: ignore[no-untyped-call]
     wants_weights = bool(output_attentions) or (bool(collected) and any("attentions" in name for name in collected))
     return _run(query, key, value, options | {"scale": scaling}, sinks, dropout, bool(deterministic), wants_weights)
 
@@ -125,7 +126,7 @@ def _variant(
     mask: Any = None
     offsets, left, right = (0, 0), None, None
     if isinstance(given, Rule):
-        mask, offsets = given.mask, given.offsets
+        mask, offsets = given.mask, given.offsets or offsets
     elif given is None:
         left = None if window is None else window - 1
         right = 0 if is_causal else left
@@ -148,26 +149,35 @@ def _variant(
         documents = ragged.owners[None]
     elif left is not None or right is not None:
         mask = masks.band(left, right)
+    options = {"mask": mask, "score": score, "q_offset": offsets[0], "kv_offset": offsets[1]}
     if custom is None:
-        return {"mask": mask, "score": score, "q_offset": offsets[0], "kv_offset": offsets[1]}
-    placed = _placed(custom, given, documents, query, kv_len)
-    return placed | {"mask": mask if custom.mask is None else placed["mask"], "score": [*score, *placed["score"]]}
+        return options
+    if documents is not None and q_len != kv_len:
+        raise UnsupportedError("A customised model takes cu_seq_lens_q only with an empty cache.")
+    if isinstance(given, Rule) and given.offsets is None:
+        placed = _placed(custom, given, documents, query, kv_len)
+    elif custom.mask is None and isinstance(given, Rule):
+        placed = {"score": custom.scores}
+    elif custom.mask is None:  # the layer's own mask keeps its offsets, so the score reads its positions from an array
+        row = query.new_zeros((1, kv_len), dtype=torch.int32) if documents is None else documents
+        placed = {"score": place(custom, Tokens(kv_len - q_len, documents=row), query, kv_len)["score"]}
+    elif given is None:
+        placed = place(custom, Tokens(kv_len - q_len, documents=documents), query, kv_len)
+    else:
+        raise UnsupportedError(
+            "customize's mask takes the place of the model's pattern, but this layer got its pattern and padding "
+            "in one mask of four axes. Pass a [batch, token] attention_mask, or customize only the score."
+        )
+    return options | placed | {"score": [*score, *placed["score"]]}
 
 
-def _placed(custom: Custom, given: Any, documents: Tensor | None, query: Tensor, kv_len: int) -> dict[str, Any]:
-    if not isinstance(given, Rule):
-        if given is not None and custom.mask is not None:
-            raise UnsupportedError(
-                "customize's mask takes the place of the model's pattern, but this layer got its pattern and padding "
-                "in one mask of four axes. Pass a [batch, token] attention_mask, or customize only the score."
-            )
-        return place(custom, Tokens(kv_len - query.shape[2], documents=documents), query, kv_len)
+def _placed(custom: Custom, rule: Rule, documents: Tensor | None, query: Tensor, kv_len: int) -> dict[str, Any]:
     if documents is not None or torch.compiler.is_compiling():
-        tokens = given.tokens if documents is None else given.tokens._replace(documents=documents)
+        tokens = rule.tokens if documents is None else rule.tokens._replace(documents=documents)
         return place(custom, tokens, query, kv_len)
-    if (key := (custom, query.shape[1])) not in given.derived:
-        given.derived[key] = place(custom, given.tokens, query, kv_len)
-    return given.derived[key]  # type: ignore[no-any-return]
+    if (key := (custom, query.shape[1])) not in rule.derived:
+        rule.derived[key] = place(custom, rule.tokens, query, kv_len)
+    return rule.derived[key]  # type: ignore[no-any-return]
 
 
 def _run(

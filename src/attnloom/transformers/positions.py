@@ -22,12 +22,12 @@ _DROPPED = (
 
 
 def place(custom: Custom, tokens: Tokens, q: Tensor, kv_len: int) -> dict[str, Any]:
-    """The mask, score and offsets of the call. `q` is `[batch, head, token, dim]`."""
+    """The score, the offsets and the mask, if there is one. `q` is `[batch, head, token, dim]`."""
     q_len, (q_first, kv_first, padding, _) = q.shape[2], tokens
     positions = _positions(tokens)
     options = _options(custom, tokens, positions, q_len, kv_len)
     if custom.mask is None:
-        return options
+        return {name: value for name, value in options.items() if name != "mask"}
     if padding is None and (isinstance(q_first, Tensor) or kv_first + kv_len > q_first + q_len > kv_first):
         # A static cache has slots that are not filled yet, and the mask need not be causal.
         options["mask"] = options["mask"] & masks.padding(q_first + q_len - kv_first)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
-from transformers.utils import is_tracing
+from transformers.utils.import_utils import is_tracing
 
 from attnloom import masks
 from attnloom.errors import UnsupportedError
@@ -39,7 +39,7 @@ class Rule:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    offsets: tuple[Any, Any] = (0, 0)  # for a mask of the user's; the model's own adds them by itself
+    offsets: tuple[Any, Any] | None = None  # for a mask of the user's; the model's own adds them by itself
     derived: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what the layers of one pass share
 
     ndim = 4
@@ -64,14 +64,15 @@ class Rule:
         if like.device != self.device and isinstance(frozen, masks.Frozen):
             arrays = tuple(x.to(like.device) for x in frozen.traced.arrays)
             mask = masks.Mask(masks.Frozen(frozen.traced._replace(arrays=arrays), frozen.name))
-        tokens = Tokens(*(x.to(like.device) if isinstance(x, Tensor) else x for x in self.tokens))
+        tokens = Tokens._make(x.to(like.device) if isinstance(x, Tensor) else x for x in self.tokens)
         return Rule(mask, tokens, self.shape, like.dtype, like.device, self.offsets)
 
     def tensor(self) -> Tensor:
         """0 where visible, and the least number elsewhere. The layers share it, as they do under "eager"."""
         if "tensor" not in self.derived:
             b, h, q_idx, kv_idx = (torch.arange(size, device=self.device) for size in self.shape)
-            positions = q_idx[:, None] + self.offsets[0], kv_idx + self.offsets[1]
+            q_first, kv_first = self.offsets or (0, 0)
+            positions = q_idx[:, None] + q_first, kv_idx + kv_first
             visible = True if self.mask is None else self.mask(b[:, None, None, None], h[:, None, None], *positions)
             hidden = ~torch.as_tensor(visible, device=self.device)
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
@@ -167,8 +168,9 @@ def _shows_all(mask_function: Function, q_first: int | Tensor, kv_first: int | T
     """An encoder or a step of decoding then needs no mask at all."""
     if mask_function is masking_utils.bidirectional_mask_function:
         return True
-    is_known = not torch.compiler.is_compiling() and type(q_first) is int and type(kv_first) is int
-    return is_known and mask_function is masking_utils.causal_mask_function and kv_first + kv_length - 1 <= q_first
+    if torch.compiler.is_compiling() or type(q_first) is not int or type(kv_first) is not int:
+        return False
+    return mask_function is masking_utils.causal_mask_function and kv_first + kv_length - 1 <= q_first
 
 
 def install() -> None:
