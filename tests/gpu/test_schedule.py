@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +11,11 @@ from attnloom import masks
 from attnloom.backends.gpu import schedule
 from attnloom.backends.gpu import schedule_kernels as layout
 from attnloom.backends.gpu.chips import chip_of
+from attnloom.backends.gpu.program import Program
 from attnloom.backends.gpu.schedule import Scheduler
+from attnloom.backends.gpu.variant import capture_inputs
+from attnloom.expr.evaluate import Evaluator
+from attnloom.expr.nodes import HEAD, KV_INDEX, Q_INDEX
 from attnloom.schedule.plan import TileClass
 from tests.gpu.support import DEVICE, problem_of, run
 
@@ -73,6 +78,24 @@ def test_classes_are_exact(name, by_keys):
     rows = build(MASKS[name], (48, 32), by_keys=by_keys)
     truth = true_classes(MASKS[name], (48, 32), (LENGTH, LENGTH), rows.shape[:2], by_keys)
     assert torch.equal(listed_classes(rows, truth.shape[-1]), truth)
+
+
+@pytest.mark.parametrize("by_keys", [False, True], ids=["by-queries", "by-keys"])
+def test_an_array_of_pairs_is_classed_and_packed_in_one_pass(by_keys):
+    array, lengths, tile = torch.stack([DENSE, ~DENSE])[:, 40:], (70, 100), (32, 64)
+    frontend, problem, inputs = problem_of(*lengths, mask=lambda b, h, i, j: ~array[h, i, j], q_offset=9)
+    scheduler, program = Scheduler(problem, chip_of(problem.device), *tile, by_keys), Program(chip_of(problem.device))
+    captures, spec = capture_inputs(program, problem), scheduler.pairs.words(program, by_keys).spec
+    scheduler._build(program, captures, program.output(scheduler.shape, "int32"), program.output(spec.shape, "int32"))
+    rows, table = (x.cpu() for x in run(frontend, program.finish(), inputs.captures)[:2])
+    truth = true_classes(lambda b, h, i, j: ~array[h, i + 9, j], tile, lengths, (1, 2), by_keys)
+    assert torch.equal(listed_classes(rows, truth.shape[-1]), truth)
+
+    h, i, j = np.indices((2, *lengths))
+    column = (i if by_keys else j) % tile[not by_keys]
+    known = {HEAD: h, Q_INDEX: i, KV_INDEX: j}
+    (words,) = Evaluator((), [array, table.numpy()])([scheduler.pairs.word_at(1, by_keys)], known)
+    assert np.array_equal(words >> (column // 8 * 2 + column % 2) & 1, array.cpu()[h, i + 9, j])
 
 
 def test_a_copy_is_made_only_for_what_the_mask_reads():

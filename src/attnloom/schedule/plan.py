@@ -32,6 +32,7 @@ from attnloom.expr.nodes import (
     minimum,
     side,
     size,
+    substitute,
     walk,
 )
 
@@ -88,9 +89,12 @@ def _bucket(value: Node, slot: int, table: int) -> Node:
     return (hashed if table else hashed ^ value) & last
 
 
-@functools.cache
-def plan(mask: Node, array_count: int, reaches: Reaches = ()) -> Plan:
-    """The plan for a lowered mask. Span tables take the slots after the call's `array_count` arrays."""
+@functools.lru_cache(maxsize=1024)
+def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Node, Node] | None = None) -> Plan:
+    """The plan for a lowered mask. Span tables take the slots after the call's `array_count` arrays.
+
+    `classed` is a condition of the mask, and a read of the `TileClass` that it has on a pair's tile.
+    """
     spans: dict[tuple[Node, int], Span] = {}
 
     def may_equal(query_id: Node, key_id: Node) -> Node:
@@ -105,8 +109,15 @@ def plan(mask: Node, array_count: int, reaches: Reaches = ()) -> Plan:
         keys = extremes(KV_INDEX)
         return (SMALL - keys.high <= from_end.high) & (keys.low < stop.high)
 
-    bounds = Bounds(mask, may_equal, reaches)
-    always, sometimes = bounds[mask]
+    # On a tile where that condition is partial, it takes the values of both cases.
+    cases = (
+        [substitute(mask, {classed[0]: classed[1] > int(least)}) for least in (TileClass.EMPTY, TileClass.PARTIAL)]
+        if classed
+        else [mask] * 2
+    )
+    both, either = cases[0] & cases[1], cases[0] | cases[1]
+    bounds = Bounds(both | either, may_equal, reaches)
+    always, sometimes = bounds[both].low, bounds[either].high
     leaves = [node for node in walk(sometimes, always) if node.op in (Op.LOW, Op.HIGH)]
     summaries = [node for node in leaves if node.attr not in (Q_INDEX, KV_INDEX)]
     return Plan(

@@ -15,7 +15,7 @@ from attnloom.schedule.plan import Plan
 _OUTER = {BATCH: "b", HEAD: "h"}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def plan_code(plan: Plan) -> Code:
     module = Module()
     body = module.function("visible", "operands, b, h, q_idx, kv_idx", {**_OUTER, Q_INDEX: "q_idx", KV_INDEX: "kv_idx"})
@@ -44,7 +44,7 @@ def plan_code(plan: Plan) -> Code:
     return Code(module)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def reach_code(mask: Node) -> Code:
     """`may_see`, which bounds a mask on two ranges of indices without visiting their tokens. False is a proof."""
 

@@ -12,6 +12,7 @@ from attnloom.backends.gpu import schedule_kernels as kernels
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.emitter import Captured
+from attnloom.backends.gpu.pair_arrays import pair_array
 from attnloom.backends.gpu.plan_code import plan_code
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.requests import Ragged, classify_requests
@@ -83,7 +84,13 @@ class Scheduler:
     ) -> None:
         self._problem, self._chip, self._ordered = replace(problem, scale=1.0), chip, ordered  # layers differ in that
         self._ragged = ragged
-        self._plan = plan(problem.variant.mask, len(problem.captures), reaches(problem, tile_q, tile_kv))
+        self.pairs = pair_array(problem, tile_q, tile_kv)
+        mask, slot, limits = problem.variant.mask, len(problem.captures), reaches(problem, tile_q, tile_kv)
+        if self.pairs:
+            classes, more = self.pairs.classes_at(slot)
+            self._plan = plan(mask, slot + 1, limits + more, (self.pairs.read, classes))
+        else:
+            self._plan = plan(mask, slot, limits)
         self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
         self._keys = _Side(True, problem.kv_len, tile_kv, _Kinds.of(self._plan.kv_summaries))
         self._own, self._other = (self._keys, self._queries) if by_keys else (self._queries, self._keys)
@@ -92,16 +99,21 @@ class Scheduler:
         rows = (1, self._copies[1], ragged.rows) if ragged else (*self._copies, self._own.tiles)
         self.shape = *rows, kernels.RUNS.value + 4 * self._capacity
 
-    def add_to(self, program: Program, captures: Sequence[Pointer]) -> Schedule:
-        """Make building the schedule a program's next steps, unless it is a frozen mask's, which is kept."""
-        if self._problem.is_frozen:
-            return self.argument(program.kept(self.launch))
-        return self._build(program, captures, program.scratch(math.prod(self.shape), "int32"))
+    def add_to(self, program: Program, captures: Sequence[Pointer], words: Pointer | None = None) -> Schedule:
+        """Make building the schedule a program's next steps, unless it is a frozen mask's, which is kept.
 
-    def _build(self, program: Program, captures: Sequence[Pointer], rows: Pointer) -> Schedule:
+        `words` is a table from `pairs.words`, to be filled on the way.
+        """
+        if self._problem.is_frozen and words is None:
+            return self.argument(program.kept(self.launch))
+        return self._build(program, captures, program.scratch(math.prod(self.shape), "int32"), words)
+
+    def _build(
+        self, program: Program, captures: Sequence[Pointer], rows: Pointer, words: Pointer | None = None
+    ) -> Schedule:
         problem, own, other, overlaps = self._problem, self._own, self._other, self._chip.overlaps_launches
         code, head_copies, copies = plan_code(self._plan), self._copies[1], self._copies[0] * self._copies[1]
-        tables = []
+        tables = [self.pairs.classes(program, captures, words, own.is_keys)] if self.pairs else []
         for span in self._plan.spans:
             spec = Spec.contiguous(span.shape(problem.batch, problem.heads, problem.kv_len), "int32")
             tables.append(Captured(program.scratch(math.prod(spec.shape), "int32", zeroed=True), spec))
@@ -118,7 +130,7 @@ class Scheduler:
 
         for side in self._keys, self._queries:  # in this order, as the queries' summaries read the spans
             kinds = side.kinds if side is other else _Kinds()
-            if kinds.count or (side.is_keys and tables):
+            if kinds.count or (side.is_keys and self._plan.spans):
                 constants = code, side.tile, side.is_keys, kinds
                 call(kernels.survey, copies * side.tiles, operands, summaries, side.length, head_copies, *constants)
         lists, count, warps = self.shape[0] * self.shape[1], self.shape[2], 8 if self._plan.scans else 1

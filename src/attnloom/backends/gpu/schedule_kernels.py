@@ -29,6 +29,7 @@ COARSE_TILES = tl.constexpr(512)  # beyond this many, whole chunks are bounded f
 _EMPTY, _PARTIAL, _FULL = (tl.constexpr(int(kind)) for kind in TileClass)
 _NONE = tl.constexpr(2**31 - 1)
 _ONE_RUN = tl.constexpr(2**15)  # one sum counts partial runs in its low bits, and full ones in units of this
+_SAMPLES = tl.constexpr(12)
 _SCAN_ROWS = tl.constexpr(64)
 
 
@@ -217,12 +218,12 @@ def _refine(
     operands, b, h, classes, place, own, theirs, other_length,
     PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Class the undecided tiles exactly. Most that are truly partial show it at their corners, and need no scan."""
-    corners = tl.zeros_like(classes)
-    for corner in tl.static_range(4):
-        q_idx, kv_idx = _in_order(own[corner // 2], theirs[corner % 2], BY_KEYS)
-        corners += PLAN.visible(operands, b, h, q_idx, kv_idx).to(tl.int32)
-    pending = tl.where((classes == _PARTIAL) & (corners % 4 == 0), place, _NONE)
+    """Class the undecided tiles exactly. Most that are truly partial show it at a few pairs, and need no scan."""
+    seen = tl.zeros_like(classes)
+    for sample in range(_SAMPLES):
+        q_idx, kv_idx = _in_order(_sampled(own, sample, 0), _sampled(theirs, sample, 1), BY_KEYS)
+        seen += PLAN.visible(operands, b, h, q_idx, kv_idx).to(tl.int32)
+    pending = tl.where((classes == _PARTIAL) & (seen % _SAMPLES == 0), place, _NONE)
     other = tl.min(pending, 0)
     while other != _NONE:
         if BY_KEYS:
@@ -232,6 +233,13 @@ def _refine(
         classes = tl.where(place == other, exact, classes)
         other = tl.min(tl.where(place > other, pending, _NONE), 0)
     return classes
+
+
+@jit
+def _sampled(ends, sample, SIDE: tl.constexpr):
+    """A token of a tile. The first four samples are its corners."""
+    inside = ends[0] + ((ends[1] - ends[0]) * (sample * (157 if SIDE else 97) & 255) >> 8)
+    return tl.where(sample < 4, tl.where(sample >> SIDE & 1 == 1, ends[1], ends[0]), inside)
 
 
 @jit
@@ -270,3 +278,29 @@ def mark_listed(lists, strides, count, table, shape):
         entry = tl.load(lists + place * strides[3], place < count, 0).to(tl.int64)
         is_block = (place < count) & (entry >= 0) & (entry < shape[2])
         tl.store(table + program.to(tl.int64) * shape[2] + entry, 1, is_block)
+
+
+@jit
+def class_pairs(
+    array, strides, inner, q_len, kv_len, classes, words,
+    TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, HAS_WORDS: tl.constexpr, BY_KEYS: tl.constexpr,
+):  # fmt: skip
+    """One tile of a boolean array of `[outer, inner, query, key]`; see `pair_arrays`."""
+    program, q_tiles, kv_tiles = tl.program_id(0), tl.cdiv(q_len, TILE_Q), tl.cdiv(kv_len, TILE_KV)
+    copy, q_tile, kv_tile = program // kv_tiles // q_tiles, program // kv_tiles % q_tiles, program % kv_tiles
+    rows, columns = tl.arange(0, TILE_Q)[:, None], tl.arange(0, TILE_KV)[None, :]
+    q_idx, kv_idx = q_tile * TILE_Q + rows, kv_tile * TILE_KV + columns
+    array += copy // inner * strides[0] + copy % inner * strides[1]
+    visible = (tl.load(array + q_idx * strides[2] + kv_idx, (q_idx < q_len) & (kv_idx < kv_len), 0) != 0).to(tl.int32)
+    area = tl.minimum(q_len - q_tile * TILE_Q, TILE_Q) * tl.minimum(kv_len - kv_tile * TILE_KV, TILE_KV)
+    count = tl.sum(tl.sum(visible, 1), 0)
+    tl.store(classes + program, tl.where(count == area, _FULL, tl.where(count == 0, _EMPTY, _PARTIAL)))
+    if HAS_WORDS and BY_KEYS:
+        bits = tl.reshape(visible << (rows >> 3 << 1 | rows & 1), [TILE_Q // 8, 4, 2, TILE_KV])
+        at = program.to(tl.int64) * (4 * TILE_KV) + 4 * columns + tl.arange(0, 4)[:, None]
+        tl.store(words + at, tl.sum(tl.sum(bits, 0), 1))
+    elif HAS_WORDS:
+        bits = tl.reshape(visible << (columns >> 3 << 1 | columns & 1), [TILE_Q, TILE_KV // 8, 4, 2])
+        place = (copy * kv_tiles + kv_tile) * q_tiles + q_tile
+        at = place.to(tl.int64) * (4 * TILE_Q) + 4 * rows + tl.arange(0, 4)[None, :]
+        tl.store(words + at, tl.sum(tl.sum(bits, 3), 1))

@@ -5,17 +5,28 @@ from __future__ import annotations
 import math
 
 from attnloom.backends.gpu.hopper.words import as_word, with_divisors_shown
+from attnloom.backends.gpu.pair_arrays import PairArray
 from attnloom.call.problem import Problem
-from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, is_pairwise, walk
+from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, is_pairwise, side, walk
 
 _SHARE = 4  # places of 128 columns for a row of the schedule and a head that shares it: a quarter of q at dim 128
 _LEAST_SHARE = 8
 
 
-def word_of(problem: Problem, by_keys: bool, columns: int) -> Node | None:
-    """The mask as a word for tiles of that many columns, which are queries if the pass goes `by_keys`."""
+def word_of(problem: Problem, by_keys: bool, columns: int, pairs: PairArray | None) -> Node | None:
+    """The mask as a word for tiles of that many columns, which are queries if the pass goes `by_keys`.
+
+    It reads the words of an array of pairs from the slot after the captures.
+    """
     is_aligned = not problem.invariant  # which may begin a tile where a document does
-    return as_word(with_divisors_shown(problem, is_aligned), Q_INDEX if by_keys else KV_INDEX, columns, is_aligned)
+    mask, column = with_divisors_shown(problem, is_aligned), Q_INDEX if by_keys else KV_INDEX
+    stored = pairs and (pairs.read, pairs.word_at(len(problem.captures), by_keys))
+    return as_word(mask, column, columns, is_aligned, stored)
+
+
+def reads_ahead(word: Node | None) -> bool:
+    """Whether to find the word before a step's products start, so that they hide the time of its reads."""
+    return word is not None and any(node.op is Op.LOAD and side(node) for node in walk(word))
 
 
 def pair_reads(mask: Node) -> list[Node]:

@@ -10,10 +10,11 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.hopper import work
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
-from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, word_of
+from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, reads_ahead, word_of
 from attnloom.backends.gpu.hopper.tiles import PART, depth, padded
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
+from attnloom.backends.gpu.pair_arrays import pair_array
 from attnloom.backends.gpu.program import Program
 from attnloom.backends.gpu.requests import Ragged
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
@@ -36,6 +37,7 @@ class Constants:
     uniform_test: VariantCode | None  # its mask says whether a tile is uniform
     tiles: ForwardTiles | BackwardTiles
     is_pooled: bool  # otherwise the variant's mask gives a word; see `visibility`
+    reads_ahead: bool
     keys_are_rows: bool
     parts: int
     columns: int
@@ -84,7 +86,9 @@ class Pass:
         rows, columns = (tiles.keys, tiles.queries) if by_keys else (tiles.queries, tiles.keys)
         self.row_tiles, self.column_tiles = -(-self.lengths[0] // rows), -(-self.lengths[1] // columns)
 
-        word = word_of(problem, by_keys, columns)
+        pairs = pair_array(problem, tiles.queries, tiles.keys)
+        word = word_of(problem, by_keys, columns, pairs)
+        self._pairs = None if word is None else pairs
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
         self.variant = variant_code(replace(problem, variant=lowered), chip, slots)
         uniform = uniform_tiles(problem.variant.score, tiles.queries, tiles.keys)
@@ -108,6 +112,7 @@ class Pass:
             uniform_test,
             tiles,
             word is None,
+            reads_ahead(word),
             by_keys,
             rows // PART,
             columns,
@@ -122,7 +127,8 @@ class Pass:
     def begin(self, program: Program, captures: Sequence[Pointer] | None = None) -> tuple[Schedule, Masking]:
         """Declare the captures as the next inputs unless they are given, and build the schedule."""
         captures = capture_inputs(program, self.problem) if captures is None else captures
-        schedule = self.scheduler.add_to(program, captures)
+        stored = [self._pairs.words(program, self.by_keys)] if self._pairs else []
+        schedule = self.scheduler.add_to(program, captures, *(table.pointer for table in stored))
         form, (batch, heads) = self.constants, self.copies
         tile, counts = (form.parts * PART, form.columns), (self.row_tiles, self.column_tiles)
         share = pool_share(self.problem, self.copies, tile, counts) if form.is_pooled else 0
@@ -130,7 +136,7 @@ class Pass:
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
         pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1))
         uniform_operands = form.uniform_test.operands(self.problem, captures) if form.uniform_test else 0
-        masking = Masking(self.variant.operands(self.problem, captures), uniform_operands, pool, *self.lengths)
+        masking = Masking(self.variant.operands(self.problem, captures, *stored), uniform_operands, pool, *self.lengths)
         if places:
             count = batch * heads * self.row_tiles * form.parts
             grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))

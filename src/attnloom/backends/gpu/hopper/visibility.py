@@ -1,7 +1,8 @@
 """The visibility of a partial tile's pairs, as one word for each thread and row; see `words`.
 
-A mask made of intervals gives its words directly. Any other is tested pair by pair, once for all the heads that share
-it, into a pool. Each row of the schedule has a fixed share of the pool; its other partial tiles are tested in place.
+A mask made of intervals, boxes or blocks gives its words directly, and an array of pairs is packed into words first.
+Any other is tested pair by pair, once for all the heads that share it, into a pool. Each row of the schedule has a
+fixed share of the pool; its other partial tiles are tested in place.
 """
 
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ _KEYS_DOWN = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1]))
 
 class Pool(NamedTuple):
     words: Any  # [place, part, row, 4]
-    share: Any  # the places for each row of the schedule; 0 for a mask made of intervals
+    share: Any  # the places for each row of the schedule; 0 for a mask that gives words
     batch_stride: Any  # in places
     head_stride: Any
 
@@ -109,6 +110,15 @@ def _tested_along_keys(shared, first_row, first_column, C: gl.constexpr):
 
 
 @gluon.jit
+def _computed(shared, first_row, first_column, C: gl.constexpr):
+    """Words from a mask that gives them."""
+    columns = first_column + 2 * gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
+    return gl.full([PART, 4], -1, gl.int32, QUADS) & _mask(shared, row_indices(first_row, QUADS), columns, C).to(
+        gl.int32
+    )
+
+
+@gluon.jit
 def _within_lengths(words, masking, first_row, first_column, C: gl.constexpr):
     columns = first_column + 2 * gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
     distance = gl.minimum(gl.maximum(masking.column_length - columns, 0), 128)
@@ -128,20 +138,22 @@ def pooled_words(masking, b, h, kind, first_row, first_column, part, C: gl.const
             words = gl.load(_pool_addresses(masking.pool, kind, part, C))
         elif kind == UNPOOLED:
             first_row = opaque(first_row)
-            words = _tested(C.variant.shared(masking.operands, b, h), first_row, first_column, C, 8)
+            words = _tested(C.variant.shared(masking.operands, b, h), first_row, first_column, C, C.columns // 2)
             words = _within_lengths(words, masking, first_row, first_column, C)
+    elif C.reads_ahead:  # noqa: SIM102
+        if kind != FULL:
+            words = _computed(C.variant.shared(masking.operands, b, h), opaque(first_row), first_column, C)
     return words
 
 
 @gluon.jit
 def hide(tile, filler, pooled, masking, shared, first_row, first_column, C: gl.constexpr):
     """A partial tile, with `filler` on its hidden pairs."""
-    if C.is_pooled:
-        words = pooled
-    else:
+    words = pooled
+    if not C.is_pooled:
         first_row = opaque(first_row)
-        columns = first_column + 2 * gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
-        words = pooled & _mask(shared, row_indices(first_row, QUADS), columns, C).to(gl.int32)
+        if not C.reads_ahead:
+            words = _computed(shared, first_row, first_column, C)
         words = _within_lengths(words, masking, first_row, first_column, C)
     # One row at a time and in order, so that ptxas can move seven bits into predicates with each instruction.
     words = spread(words, tile)

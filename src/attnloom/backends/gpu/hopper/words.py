@@ -72,14 +72,17 @@ def _substituted(mask: Node, replacements: tuple[tuple[Node, Node], ...]) -> Nod
 
 
 @functools.lru_cache(maxsize=256)
-def as_word(mask: Node, column: Node, span: int = 128, is_aligned: bool = True) -> Node | None:
+def as_word(
+    mask: Node, column: Node, span: int = 128, is_aligned: bool = True, stored: tuple[Node, Node] | None = None
+) -> Node | None:
     """The word, with the index leaf `column` standing for `first`; None if the mask has to be tested pair by pair.
 
-    A tile has `span` columns. If it `is_aligned`, it begins at a multiple of that.
+    A tile has `span` columns. If it `is_aligned`, it begins at a multiple of that. `stored` is a condition of the
+    mask with its word.
     """
     root = separate(mask, column.axes)
     try:
-        return _Words(root, column, span, is_aligned).of(root)
+        return _Words(root, column, span, is_aligned, dict([stored] if stored else [])).of(root)
     except _NoWord:
         return None
 
@@ -89,9 +92,9 @@ class _NoWord(Exception):
 
 
 class _Words:
-    def __init__(self, root: Node, column: Node, span: int, is_aligned: bool) -> None:
+    def __init__(self, root: Node, column: Node, span: int, is_aligned: bool, words: dict[Node, Node]) -> None:
         self._column, self._span, self._is_aligned, self._steps = column, span, is_aligned, 0
-        self._words: dict[Node, Node] = {}
+        self._words = words
         self._varying = {column}  # along a row of a tile
         for node in walk(root):
             if not self._varying.isdisjoint(node.args) and (self._run(node) or 0) < span:
