@@ -10,6 +10,7 @@ nav:
   - Using it:
       - variants.md
       - gallery.md
+      - sparse.md
       - inspecting.md
       - pretrained.md
       - forward_mode.md

@@ -1,5 +1,11 @@
 """Lists of keys: their meaning on seeded random calls, the form that kernels find in them, and bad lists."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -125,6 +131,27 @@ def test_the_form_is_found_however_it_is_written():
 def test_what_is_not_a_list_of_visible_keys_is_left_alone():
     assert found(~masks.selected(LISTS)) is None
     assert found(masks.causal()) is None
+
+
+def test_the_form_is_found_in_a_function_written_by_hand():
+    lists = LISTS[..., :16].contiguous()
+    by_hand = found(lambda b, h, i, j: (lists[b, h // 2, i] == j // 32).any() & (j <= i))
+    assert (by_hand.count, by_hand.block, by_hand.q_block, by_hand.heads, by_hand.beside) == (16, 32, 1, 2, FALSE)
+    assert found(lambda b, h, i, j: (lists[b, 1, i] == j).any(), kv_offset=1) is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_explain_counts_the_visible_pairs(seed):
+    case = random_case(seed)
+    a = SimpleNamespace(**case.arrays()[0])
+    pairs = attnloom.explain(a.q, a.k, a.v, **case.options(a, torch), layout=case.layout).pairs
+    assert pairs.visible == case.reference(a)["mask"](*oracle.grid(2, 4, *case.lengths)).sum() <= pairs.computed
+
+
+def test_the_example_learns_which_blocks_to_choose():
+    command = [sys.executable, Path(__file__).parents[2] / "examples/sparse_training.py", "--steps", "40"]
+    first, *_, last = re.findall(r"(\d+)% +\d+%", subprocess.check_output(command, text=True))
+    assert int(first) < 25 and int(last) > 60
 
 
 def test_no_entries_hide_everything():

@@ -19,11 +19,12 @@ from attnloom.call.pages import check_values
 from attnloom.call.parsing import parse
 from attnloom.call.problem import Device, Problem
 from attnloom.errors import UnsupportedError
-from attnloom.expr.nodes import SMALL, Node
+from attnloom.expr.nodes import FALSE, SMALL, Node
 from attnloom.expr.simplify import conjuncts
 from attnloom.expr.text import show
 from attnloom.frontends.base import Frontend, frontend_of
-from attnloom.schedule.counting import PairCounts, visible_in_tiles
+from attnloom.schedule.counting import PairCounts, listed_pairs, visible_in_tiles
+from attnloom.schedule.selection import selection
 from attnloom.schedule.tiles import Grid, Tiles, grids
 
 _SCAN_LIMIT = 2**31  # pairs tested for one explanation: several seconds
@@ -48,7 +49,7 @@ class Explanation:
         refusals: For each other back end, why it is not the one.
         tile: The queries and keys in a tile of the forward pass.
         tiles: How many tiles there are in `total`, and how many are `visited`, `full`, `needed` and `undecided`.
-            None under a tracing compiler, where the mask's arrays have no values.
+            None under a tracing compiler, where the mask's arrays have no values. Listed keys take no tiles.
         loose: The parts of the mask that hide whole tiles without bounds proving it, each with the number of those.
         pairs: How many pairs of a query and a key are `visible`, and how many the forward pass has `computed`. Where
             there are too many to test, the first is estimated from a sample. None like `tiles`.
@@ -140,7 +141,12 @@ def explain(q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Explanatio
             lengths = _request_lengths(frontend, problem, inputs)
             schedules, copies = _by_request(schedules, lengths), problem.heads // (schedules[-1].h + 1)
             area = problem.heads * sum(map(math.prod, lengths))
-        tiles, pairs = _count(schedules, copies, loose) if schedules else (None, PairCounts(0, 0))
+        counts = [PairCounts(0, 0)]
+        if lists := selection(problem):
+            counts += [listed_pairs(grid, lists, len(schedules)) for grid in schedules]
+            schedules = [dataclasses.replace(x, mask=lists.beside) for x in schedules if lists.beside is not FALSE]
+        tiles, pairs = _count(schedules, copies, loose) if schedules else (None, counts[0])
+        pairs = PairCounts(*(tiled + copies * sum(listed) for tiled, *listed in zip(pairs, *counts, strict=True)))
     parts = {_shown(part, scheduled): count for part, count in loose.most_common() if count}
     order = ordered and str(ordered)
     return Explanation(choice.name, refusals, tile, tiles, parts, problem, choice.built.source, pairs, order, area)

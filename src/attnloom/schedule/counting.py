@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from attnloom.expr.nodes import BATCH, HEAD, Q_INDEX
+from attnloom.schedule.selection import Selection
 from attnloom.schedule.tiles import Grid, Tiles
 
 _MOST_TESTED = 2**26  # pairs, for a whole call
@@ -36,3 +39,18 @@ def visible_in_tiles(grid: Grid, tiles: Tiles, grid_count: int) -> int:
         visible = grid.visible(grid.tokens(0, tiles.q[some])[:, :, None], grid.tokens(1, tiles.kv[some])[:, None])
         found += np.count_nonzero(visible & is_query[:, :, None] & is_key[:, None])
     return int((heights * widths)[tiles.full].sum()) + found * len(partial) // max(len(tested), 1)
+
+
+def listed_pairs(grid: Grid, lists: Selection, grid_count: int) -> PairCounts:
+    """Those of the listed keys, but for what the mask shows beside them. From a sample of the queries, if need be."""
+    (q_len, kv_len), (step,) = grid.lengths, lists.entry.steps
+    block = min(lists.block, kv_len)
+    most = max(1, _MOST_TESTED // (8 * grid_count * lists.count * block))
+    rows = np.random.default_rng(0).permutation(q_len)[:most, None]
+    known = {BATCH: np.int32(grid.b), HEAD: np.int32(grid.h), Q_INDEX: rows, step: np.arange(lists.count)}
+    entries = np.sort(np.broadcast_to(grid.evaluator([lists.entry], known)[0], (len(rows), lists.count)))
+    row, place = np.nonzero((entries > np.pad(entries, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]) & (entries >= 0))
+    is_block = entries[row, place] < -(-kv_len // lists.block)
+    q_idx, kv_idx = rows[row[is_block]], entries[row, place][is_block, None] * block + np.arange(block)
+    visible = dataclasses.replace(grid, mask=lists.within & ~lists.beside).visible(q_idx, kv_idx) & (kv_idx < kv_len)
+    return PairCounts(*(count * q_len // len(rows) for count in (int(np.count_nonzero(visible)), kv_idx.size)))

@@ -11,9 +11,10 @@ import numpy as np
 
 from attnloom.arrays import AnyArray, library_of
 from attnloom.call.problem import Problem
-from attnloom.expr.bounds import Bounds, extremes
+from attnloom.expr.bounds import Bounds, Reaches, extremes
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Node, Op, walk
+from attnloom.schedule.grain import reaches
 from attnloom.schedule.plan import Plan, plan
 
 _FANOUT = 8  # tiles along each side of the next coarser tile
@@ -41,10 +42,11 @@ class Grid:
     tile: tuple[int, int]
     b: int = 0
     h: int = 0
+    reaches: Reaches = ()
 
     @property
     def plan(self) -> Plan:
-        return plan(self.mask, len(self.evaluator.arrays))
+        return plan(self.mask, len(self.evaluator.arrays), self.reaches)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -158,7 +160,8 @@ class Grid:
 def grids(problem: Problem, captures: Sequence[AnyArray], tile: tuple[int, int]) -> Iterator[Grid]:
     operands = Evaluator(problem.scalars, captures, float_dtype=problem.compute_dtype)
     extent = problem.batch, problem.heads, problem.q_len, problem.kv_len
-    return grids_over(problem.variant.mask, operands, extent, tile)
+    limits = reaches(problem, *tile)
+    return (dataclasses.replace(x, reaches=limits) for x in grids_over(problem.variant.mask, operands, extent, tile))
 
 
 def grids_over(
