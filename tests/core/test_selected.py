@@ -133,10 +133,11 @@ def test_what_is_not_a_list_of_visible_keys_is_left_alone():
     assert found(masks.causal()) is None
 
 
-def test_the_form_is_found_in_a_function_written_by_hand():
-    lists = LISTS[..., :16].contiguous()
+@pytest.mark.parametrize("count", [3, 16])
+def test_the_form_is_found_in_a_function_written_by_hand(count):
+    lists = LISTS[..., :count].contiguous()
     by_hand = found(lambda b, h, i, j: (lists[b, h // 2, i] == j // 32).any() & (j <= i))
-    assert (by_hand.count, by_hand.block, by_hand.q_block, by_hand.heads, by_hand.beside) == (16, 32, 1, 2, FALSE)
+    assert (by_hand.count, by_hand.block, by_hand.q_block, by_hand.heads, by_hand.beside) == (count, 32, 1, 2, FALSE)
     assert found(lambda b, h, i, j: (lists[b, 1, i] == j).any(), kv_offset=1) is None
 
 

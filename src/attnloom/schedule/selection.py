@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from attnloom.call.problem import Problem
 from attnloom.call.stock import first_row
+from attnloom.expr import loops
 from attnloom.expr.nodes import (
     BATCH,
     FALSE,
@@ -23,6 +24,11 @@ from attnloom.expr.nodes import (
     Node,
     Op,
     Type,
+    const,
+    make,
+    rebuild,
+    side,
+    size,
     substitute,
     walk,
 )
@@ -77,6 +83,7 @@ def with_mask(problem: Problem, mask: Node) -> Problem:
 
 @functools.lru_cache(maxsize=256)
 def _candidates(mask: Node) -> tuple[_Candidate, ...]:
+    mask = _rolled(mask)
     nodes = list(walk(mask))
     may_hide = set(walk(*(node for node in nodes if node.op not in (Op.AND, Op.OR, Op.REDUCE))))
     may_hide.update(walk(*(node.args[0] for node in nodes if node.op is Op.REDUCE)))
@@ -90,6 +97,27 @@ def _candidates(mask: Node) -> tuple[_Candidate, ...]:
             within, beside = (substitute(mask, {node: value}) for value in (TRUE, FALSE))
             found.append(_Candidate(entries[0], body.args[0] - body.args[1], step, within, beside))
     return tuple(found)
+
+
+def _rolled(mask: Node) -> Node:
+    """With a loop for a query's short list, which tracing writes out as `(entry 0 == key) | (entry 1 == key) ...`."""
+    nodes = dict.fromkeys(walk(mask))
+    for test in (node for node in nodes if node.op is Op.EQ and side(node) == Axes.Q | Axes.KV):
+        for read in (x for x in walk(test) if x.op is Op.LOAD and side(x) is Axes.Q):
+            if as_written(read.args[-1]) is not const(0):
+                continue
+
+            def at(number: Node, test: Node = test, read: Node = read) -> Node:
+                index = make(Op.CLIP, Type.INT, (number, size(read.attr.slot, len(read.args) - 1)))
+                return substitute(test, {read: rebuild(read, (*read.args[:-1], index))})
+
+            chain, count = test, 1
+            while (longer := chain | at(const(count))) in nodes:
+                chain, count = longer, count + 1
+            if count > 1:
+                counter = loops.step(const(count))
+                return substitute(mask, {chain: loops.reduction(Op.OR, at(counter), counter)})
+    return mask
 
 
 def _located(candidate: _Candidate, problem: Problem) -> Selection | None:
@@ -107,22 +135,22 @@ def _located(candidate: _Candidate, problem: Problem) -> Selection | None:
     token = _token_row(problem)
     strides, divisors = dict.fromkeys((*extents, step), 0), {}
     offset, rows, by_token = 0, 1, False
-    for index, size, stride in zip(map(as_written, entry.args), spec.shape, spec.strides, strict=True):
-        if index is step and count <= size:
+    for index, length, stride in zip(map(as_written, entry.args), spec.shape, spec.strides, strict=True):
+        if index is step and count <= length:
             strides[step] += stride
-        elif not index.steps and size == 1:
+        elif not index.steps and length == 1:
             continue
         elif index is token and Q_INDEX not in divisors:
-            strides[Q_INDEX], divisors[Q_INDEX], rows, by_token = stride, 1, size, True
-        elif index.axes is Axes.NONE and (first := known.value(index)) is not None and 0 <= first < size:
+            strides[Q_INDEX], divisors[Q_INDEX], rows, by_token = stride, 1, length, True
+        elif index.axes is Axes.NONE and (first := known.value(index)) is not None and 0 <= first < length:
             offset += first * stride
         elif (part := known.quotient(index)) and part.leaf in extents and part.leaf not in divisors:
             is_ragged = part.leaf is Q_INDEX and problem.paging is not None
-            if not _stays_inside(part, 1 if is_ragged else extents[part.leaf], size):
+            if not _stays_inside(part, 1 if is_ragged else extents[part.leaf], length):
                 return None
             strides[part.leaf], divisors[part.leaf] = stride, part.divisor
             offset += part.shift // part.divisor * stride
-            rows = size - part.shift // part.divisor if part.leaf is Q_INDEX else rows
+            rows = length - part.shift // part.divisor if part.leaf is Q_INDEX else rows
         else:
             return None
     if divisors.get(BATCH, 1) != 1:
@@ -150,6 +178,8 @@ def _token_row(problem: Problem) -> Node | None:
     return first_row(None if slot is None else Array(slot, problem.captures[slot].dtype), Op.LOAD) + Q_INDEX
 
 
-def _stays_inside(index: Quotient, extent: int, size: int) -> bool:
+def _stays_inside(index: Quotient, extent: int, length: int) -> bool:
     """Whether it starts with a whole run, and is never wrapped or clamped."""
-    return index.shift >= 0 and index.shift % index.divisor == 0 and (extent - 1 + index.shift) // index.divisor < size
+    return (
+        index.shift >= 0 and index.shift % index.divisor == 0 and (extent - 1 + index.shift) // index.divisor < length
+    )
