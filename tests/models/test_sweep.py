@@ -46,23 +46,23 @@ def generated(model, inputs):
     return [result.sequences.float(), *(x.where(x.abs() < 1e9, 0) for x in result.logits)]
 
 
-def attempt(function, *args):
+def attempt(errors, function, *args):
     try:
-        return function(*args), None
+        return function(*args)
     except Exception as error:
-        return None, error
+        errors.append(error)
 
 
 def reference(model_type):
     """The first config and inputs that "eager" runs, with the model and its results."""
-    configs, error = attempt(tiny.configs, model_type)
-    for fields in configs or ():
-        model, error = attempt(tiny.build, model_type, fields, "eager")
-        for inputs in (model is not None and attempt(list, tiny.inputs(model))[0]) or ():
-            expected, error = attempt(outputs_and_gradients, model, inputs)
+    errors = []
+    for fields in attempt(errors, tiny.configs, model_type) or ():
+        model = attempt(errors, tiny.build, model_type, fields, "eager")
+        for inputs in (model is not None and attempt(errors, list, tiny.inputs(model))) or ():
+            expected = attempt(errors, outputs_and_gradients, model, inputs)
             if expected is not None and all(x.isfinite().all() for x in expected):
                 return fields, inputs, model, expected
-    return pytest.skip(f"{model_type} cannot be built tiny: {error!r:.150}")
+    return pytest.skip(f"{model_type} was not built tiny: {errors[:1]!r:.150}")
 
 
 def assert_alike(got, expected):
@@ -87,7 +87,7 @@ def test_matches_eager(model_type, monkeypatch):
     assert_alike(outputs_and_gradients(model, inputs), expected)
     if not calls:
         pytest.skip("It has no attention, or none that these inputs reach.")
-    if model.can_generate() and (expected := attempt(generated, eager, inputs)[0]):
+    if model.can_generate() and (expected := attempt([], generated, eager, inputs)):
         got = generated(model, inputs)
         assert torch.equal(got[0], expected[0])
         assert_alike(got, expected)

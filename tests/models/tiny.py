@@ -33,6 +33,29 @@ UNGROUPED = SIZES | {next(iter(SIZES)): 4}
 WIDE = {r"(^|_)n?_?heads?|n_head": 2, r"head_dim": 128, r"hidden_size": 256, r"index_topk": 8} | {
     key: size for key, size in SIZES.items() if "heads" not in key
 }
+# What the sizes above would leave inconsistent, or the default config leaves out, wherever the field occurs.
+FIXED = {
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_ssm": 128,
+    "n_groups": 1,
+    "num_groups": 1,
+    "upsample_groups": 1,
+    "n_shared_experts": 1,
+    "index_kpool": 2,
+    "default_language": "en_XX",
+}
+BY_TYPE = {
+    "bamba": {"attn_layer_indices": [1]},
+    "swin": {"embed_dim": 24, "image_size": 64, "window_size": 2},
+    "swinv2": {"embed_dim": 24},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
+    "siglip_text_model": {"projection_size": 64},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention"]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+}
 _DEPTHS = r"num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|depth"
 _DERIVED = "out_features", "out_indices", "stage_names", "qk_head_dim"
 _OPTIONAL = (
@@ -83,8 +106,8 @@ def _shrunk(fields, sizes):
                 value = min(value, 4 * fields["patch_size"])
             else:
                 value = min(value, next((size for key, size in sizes.items() if re.search(f"({key})$", name)), value))
-        small[name] = value
-    return small
+        small[name] = FIXED.get(name, value)
+    return small | BY_TYPE.get(fields.get("model_type"), {})
 
 
 def configs(model_type):
@@ -95,7 +118,8 @@ def configs(model_type):
 
 def build(model_type, fields, implementation):
     config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(fields))
-    mapping = next(x for x in (*_HEADS, *_BODIES) if type(config) in x)
+    mappings = (*_BODIES[1:], *_HEADS, *_BODIES) if "vision_config" in config.sub_configs else (*_HEADS, *_BODIES)
+    mapping = next(x for x in mappings if type(config) in x)
     is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and mapping is _HEADS[1]
     kind = (modeling_auto.MODEL_MAPPING if is_encoder else mapping)[type(config)]
     kind = kind[0] if isinstance(kind, tuple) else kind
@@ -103,6 +127,8 @@ def build(model_type, fields, implementation):
         with torch.device("meta"):
             if (model := kind._from_config(config, attn_implementation="eager")).num_parameters() > MOST_PARAMETERS:
                 raise ValueError(f"It has {max(model.named_parameters(), key=lambda x: x[1].numel())[0]}, too large.")
+            if not any(re.search("Attention|Attn", type(x).__name__) for x in model.modules()):
+                raise ValueError("It has no attention.")
     torch.manual_seed(0)
     model = kind._from_config(config, attn_implementation=implementation, dtype=torch.float32).eval()
     with torch.no_grad():  # fresh models attend almost evenly, and some gates start at 0

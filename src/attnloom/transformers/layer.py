@@ -14,10 +14,13 @@ from transformers.utils.output_capturing import _active_collector
 
 from attnloom import masks, scores
 from attnloom.api import attention
+from attnloom.call.arguments import Inputs
+from attnloom.call.parsing import parse
 from attnloom.compat.flex import mask_of
 from attnloom.compat.ragged import Ragged, Sequences
 from attnloom.errors import UnsupportedError
 from attnloom.expr.tracing import Function
+from attnloom.frontends.torch import FRONTEND
 from attnloom.inspection.weights import weights
 from attnloom.transformers.batching import attend_in_batch
 from attnloom.transformers.custom import Custom, custom_of
@@ -53,18 +56,22 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """From `[batch, head, token, dim]` to `[batch, token, head, dim]`. A mask includes causality and the window."""
     custom, sinks = custom_of(module), s_aux if sinks is None else sinks
+    # Some models keep output_attentions from their layers.
+    collected = _active_collector.get()  # type: ignore[no-untyped-call]
+    wants_weights = bool(output_attentions) or (bool(collected) and any("attentions" in name for name in collected))
+    if is_rare := any(name in _RARE for name in others):
+        _check_keywords(others)
+    is_plain = not is_rare and position_bias is None
+    is_shared = is_plain and custom is None and cu_seq_lens_q is None and not dropout and not wants_weights
+    if is_shared and type(attention_mask) is Rule and _is_decoding(query, key, sinks):
+        return _decode(attention_mask, query, key, value, sinks, (scaling, softcap, bool(deterministic))), None
     score: list[Function] = [] if softcap is None else [scores.softcap(softcap)]
     if position_bias is not None:
         score.append(scores.bias(position_bias))
-    is_rare = any(name in _RARE for name in others)
-    if is_rare:
-        _check_keywords(others)
     if "read_index" in others:
-        is_plain = not is_rare and position_bias is None
-        given = cu_seq_lens_q, cu_seq_lens_k, sliding_window, is_plain, others
-        return attend_in_batch(
-            module, query, key, value, {"score": score, "scale": scaling, "sinks": sinks}, *given
-        ), None
+        options = {"score": score, "scale": scaling, "sinks": sinks}
+        step = cu_seq_lens_q, cu_seq_lens_k, sliding_window, is_plain, others
+        return attend_in_batch(module, query, key, value, options, *step), None
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries
         query = query.expand(key.shape[0], -1, -1, -1)
     if attention_mask is None:
@@ -75,10 +82,25 @@ def attend(
     )
     if is_rare and (selected := selected_keys(module, others, key.shape[2])) is not None:
         options["mask"] = selected if options["mask"] is None else selected & options["mask"]
-    # Some models keep output_attentions from their layers.
-    collected = _active_collector.get()  # type: ignore[no-untyped-call]
-    wants_weights = bool(output_attentions) or (bool(collected) and any("attentions" in name for name in collected))
     return _run(query, key, value, options | {"scale": scaling}, sinks, dropout, bool(deterministic), wants_weights)
+
+
+def _is_decoding(query: Tensor, key: Tensor, sinks: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or (sinks is not None and sinks.ndim != 1):
+        return False
+    batch, _, q_len, _ = query.shape
+    return q_len == 1 and batch == key.shape[0]
+
+
+def _decode(rule: Rule, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
+    """Generation waits for the host, so a step's layers share one parsed call. One query needs no change of layout."""
+    if (parsed := rule.derived.get(key := (q.shape[1], *settings))) is None:
+        (scale, softcap, deterministic), offsets = settings, rule.offsets or (0, 0)
+        score = None if softcap is None else scores.softcap(softcap)
+        call, inputs = parse(FRONTEND, q, k, v, rule.mask, score, scale, *offsets, deterministic=deterministic)
+        parsed = rule.derived[key] = call, inputs.captures, inputs.memo
+    call, captures, memo = parsed
+    return FRONTEND.attend(call, Inputs(q, k, v, sinks, captures, memo)).out.transpose(1, 2)  # type: ignore[no-any-return]
 
 
 def _check_keywords(others: dict[str, Any]) -> None:
