@@ -99,14 +99,21 @@ def test_lists_of_whole_tiles_match_the_oracle(backend, seed):
 
 
 @pytest.mark.parametrize("q_lengths", [None, [3, 0, 2]])
-def test_a_paged_call_takes_a_list_for_each_token(q_lengths):
+@pytest.mark.parametrize("window", [0, 3])
+def test_a_paged_call_takes_a_list_for_each_token(q_lengths, window, monkeypatch):
+    monkeypatch.setattr("attnloom.backends.portable.paged._KEYS_AT_ONCE", 5)
     generator, kv_lengths, counts = torch.Generator().manual_seed(0), [20, 4, 9], q_lengths or [1, 1, 1]
     q, k = torch.randn(sum(counts), 4, 8, generator=generator), torch.randn(3, 20, 1, 8, generator=generator)
     indices = torch.randint(-1, 11, (len(q), 2, 4), generator=generator)
-    options = {"mask": masks.selected(indices, block=2), "q_lengths": q_lengths, "backend": "portable"}
+    mask = masks.selected(indices, block=2) | (lambda b, h, i, j: j < window) if window else masks.selected(indices, 2)
+    options = {"mask": mask, "q_lengths": q_lengths, "backend": "portable"}
     out = attnloom.paged_attention(q, k, k, None, kv_lengths, **options)
     for request, parts in enumerate(zip(*(x.split(counts) for x in (q, indices, out)), strict=True)):
-        keys, mask = k[request, None, : kv_lengths[request]], listed(parts[1].transpose(0, 1)[None], 4, 2, 1)
+        keys, mask = (
+            k[request, None, : kv_lengths[request]],
+            masks.Mask(listed(parts[1].transpose(0, 1)[None], 4, 2, 1)),
+        )
+        mask |= lambda b, h, i, j: j < window
         torch.testing.assert_close(
             parts[2], oracle.attention(parts[0][None], keys, keys, mask=mask, layout="bshd")[0][0]
         )

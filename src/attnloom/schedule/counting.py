@@ -37,7 +37,7 @@ def visible_in_tiles(grid: Grid, tiles: Tiles, grid_count: int) -> int:
             np.arange(size) < n[some, None] for size, n in zip(grid.tile, (heights, widths), strict=True)
         )
         visible = grid.visible(grid.tokens(0, tiles.q[some])[:, :, None], grid.tokens(1, tiles.kv[some])[:, None])
-        found += np.count_nonzero(visible & is_query[:, :, None] & is_key[:, None])
+        found += int(np.count_nonzero(visible & is_query[:, :, None] & is_key[:, None]))
     return int((heights * widths)[tiles.full].sum()) + found * len(partial) // max(len(tested), 1)
 
 

@@ -48,7 +48,7 @@ class Selection(NamedTuple):
     offset: int
     strides: tuple[int, int, int, int]  # of the batch, the group, the row and the entry; 0 where a list is shared
     rows: int
-    count: int
+    count: int  # type: ignore[assignment]
     block: int
     q_block: int
     heads: int  # the query heads that share a list

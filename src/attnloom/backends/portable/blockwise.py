@@ -59,7 +59,10 @@ class Blockwise:
         problem, walk = self.problem, _Walk(self.problem, self.tile, runtime, inputs)
         reads = read_slopes(problem.variant.score, slots)
         d_q = []
-        d_k, d_v = (walk.zero_tiles(problem.kv_heads, dim) for dim in (problem.dim, problem.v_dim))
+        d_k, d_v = (
+            walk.zero_tiles(1 if problem.shares_kv else problem.batch, problem.kv_heads, dim)
+            for dim in (problem.dim, problem.v_dim)
+        )
         d_captures = {slot: walk.zeros(problem.captures[slot].shape) for slot in slots}
         with np.errstate(all="ignore"):
             for q_tile, (queries, visits) in enumerate(walk.rows()):
@@ -99,7 +102,7 @@ class Blockwise:
         if runtime.name == "jax":
             return self._traced(runtime, inputs).statistics()
         walk, rows = _Walk(self.problem, self.tile, runtime, inputs), []
-        masses = walk.zero_tiles(self.problem.heads)
+        masses = walk.zero_tiles(self.problem.batch, self.problem.heads)
 
         def add_mass(masses: list[AnyArray], kv_tile: int, more: AnyArray) -> list[AnyArray]:
             masses[kv_tile] += more
@@ -145,9 +148,9 @@ class _Walk:
     def zeros(self, shape: tuple[int, ...]) -> AnyArray:
         return self.runtime.full(shape, 0.0, self.problem.compute_dtype, self.inputs.q)
 
-    def zero_tiles(self, heads: int, *dim: int) -> list[AnyArray]:
+    def zero_tiles(self, batch: int, heads: int, *dim: int) -> list[AnyArray]:
         lengths = (len(self._range(1, tile)) for tile in range(self.counts[1]))
-        return [self.zeros((self.problem.batch, heads, length, *dim)) for length in lengths]
+        return [self.zeros((batch, heads, length, *dim)) for length in lengths]
 
     def joined(self, tiles: Sequence[AnyArray], dtype: str) -> AnyArray:
         token_axis = 2 if self.problem.layout is Layout.BHSD else 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +10,14 @@ import numpy as np
 
 from attnloom.arrays import AnyArray, Library
 from attnloom.backends.portable.blockwise import Blockwise
+from attnloom.backends.portable.lists import Lists
 from attnloom.backends.portable.steps import Keys, Queries, SoftmaxState, Steps, Upstream
 from attnloom.backends.protocol import ArrayKernels, Cotangents, Gradients, Result
 from attnloom.call.arguments import Inputs
 from attnloom.call.problem import Layout, Problem
 from attnloom.expr.derivative import read_slopes
 from attnloom.expr.evaluate import Evaluator
-from attnloom.expr.nodes import BATCH, FALSE, HEAD, KV_INDEX, Q_INDEX, SCORE, Node
+from attnloom.expr.nodes import FALSE
 from attnloom.schedule.selection import Selection, with_mask
 
 _ELEMENTS_AT_ONCE = 2**22  # of gathered keys, or of scores
@@ -34,7 +34,7 @@ class Gathered(Blockwise):
 
     def forward(self, runtime: Library, inputs: Inputs) -> Result:
         walk, problem = _Walk(self.problem, self.selection, runtime, inputs), self.problem
-        earlier = self._beside and self._beside.forward(runtime, inputs)
+        earlier = self._beside.forward(runtime, inputs) if self._beside else None
 
         def step(number: Any, results: Any) -> Any:
             steps, queries, keys, _ = walk.chunk(number)
@@ -75,47 +75,33 @@ class Gathered(Blockwise):
 
         of_captures = {slot: zeros(problem.captures[slot].shape) for slot in slots}
         with np.errstate(all="ignore"):
-            first = walk.zeros(problem.dim), zeros(problem.k.shape), zeros(problem.v.shape), of_captures
+            shapes = ((1, *x.shape[1:]) if problem.shares_kv else x.shape for x in (problem.k, problem.v))
+            first = walk.zeros(problem.dim), *map(zeros, shapes), of_captures
             d_q, d_k, d_v, of_captures = runtime.fold(0, walk.chunks, step, first)
         vectors = [walk.result(x, problem.compute_dtype) for x in (d_q[:, :, : problem.q_len], d_k, d_v)]
         captures = [of_captures[slot] for slot in slots]
         if self._beside:
             more = self._beside.backward(runtime, inputs, result, cotangents, slots)
-            if more.k.shape != vectors[1].shape:  # it has summed the batch of shared keys
-                vectors[1:] = (x.sum(axis=0, keepdims=True) for x in vectors[1:])
             vectors = [x + runtime.cast(y, problem.compute_dtype) for x, y in zip(vectors, more, strict=False)]
             captures = [x + y for x, y in zip(captures, more.captures, strict=True)]
         q, k, v = (runtime.cast(x, problem.dtype) for x in vectors)
         return Gradients(q, k, v, tuple(captures))
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _ListSteps(Steps):
-    """Each batch entry is a run of queries that share their lists, and each KV head holds the keys of one list."""
-
-    indices: dict[Node, AnyArray]
-
-    def _leaves(self, queries: Queries, keys: Keys) -> dict[Node, AnyArray]:
-        return {SCORE: self._times(queries.q, keys.k.swapaxes(-1, -2)) * self.problem.scale, **self.indices}
-
-
 class _Walk:
     """One pass over a call's arrays, a chunk of runs at a time. Queries that see nothing fill the last chunk."""
 
     def __init__(self, problem: Problem, selection: Selection, runtime: Library, inputs: Inputs) -> None:
-        self._problem, self._selection, self._runtime, self._inputs = problem, selection, runtime, inputs
-        self._sharers = math.gcd(selection.heads, problem.group)  # of both a list and a KV head
-        self._units = problem.heads // self._sharers
+        self._problem, self._runtime, self._inputs = problem, runtime, inputs
+        self._lists = Lists(
+            problem, selection, Evaluator(problem.scalars, inputs.captures, runtime, inputs.q, problem.compute_dtype)
+        )
         sizes = range(min(_MOST_QUERIES, problem.q_len), 0, -1)
         self._run = next(size for size in sizes if selection.q_block >= problem.q_len or selection.q_block % size == 0)
-        self._block = min(selection.block, problem.kv_len)
-        per_key = max(self._units * max(problem.dim, problem.v_dim), problem.heads * self._run)
+        per_key = max(self._lists.units * max(problem.dim, problem.v_dim), problem.heads * self._run)
         runs = -(-problem.q_len // self._run)
-        self._runs = min(runs, max(1, _ELEMENTS_AT_ONCE // (problem.batch * selection.count * self._block * per_key)))
+        self._runs = min(runs, max(1, _ELEMENTS_AT_ONCE // (problem.batch * self._lists.length * per_key)))
         self.chunks = -(-runs // self._runs)
-        self._evaluate = Evaluator(problem.scalars, inputs.captures, runtime, inputs.q, problem.compute_dtype)
-        k = problem.k._replace(shape=(problem.batch, self._units, *problem.k.shape[2:]))
-        self._of_lists = dataclasses.replace(with_mask(problem, selection.within & ~selection.beside), k=k)
         self._b, self._h = self._range(problem.batch * self._runs) // self._runs, self._range(problem.heads)
 
     def chunk(self, number: Any) -> tuple[Steps, Queries, Keys, tuple[AnyArray, ...]]:
@@ -123,30 +109,13 @@ class _Walk:
         problem, xp = self._problem, self._runtime.xp
         runs = number * self._runs + self._range(len(self._b)) % self._runs
         q_idx = runs[:, None] * self._run + self._range(self._run)
-        b, first_heads = self._b[:, None, None], self._range(self._units)[:, None] * self._sharers
-        kv_idx, exists = self._listed({BATCH: b, HEAD: first_heads, Q_INDEX: q_idx[:, :1, None]})
-        at = tuple(xp.broadcast_to(x, kv_idx.shape) for x in (b, first_heads // problem.group, kv_idx))
+        kv_idx, exists = self._lists.keys(self._b, q_idx[:, 0], problem.kv_len)
+        b = self._b[:, None, None] * (not problem.shares_kv)
+        at = tuple(xp.broadcast_to(x, kv_idx.shape) for x in (b, self._lists.kv_heads, kv_idx))
         k, v = (self._read(x, at) for x in (self._inputs.k, self._inputs.v))
-        kv_idx, exists = (x[:, self._h // self._sharers, None, :] for x in (kv_idx, exists))
-        indices = {BATCH: b[..., None], HEAD: self._h[None, :, None, None], KV_INDEX: kv_idx}
-        indices[Q_INDEX] = q_idx[:, None, :, None]
+        steps, keys = self._lists.steps(self._b, q_idx, Keys(kv_idx, k, v, exists))
         queries = Queries(q_idx, self.rows(self._inputs.q, Queries(q_idx, None)))
-        keys = Keys(kv_idx, k, v, exists & (indices[Q_INDEX] < problem.q_len))
-        return _ListSteps(self._of_lists, self._evaluate, indices), queries, keys, at
-
-    def _listed(self, known: dict[Node, AnyArray]) -> tuple[AnyArray, AnyArray]:
-        """Each list's keys as `[run, unit, key]`, and which of them count. The others are key 0."""
-        selection, runtime, xp, kv_len = self._selection, self._runtime, self._runtime.xp, self._problem.kv_len
-        (step,), places = selection.entry.steps, self._range(selection.count)
-        shape = len(self._b), self._units, selection.count
-        entries = xp.broadcast_to(self._evaluate([selection.entry], known | {step: places})[0], shape)
-        entries = xp.where((entries >= 0) & (entries < -(-kv_len // selection.block)), entries, -1)
-        outer = self._range(shape[0])[:, None, None], self._range(shape[1])[:, None]
-        entries = runtime.take(entries, (*outer, xp.argsort(entries, -1)))
-        is_new = (entries >= 0) & ((places == 0) | (entries != entries[..., places - 1]))
-        kv_idx = entries[..., None] * self._block + self._range(self._block)
-        exists = is_new[..., None] & (kv_idx < kv_len)
-        return xp.where(exists, kv_idx, 0).reshape(*shape[:2], -1), exists.reshape(*shape[:2], -1)
+        return steps, queries, keys._replace(exists=keys.exists & (q_idx < problem.q_len)[:, None, :, None]), at
 
     def rows(self, array: AnyArray, queries: Queries) -> AnyArray:
         """Those of an array that is laid out like q."""

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from attnloom.arrays import AnyArray, Library
 from attnloom.backends.portable.blockwise import Blockwise
+from attnloom.backends.portable.lists import Lists
 from attnloom.backends.portable.steps import Keys, Queries, SoftmaxState, Steps
 from attnloom.backends.protocol import Result
 from attnloom.call.arguments import Inputs
 from attnloom.call.pages import check_values
 from attnloom.call.problem import Problem, Scale
 from attnloom.expr.evaluate import Evaluator
-from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node
+from attnloom.expr.nodes import BATCH, FALSE, HEAD, KV_INDEX, Q_INDEX, SCORE, Node
+from attnloom.schedule.selection import Selection, selection, with_mask
 
 _QUERIES_AT_ONCE, _KEYS_AT_ONCE = 32, 256
 
@@ -24,24 +27,28 @@ class PagedBlockwise(Blockwise):
     """Each request's queries are cut into tiles, and the tiles of all requests form the batch of every step."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self._lists = selection(problem)
+        self.problem = with_mask(problem, self._lists.beside) if self._lists else problem
         is_uniform = problem.paged.q_lengths is None and not problem.deterministic
-        self.tile = (1 if is_uniform else _QUERIES_AT_ONCE, _KEYS_AT_ONCE)
+        self.tile = (1 if is_uniform or self._lists else _QUERIES_AT_ONCE, _KEYS_AT_ONCE)
 
     def forward(self, runtime: Library, inputs: Inputs) -> Result:
-        if runtime.name == "jax":
-            from attnloom.backends.portable.traced import walk_pages
-
-            return walk_pages(PagedWalk(self.problem, self.tile, runtime, inputs))
-        is_on_host = check_values(self.problem, runtime, inputs.captures)
+        is_on_host = runtime.name != "jax" and check_values(self.problem, runtime, inputs.captures)
         with np.errstate(all="ignore"):
             walk = PagedWalk(self.problem, self.tile, runtime, inputs)
-            state = walk.start()
-            longest = int(walk.kv_lengths.max()) if is_on_host else self.problem.kv_len
-            for first in range(0, longest, self.tile[1]):
-                if not is_on_host or walk.sees(first):
-                    state = walk.step(first, state)
-            return walk.finish(state)
+            state = walk.start() if self.problem.variant.mask is FALSE else self._over_tiles(walk, is_on_host)
+            return walk.finish(walk.over_lists(self._lists, state) if self._lists else state)
+
+    def _over_tiles(self, walk: PagedWalk, is_on_host: bool) -> SoftmaxState:
+        if walk.runtime.name == "jax":
+            from attnloom.backends.portable.traced import walk_pages
+
+            return walk_pages(walk)
+        state, longest = walk.start(), int(walk.kv_lengths.max()) if is_on_host else self.problem.kv_len
+        for first in range(0, longest, self.tile[1]):
+            if not is_on_host or walk.sees(first):
+                state = walk.step(first, state)
+        return state
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,27 +114,46 @@ class PagedWalk:
 
     def step(self, first: int | AnyArray, state: SoftmaxState) -> SoftmaxState:
         """Attend to the tile of keys that starts at index `first`."""
+        kv_idx = first + self._range(self.tile[1])
+        exists = (kv_idx < self.kv_lengths[:, None])[:, None]
+        k, v = self._loaded(self._range(self.problem.kv_heads)[:, None], kv_idx, exists)
+        return self.steps.forward(state, self.queries, Keys(kv_idx, k, v, exists[:, None]))
+
+    def over_lists(self, selection: Selection, state: SoftmaxState) -> SoftmaxState:
+        """Attend to the listed keys. Each tile has one query."""
+        lists, q_idx = Lists(self.problem, selection, self.steps.evaluate), self.queries.index
+        listed, counts = lists.keys(self.requests, q_idx[:, 0], self.kv_lengths[:, None, None, None])
+        size = min(self.tile[1], lists.length)
+
+        def step(number: Any, state: SoftmaxState) -> SoftmaxState:
+            places = number * size + self._range(size)
+            kv_idx, exists = (x[..., places % lists.length] for x in (listed, counts))
+            exists = exists & (places < lists.length)
+            keys = Keys(kv_idx, *self._loaded(lists.kv_heads, kv_idx, exists), exists)
+            steps, keys = lists.steps(self.requests, q_idx, keys)
+            return steps.forward(state, self.queries, keys)
+
+        return self.runtime.fold(0, -(-lists.length // size), step, state)  # type: ignore[no-any-return]
+
+    def _loaded(self, kv_head: AnyArray, kv_idx: AnyArray, exists: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Keys and values, or zeros where none exists. The arguments broadcast to `[tile, head, key]`."""
         runtime, paging = self.runtime, self.problem.paged
         xp, (pages, _, page_size, _) = runtime.xp, self.problem.k.shape
-        kv_idx = first + self._range(self.tile[1])
-        exists = kv_idx < self.kv_lengths[:, None]
-        read = xp.where(exists, kv_idx, 0)
-        page = self.requests[:, None]
+        read, page = xp.where(exists, kv_idx, 0), self.requests[:, None, None]
         if paging.table is not None:
             page = xp.clip(runtime.take(self.inputs.captures[paging.table], (page, read // page_size)), 0, pages - 1)
 
         def load(pool: AnyArray, scale: Scale) -> AnyArray:
-            stored = runtime.cast(runtime.take(pool, (page, read % page_size)), self.problem.compute_dtype)
+            at = page, read % page_size, kv_head
+            stored = runtime.cast(runtime.take(pool, at), self.problem.compute_dtype)
             if scale.slot is not None:
-                scales = xp.broadcast_to(self.inputs.captures[scale.slot], pool.shape[:3])
-                scales = runtime.take(scales, (page, read % page_size))
+                scales = runtime.take(xp.broadcast_to(self.inputs.captures[scale.slot], pool.shape[:3]), at)
                 stored = stored * runtime.cast(scales, self.problem.compute_dtype)[..., None]
             elif scale.factor != 1:
                 stored = stored * scale.factor
-            return xp.where(exists[:, :, None, None], stored, 0.0).swapaxes(1, 2)
+            return xp.where(exists[..., None], stored, 0.0)
 
-        k, v = load(self.inputs.k, paging.k_scale), load(self.inputs.v, paging.v_scale)
-        return self.steps.forward(state, self.queries, Keys(kv_idx, k, v, exists[:, None, None, :]))
+        return load(self.inputs.k, paging.k_scale), load(self.inputs.v, paging.v_scale)
 
     def finish(self, state: SoftmaxState) -> Result:
         runtime, sinks = self.runtime, self.inputs.sinks

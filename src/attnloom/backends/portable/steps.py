@@ -178,7 +178,8 @@ class Steps:
         return product.reshape(*of_queries.shape[:3], of_keys.shape[3])
 
     def _over_queries(self, of_pairs: AnyArray, of_queries: AnyArray) -> AnyArray:
-        return self.library.matmul(self._grouped(of_pairs).swapaxes(-1, -2), self._grouped(of_queries))
+        product = self.library.matmul(self._grouped(of_pairs).swapaxes(-1, -2), self._grouped(of_queries))
+        return product.sum(axis=0, keepdims=True) if self.problem.shares_kv else product
 
     def _leaves(self, queries: Queries, keys: Keys) -> dict[Node, AnyArray]:
         batch, heads = (self.library.arange(0, count, queries.q) for count in queries.q.shape[:2])

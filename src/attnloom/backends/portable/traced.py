@@ -32,14 +32,14 @@ def row_deltas(result: Result, cotangents: Cotangents) -> Array:
     return delta if cotangents.lse is None else delta - cotangents.lse
 
 
-def walk_pages(walk: PagedWalk) -> Result:
+def walk_pages(walk: PagedWalk) -> SoftmaxState:
     size = walk.tile[1]
     count = (walk.kv_lengths.max() + (size - 1)) // size
 
     def step(tile: Array, state: SoftmaxState) -> Any:
         return jax.lax.cond(walk.sees(tile * size), walk.step, lambda first, same: same, tile * size, state)
 
-    return walk.finish(jax.lax.fori_loop(jnp.zeros_like(count), count, step, walk.start()))
+    return jax.lax.fori_loop(jnp.zeros_like(count), count, step, walk.start())  # type: ignore[no-any-return]
 
 
 class TracedWalk:
@@ -86,7 +86,8 @@ class TracedWalk:
             d_q, totals = self._over_keys(tile, add, (jnp.zeros_like(queries.q), totals))
             return totals, d_q.astype(self.q.dtype)
 
-        d_k, d_v = (jnp.zeros((len(x), problem.batch, *x.shape[2:]), dtype) for x in (self.k, self.v))
+        batch = 1 if problem.shares_kv else problem.batch
+        d_k, d_v = (jnp.zeros((len(x), batch, *x.shape[2:]), dtype) for x in (self.k, self.v))
         totals = d_k, d_v, {slot: jnp.zeros(problem.captures[slot].shape, dtype) for slot in slots}
         (d_k, d_v, d_captures), d_q = jax.lax.scan(row, totals, jnp.arange(len(self.q), dtype=jnp.int32))
         d_k, d_v = (self._joined(x.astype(self.q.dtype), KEYS) for x in (d_k, d_v))

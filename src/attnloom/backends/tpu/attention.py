@@ -90,6 +90,8 @@ class _Pass:
         ):
             learned = tuple(x for x in self.variant.tokens[side] if stand_in(x) in in_score and read_slopes(x, slots))
             of_vectors = [self._output(side, heads, dim, self.dtype) for dim in dims]
+            if side == KEYS and problem.shares_kv:
+                of_vectors = [jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for x in of_vectors]
             outputs = of_vectors, self._output(side, problem.heads, len(learned)) if learned else None
             kernel = dataclasses.replace(self._tiles(side), learned=learned).backward
             found, d_values = self._sweep(side).run(kernel, sides[side], sides[1 - side], None, outputs, dims)

@@ -36,7 +36,7 @@ class Visit(NamedTuple):
     head: Array
     is_first: Array  # of this head's steps
     is_last: Array
-    starts_tile: Array  # a tile of keys stays in place for all the query heads of its group
+    starts_tile: Array  # see `_entry_and_head`
     ends_tile: Array
     is_due: Array  # False for the steps that only a longer row needs
     is_full: Array
@@ -52,6 +52,16 @@ class Sweep:
     @property
     def _heads_together(self) -> int:
         return self.problem.group if self.side == KEYS else 1
+
+    @property
+    def _entries_together(self) -> int:
+        return self.problem.batch if self.side == KEYS and self.problem.shares_kv else 1
+
+    def _entry_and_head(self, b: Array, outer: Array, inner: Array) -> tuple[Array, Array]:
+        """A tile of keys stays in place for all the batch entries and query heads that share it."""
+        if self._entries_together > 1:
+            b, inner = (divide(inner, jnp.int32(self._heads_together)) for divide in (jax.lax.div, jax.lax.rem))
+        return b, outer * self._heads_together + inner
 
     def run(
         self, kernel: Callable[..., None], own: Tokens, other: Tokens, sinks: Array | None, outputs: Any, scratch: Any
@@ -85,10 +95,10 @@ class Sweep:
 
         with _enable_x64(False):
             longest = jnp.maximum(self.rows[..., 0].max(), 1)
-            together = self._heads_together
+            entries, heads = self._entries_together, self._heads_together
             grid = pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
-                grid=(problem.batch, problem.heads // together, self.rows.shape[2], together, longest),
+                grid=(problem.batch // entries, problem.heads // heads, self.rows.shape[2], entries * heads, longest),
                 in_specs=jax.tree.leaves(specs),
                 out_specs=[self._block(x) for x in results],
                 scratch_shapes=[pltpu.VMEM((size, width), jnp.float32) for width in widths],
@@ -103,7 +113,7 @@ class Sweep:
         size, heads_each = self.tile[self.side if is_resident else 1 - self.side], self.problem.heads // heads
 
         def place(b: Array, outer: Array, tile: Array, inner: Array, step: Array, words: Any) -> tuple[Any, ...]:
-            head, zero = outer * self._heads_together + inner, jnp.int32(0)
+            (b, head), zero = self._entry_and_head(b, outer, inner), jnp.int32(0)
             if not is_resident:
                 tile = Row.at(words, self.rows.shape, b, head, tile).tile(step)
             within = (tile, zero) if axis == 2 else (zero, tile)
@@ -113,8 +123,8 @@ class Sweep:
 
     def _visit(self, words: Any) -> Visit:
         b, outer, tile, inner, step = map(pl.program_id, range(5))
-        head = outer * self._heads_together + inner
+        b, head = self._entry_and_head(b, outer, inner)
         row = Row.at(words, self.rows.shape, b, head, tile)
         is_first, is_last = step == 0, step == pl.num_programs(4) - 1
-        ends = is_first & (inner == 0), is_last & (inner == self._heads_together - 1)
+        ends = is_first & (inner == 0), is_last & (inner == self._entries_together * self._heads_together - 1)
         return Visit(head, is_first, is_last, *ends, step < row.steps, row.is_full(row.tile(step)))
