@@ -12,8 +12,12 @@ import torch
 
 import attnloom
 from attnloom import masks, scores
+from attnloom.call.parsing import parse
 from attnloom.expr.nodes import FALSE, TRUE
+from attnloom.frontends.base import frontend_of
 from attnloom.schedule.selection import selection
+from attnloom.sharding.lists import with_own_lists
+from attnloom.sharding.parts import Part, place
 from tests import oracle
 from tests.conformance.cases import F32, Case
 from tests.conformance.jax_targets import JaxTarget
@@ -160,6 +164,26 @@ def test_the_example_learns_which_blocks_to_choose():
     command = [sys.executable, Path(__file__).parents[2] / "examples/sparse_training.py", "--steps", "40"]
     first, *_, last = re.findall(r"(\d+)% +\d+%", subprocess.check_output(command, text=True))
     assert int(first) < 25 and int(last) > 60
+
+
+@pytest.mark.parametrize("first", [int, np.int32], ids=["numbers", "arrays"])
+@pytest.mark.parametrize(("block", "groups"), [(1, 1), (1, 4), (4, 2)])
+def test_a_shard_gathers_by_lists_of_its_own(first, block, groups):
+    generator = torch.Generator().manual_seed(0)
+    q, indices = (
+        torch.randn(3, 8, 24, 4, generator=generator),
+        torch.randint(-1, 24 // block, (3, groups, 6, 5), generator=generator),
+    )
+    frontend, keys = frontend_of(q=q), 8 if block == 1 or first is int else 0
+    call, inputs = parse(frontend, q, q, q, masks.selected(indices, block, 4), backend="portable")
+    firsts = [x if first is int else torch.tensor(x, dtype=torch.int32) for x in (1, 4, 6, keys)]
+    call, captures = place(call, inputs.captures, Part(*firsts[:3], firsts[3] if keys else None))
+    own = inputs._replace(q=q[1:, 4:, 6:], k=q[1:, 4:, keys:], v=q[1:, 4:, keys:], captures=captures)
+    call, own = with_own_lists(frontend, call, own, 4)
+    assert selection(frontend.problem(call, own)).heads == min(4, 8 // groups)
+    whole = listed(indices, 8, block, 4)
+    expected = oracle.attention(*own[:3], mask=lambda b, h, i, j: whole(b + 1, h + 4, i + 6, j + keys))[0]
+    torch.testing.assert_close(frontend.attend(call, own)[0], expected)
 
 
 def test_no_entries_hide_everything():

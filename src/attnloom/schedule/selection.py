@@ -62,7 +62,9 @@ class Selection(NamedTuple):
         return self.q_block % tile_q == 0 and self.block % tile_kv == 0
 
 
-class _Candidate(NamedTuple):
+class Candidate(NamedTuple):
+    """A search of a list, as far as the mask's structure tells."""
+
     entry: Node  # the read of a list
     difference: Node  # of the two sides of its comparison
     step: Node
@@ -72,7 +74,7 @@ class _Candidate(NamedTuple):
 
 def selection(problem: Problem) -> Selection | None:
     """Of several lists in one mask, the first. The others stay in `within` and `beside`."""
-    found = (_located(candidate, problem) for candidate in _candidates(problem.variant.mask))
+    found = (_located(candidate, problem) for candidate in candidates(problem.variant.mask))
     return next(filter(None, found), None)
 
 
@@ -82,7 +84,7 @@ def with_mask(problem: Problem, mask: Node) -> Problem:
 
 
 @functools.lru_cache(maxsize=256)
-def _candidates(mask: Node) -> tuple[_Candidate, ...]:
+def candidates(mask: Node) -> tuple[Candidate, ...]:
     mask = _rolled(mask)
     nodes = list(walk(mask))
     may_hide = set(walk(*(node for node in nodes if node.op not in (Op.AND, Op.OR, Op.REDUCE))))
@@ -95,7 +97,7 @@ def _candidates(mask: Node) -> tuple[_Candidate, ...]:
         entries = [x for x in walk(body) if x.op is Op.LOAD and step in x.steps]
         if body.op is Op.EQ and body.args[0].type is Type.INT and len(entries) == 1:
             within, beside = (substitute(mask, {node: value}) for value in (TRUE, FALSE))
-            found.append(_Candidate(entries[0], body.args[0] - body.args[1], step, within, beside))
+            found.append(Candidate(entries[0], body.args[0] - body.args[1], step, within, beside))
     return tuple(found)
 
 
@@ -120,7 +122,7 @@ def _rolled(mask: Node) -> Node:
     return mask
 
 
-def _located(candidate: _Candidate, problem: Problem) -> Selection | None:
+def _located(candidate: Candidate, problem: Problem) -> Selection | None:
     known, (entry, difference, step, within, beside) = Known.of(problem), candidate
     factors, rest = known.terms(difference)
     sign = factors.pop(entry, 0)

@@ -16,6 +16,7 @@ from attnloom.call.parallel import ByAxis, Parallel
 from attnloom.call.problem import Layout
 from attnloom.errors import UnsupportedError
 from attnloom.schedule.splits import kv_heads_for, shard
+from attnloom.sharding.lists import with_own_lists
 from attnloom.sharding.merging import Across, merged_across, merged_totals
 from attnloom.sharding.parts import Part, place
 
@@ -127,7 +128,9 @@ class Shard(abc.ABC):
 
     def placed(self, inputs: Inputs, part: Part) -> tuple[Call, Inputs]:
         call, captures = place(self.call, inputs.captures, part)
-        return call, inputs._replace(captures=captures, memo=None)
+        # A traced first head is a multiple of the rank's heads, unless they were cut once more to be traded.
+        multiple = 1 if self.trades_heads and self.q.heads else inputs.q.shape[self.axes.heads]
+        return with_own_lists(self.library, call, inputs._replace(captures=captures, memo=None), multiple)
 
     def head_shares(self, q: AnyArray) -> list[range]:
         return [shard(range(q.shape[self.axes.heads]), self.ranks, rank) for rank in range(self.ranks)]

@@ -17,8 +17,10 @@ from attnloom.call.arguments import Call
 from attnloom.expr.nodes import BATCH, Node, Op, Type, const, make, rewrite
 from attnloom.expr.values import scalar_node
 from attnloom.expr.variant import Variant
+from attnloom.frontends.jax.arrays import ARRAYS
 from attnloom.frontends.jax.derivatives import DERIVATIVE
 from attnloom.frontends.jax.primitives import BACKWARD, DEFINITIONS, TANGENT, Static, bind
+from attnloom.sharding.lists import with_own_lists
 
 
 def register() -> None:
@@ -78,8 +80,8 @@ def _folded(
     captures = tuple(stack(x) if slot in stacked else arrays[x] for slot, x in enumerate(inputs.captures))
     q, k, v = map(with_batch, inputs[:3])
     joined = inputs._replace(q=q, k=k, v=v, sinks=None if inputs.sinks is None else arrays[inputs.sinks])
-    operands = (joined._replace(captures=captures), *map(folded, others))
-    results = bind(primitive, static._replace(call=_over_all(static.call, batch, stacked)), operands, slots)
+    call, joined = with_own_lists(ARRAYS, _over_all(static.call, batch, stacked), joined._replace(captures=captures))
+    results = bind(primitive, static._replace(call=call), (joined, *map(folded, others)), slots)
     results[:3] = (x.reshape(count, batch, *x.shape[1:]) for x in results[:3])
     if primitive is BACKWARD:
         for side, place in ((1, inputs.k), (2, inputs.v)):
