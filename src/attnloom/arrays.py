@@ -55,6 +55,10 @@ class Library:
         np.add.at(target, index, values)
         return target
 
+    def rounded(self, array: AnyArray, dtype: str) -> AnyArray:
+        """Floats as the nearest that a narrower dtype holds. The result may be of either dtype."""
+        return self.cast(array, dtype)
+
     def fold(self, start: int, stop: int, step: Callable[[Any, AnyArray], AnyArray], total: AnyArray) -> AnyArray:
         """`total = step(number, total)` for each number in the range."""
         for number in range(start, stop):

@@ -68,23 +68,23 @@ class Mask(Traceable):
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return self._function(b, h, q_idx, kv_idx)
 
-    def _trace(self, role: Role, device: Any) -> Traced:
+    def _trace(self, role: Role, like: Any) -> Traced:
         if role is not Role.MASK:
             raise TypeError(f"{self!r} is a mask, but was passed as `score`. Pass it as `mask`.")
-        return trace(self._function, role, device)
+        return trace(self._function, role, like)
 
     @property
     def _memo(self) -> dict[Any, Any] | None:
         return self._function.memo if type(self._function) is Frozen else None
 
     def __and__(self, other: Function) -> Mask:
-        return Mask(Combination(Op.AND, (self, Mask(other))))
+        return _joined(Op.AND, self, Mask(other))
 
     def __rand__(self, other: Function) -> Mask:
         return Mask(other) & self
 
     def __or__(self, other: Function) -> Mask:
-        return Mask(Combination(Op.OR, (self, Mask(other))))
+        return _joined(Op.OR, self, Mask(other))
 
     def __ror__(self, other: Function) -> Mask:
         return Mask(other) | self
@@ -116,6 +116,15 @@ class Mask(Traceable):
         return freeze(self)
 
 
+def _joined(op: Op, first: Mask, second: Mask) -> Mask:
+    """A chain of one operator stays flat, so that its length is not limited by Python's stack."""
+    parts: tuple[Mask, ...] = ()
+    for mask in first, second:
+        inner = mask._function
+        parts += inner.parts if isinstance(inner, Combination) and inner.op is op else (mask,)
+    return Mask(Combination(op, parts))
+
+
 def freeze(mask: Mask) -> Mask:
     """Not in the method, because torch.compile can replace only functions."""
     traced = trace(mask, Role.MASK)
@@ -129,19 +138,21 @@ class Combination(Traceable):
     parts: tuple[Mask, ...]
 
     def __call__(self, *args: Any) -> Any:
-        first, last = self.parts[0](*args), True if self.op is Op.NOT else self.parts[1](*args)
-        return first & last if self.op is Op.AND else first | last if self.op is Op.OR else first ^ last
+        result = self.parts[0](*args)
+        for part in self.parts[1:]:
+            result = result & part(*args) if self.op is Op.AND else result | part(*args)
+        return result ^ True if self.op is Op.NOT else result
 
-    def _trace(self, role: Role, device: Any) -> Traced:
-        first = trace(self.parts[0], role, device)
-        if self.op is Op.NOT:
-            return first._replace(root=~first.root)
-        return join(self.op, first, trace(self.parts[1], role, device))
+    def _trace(self, role: Role, like: Any) -> Traced:
+        traced = trace(self.parts[0], role, like)
+        for part in self.parts[1:]:
+            traced = join(self.op, traced, trace(part, role, like))
+        return traced._replace(root=~traced.root) if self.op is Op.NOT else traced
 
     def __repr__(self) -> str:
         if self.op is Op.NOT:
             return f"~{self.parts[0]!r}"
-        return f"({self.parts[0]!r} {'&' if self.op is Op.AND else '|'} {self.parts[1]!r})"
+        return f"({(' & ' if self.op is Op.AND else ' | ').join(map(repr, self.parts))})"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -163,7 +174,7 @@ class Frozen(Traceable):
             return recorder.replay(self.traced, dict(zip(Role.MASK.value, args, strict=True)))
         return call_on_arrays(self, Role.MASK, args)
 
-    def _trace(self, role: Role, device: Any) -> Traced:
+    def _trace(self, role: Role, like: Any) -> Traced:
         return self.traced
 
     def __repr__(self) -> str:

@@ -31,10 +31,10 @@ class Score(Traceable):
     def __call__(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return self._function(score, b, h, q_idx, kv_idx)
 
-    def _trace(self, role: Role, device: Any) -> Traced:
+    def _trace(self, role: Role, like: Any) -> Traced:
         if role is not Role.SCORE:
             raise TypeError(f"{self!r} is a score, but was passed as a mask. Pass it as `score`.")
-        return trace(self._function, role, device)
+        return trace(self._function, role, like)
 
     def draw(
         self, q_len: int, kv_len: int, *, b: int = 0, h: int = 0, q_offset: int = 0, score: float = 0.0

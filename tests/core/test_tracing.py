@@ -16,11 +16,12 @@ INDICES = grid(2, 3, 9, 11)
 SCORES = torch.linspace(-30, 30, 2 * 3 * 9 * 11, dtype=torch.float64).reshape(2, 3, 9, 11)
 TABLE = torch.linspace(-1, 2, 2 * 3 * 11 * 4, dtype=torch.float64).reshape(2, 3, 11, 4)
 IDS = torch.tensor([3, 0, 2, 2, -1, 1, 0, -4, 3, 1, 2])
+GENERATOR = np.random.default_rng(0)
 ZERO_D = torch.tensor(1.5, dtype=torch.float64)
 
 
 def traced_score(function, scores=SCORES):
-    return apply_to_arrays(trace(function, Role.SCORE, torch.device("cpu")), Role.SCORE, (scores, *INDICES))
+    return apply_to_arrays(trace(function, Role.SCORE, SCORES), Role.SCORE, (scores, *INDICES))
 
 
 def run(**options):
@@ -62,7 +63,7 @@ def test_values_and_slopes_agree_with_torch(function):
     wanted = function(scores, *INDICES).double().expand(SCORES.shape)
     torch.testing.assert_close(traced_score(function).expand(SCORES.shape), wanted, rtol=1e-9, atol=1e-9)
     if wanted.requires_grad:
-        traced = trace(function, Role.SCORE, torch.device("cpu"))
+        traced = trace(function, Role.SCORE, SCORES)
         slope = apply_to_arrays(traced._replace(root=score_slope(traced.root)), Role.SCORE, (SCORES, *INDICES))
         (wanted_slope,) = torch.autograd.grad(wanted, scores, torch.ones_like(wanted))
         torch.testing.assert_close(slope.expand(SCORES.shape), wanted_slope, rtol=1e-8, atol=1e-8)
@@ -98,8 +99,8 @@ def test_built_ins_and_embeddings():
     wanted = embedding.weight[j, h] + i % 4 + (j / 2).round()
     found = traced_score(lambda s, b, h, i, j: embedding(j)[h] + divmod(i, 4)[1] + round(j / 2))
     torch.testing.assert_close(found, wanted)
-    with pytest.raises(TraceError, match="an embedding that has `padding_idx`"):
-        traced_score(lambda s, b, h, i, j: torch.nn.Embedding(11, 3, padding_idx=0)(j)[h])
+    with pytest.raises(TraceError, match="an embedding that has `max_norm`"):
+        traced_score(lambda s, b, h, i, j: torch.nn.Embedding(11, 3, max_norm=1)(j)[h])
 
 
 def test_integers_are_pythons_and_never_trap():
@@ -171,9 +172,22 @@ def chained(b, h, i, j):
 MISTAKES = {
     r"if h == 0:\n.*where\(condition": branching,
     r"torch.where\(h > 0, \(0 <= i - j\) & \(i - j < 4\), torch.minimum\(i, j\) > 2\)": chained,
-    "uses `lgamma`, which cannot": lambda b, h, i, j: torch.lgamma(i) > 0,
-    "uses `cumsum`, which cannot": lambda b, h, i, j: i.cumsum(0) > 0,
-    "uses `arctan`, which cannot": lambda b, h, i, j: np.arctan(i) > 0,
+    "uses `special_zeta`, which cannot": lambda b, h, i, j: torch.special.zeta(i, 2) > 0,
+    "uses `median`, which cannot": lambda b, h, i, j: TABLE[b, h, i].median() > 0,
+    "uses `spacing`, which cannot": lambda b, h, i, j: np.spacing(i) > 0,
+    "uses `frobnicate`, which cannot": lambda b, h, i, j: i.frobnicate() > 0,
+    "with `rand`.*\n.*\n.*`dropout`": lambda b, h, i, j: torch.rand(()) < 0.5,
+    "with `rand_like`": lambda b, h, i, j: torch.rand_like(i.float()) < 0.5,
+    "with `dropout`": lambda b, h, i, j: F.dropout(i / 2) > 0,
+    "draws a random number.\n.*`dropout`": lambda b, h, i, j: (j < i) & (np.random.rand() < 0.5),
+    "draws a random number.\nThe": lambda b, h, i, j: (j < i) & (GENERATOR.random() < 0.5),
+    "cannot take one": lambda b, h, i, j: (2**10).to_bytes(2, i),
+    "shapes .4,. and .11,.": lambda b, h, i, j: (TABLE[b, h, i] > IDS).any(),
+    "calls `reshape` in a way that fails": lambda b, h, i, j: TABLE[b, h, i].reshape(3, -1).any(),
+    "slices at a traced value": lambda b, h, i, j: IDS[i:].any(),
+    "changes a view": lambda b, h, i, j: (TABLE[b, h, i] * 2)[0].add_(1) > 0,
+    "after changing it in place": lambda b, h, i, j: (x := torch.zeros(())).add_(i) > x,
+    "casts to float8": lambda b, h, i, j: i.to(torch.float8_e4m3fn) > 0,
     r"attnloom.table\(array\)": lambda b, h, i, j: np.ones(9, bool)[i],
     "wrap it first": lambda b, h, i, j: [True, False, True][h],
     "not `math`": lambda b, h, i, j: math.sqrt(i) > 2,
@@ -182,7 +196,6 @@ MISTAKES = {
     "applies `&` to a float": lambda b, h, i, j: (i * 0.5) & j,
     "indexes an array with a float": lambda b, h, i, j: IDS[i / 2] > 0,
     r"array of shape \(4,\)": lambda b, h, i, j: TABLE[b, h, i] > 0,
-    "as a whole": lambda b, h, i, j: (torch.zeros(999) == i).any(),
     "bare q_idx": lambda b, h, i, j: attnloom.index(i + 1) > j,
     "64 bits": lambda b, h, i, j: i < 2**70,
     "cannot honour": lambda b, h, i, j: np.add(i, j, where=False) > 0,

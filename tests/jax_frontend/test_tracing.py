@@ -138,39 +138,25 @@ def branches(b, h, i, j):
     return jnp.abs(i - j) < 4 and j <= i
 
 
-def sorts(b, h, i, j):
-    return jnp.sort(SPOT[i])[0] > 0
+def factors(b, h, i, j):
+    return jnp.linalg.cholesky(PAIR * i)[0, 0] > 0
 
 
 def reads_numpy(b, h, i, j):
     return np.arange(11)[jnp.abs(i)] > 0
 
 
-def stops_gradient(b, h, i, j):
-    return jax.lax.stop_gradient(GAIN[h]) > 0
-
-
-straight_through = jax.custom_jvp(jnp.floor)
-straight_through.defjvps(lambda tangent, result, x: tangent)
-
-
-def has_own_derivative(b, h, i, j):
-    return straight_through(GAIN[h]) > 0
-
-
-def sums_too_much(b, h, i, j):
-    return (jnp.ones(1000) * i).sum() > 0
+def draws(b, h, i, j):
+    return jax.random.uniform(jax.random.fold_in(jax.random.key(0), i)) < 0.5
 
 
 @pytest.mark.parametrize(
     ("function", "words"),
     [
         (branches, "(jnp.abs(i - j) < 4) & (j <= i)"),
-        (sorts, "`sort`, which cannot run in a kernel"),
+        (factors, "`cholesky`, which cannot run in a kernel"),
         (reads_numpy, "attnloom.table(array)"),
-        (stops_gradient, "`stop_gradient`"),
-        (has_own_derivative, "a derivative of its own"),
-        (sums_too_much, "as a whole"),
+        (draws, "`dropout`"),
     ],
 )
 def test_errors_point_at_the_line(function, words):

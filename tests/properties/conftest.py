@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.conformance.conftest import torch_target  # noqa: F401
+from tests.conformance.conftest import target, torch_target  # noqa: F401
 
 
 @pytest.fixture

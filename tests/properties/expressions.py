@@ -150,12 +150,10 @@ class Sample:
 
         def read(array, index):
             if is_traced:
-                return attnloom.table(array)[tuple(i + 0 for i in index)]  # a bare index would be checked, not clamped
-            inside = (torch.where(i < 0, i + n, i).clamp(0, n - 1) for i, n in zip(index, array.shape, strict=True))
-            return (
-                array[tuple(inside)]
-                if array.dtype in (torch.bool,) or array.is_floating_point()
-                else array[tuple(inside)].long()
-            )
+                entry = attnloom.table(array)[tuple(i + 0 for i in index)]  # a bare index would be checked, not clamped
+            else:
+                sizes = zip(index, array.shape, strict=True)
+                entry = array[tuple(torch.where(i < 0, i + n, i).clamp(0, n - 1) for i, n in sizes)]
+            return entry if array.dtype is torch.bool or array.is_floating_point() else entry.long()
 
         return lambda *args: value(tree, SimpleNamespace(**dict(zip("sbhij"[-len(args) :], args, strict=True))))

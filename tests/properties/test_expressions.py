@@ -59,7 +59,7 @@ def test_bounds_contain_the_values(seeds):
                 known[node] = values.min() if node.op is Op.LOW else values.max()
             limits = evaluate(ends, known)
             for node, values, low, high in zip(nodes, evaluate(nodes, known), limits[::2], limits[1::2], strict=True):
-                is_unknown = node.type is Type.FLOAT and np.isnan([low, high]).any()
+                is_unknown = node.type.is_float and np.isnan([low, high]).any()
                 assert is_unknown or ((low <= values) & (values <= high)).all(), (seed, tree, node)
                 assert node.type is not Type.INT or node.low <= values.min() <= values.max() <= node.high
 

@@ -11,7 +11,7 @@ from tests.properties.test_back_ends import compare
 def test_loops_whose_extent_is_a_size(torch_target):
     dtype = F16 if torch_target.backend == "hopper" else F32
     torch.manual_seed(0)
-    arrays = {name: torch.randn(1, 2, 70, 64).to(dtype) for name in "qkv"} | {"lists": torch.randint(-1, 18, (70, 5))}
+    arrays = {name: torch.randn(1, 2, 24, 64).to(dtype) for name in "qkv"} | {"lists": torch.randint(-1, 6, (24, 5))}
 
     def options(a):
         def mask(b, h, i, j):

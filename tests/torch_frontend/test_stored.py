@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import attnloom
 from attnloom.call import stored
 from attnloom.expr import serial
-from attnloom.expr.nodes import MAX_DEPTH, MAX_NODES, Type
+from attnloom.expr.nodes import MAX_DEPTH, Type
 from attnloom.expr.tracing import Role, trace
 from attnloom.frontends.torch import operators
 from tests.properties.expressions import ALL_OPERATIONS, Sample
@@ -175,7 +175,7 @@ DAMAGE = {
     "float of any size": with_rows(["cast", "int", [1]]),
     "slot, dtype or name": with_rows(["read", "int", [0], 99, "int64"]),
     f"more than {MAX_DEPTH}": with_rows(*(["sin", "float", [place]] for place in range(1, MAX_DEPTH + 2))),
-    f"at most {MAX_NODES}": with_rows(*[["h", "int", []]] * MAX_NODES),
+    f"at most {serial.MAX_ROWS}": with_rows(*[["h", "int", []]] * serial.MAX_ROWS),
 }
 
 

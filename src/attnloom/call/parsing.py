@@ -48,12 +48,11 @@ def parse(
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKEND_NAMES))}, but is {backend!r}.")
     if sinks is not None:
         sinks = array_argument("sinks", sinks, Type.FLOAT, {1: "[head]"})
-    device = getattr(q, "device", None)
     traced_score, scale = (UNCHANGED, None) if scale is None else _scaled(scale)
     if score is not None:
         for function in score if isinstance(score, list | tuple) else (score,):
-            traced_score = join(Op.SCORE, traced_score, trace(function, Role.SCORE, device))
-    traced_mask = ALL_VISIBLE if mask is None else trace(mask, Role.MASK, device)
+            traced_score = join(Op.SCORE, traced_score, trace(function, Role.SCORE, q))
+    traced_mask = ALL_VISIBLE if mask is None else trace(mask, Role.MASK, q)
     offsets = _NO_OFFSET if q_offset is None else _offset("q_offset", q_offset), _offset("kv_offset", kv_offset)
     keep = ALL_VISIBLE if type(dropout) is float and not dropout and seed is None else _keep(library, dropout, seed, q)
     variant, scalars, captures = gather(traced_mask, traced_score, keep, *offsets)

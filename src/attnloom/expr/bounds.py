@@ -27,6 +27,7 @@ from attnloom.expr.nodes import (
     make,
     maximum,
     minimum,
+    narrow,
     rebuild,
     side,
     walk,
@@ -80,7 +81,7 @@ class Bounds:
         if len(varying) == 1 and varying[0] in self._monotone and _keeps_order(node) and (found := self._derived(node)):
             self._monotone.add(node)
             return found
-        if node.type is Type.FLOAT or node.steps:
+        if node.type.is_float or node.steps:
             return self._derived(node) or self._anything(node)
         low, high = extremes(cast(node, Type.INT))
         return Interval(low > 0, high > 0) if node.type is Type.BOOL else Interval(low, high)
@@ -106,14 +107,14 @@ class Bounds:
         number = _number(node, args)
         if number is None:
             return None
-        if node.type is Type.FLOAT:
+        if node.type.is_float:
             return _rounded(node, number)
         return _unless_overflow(node, args, number) if node.wraps else number
 
     def _loaded(self, node: Node, indices: list[Interval]) -> Interval | None:
         """Where each index takes few values, the entries that a tile reads can all be looked at."""
         varying = {arg: ends for arg, ends in zip(node.args, indices, strict=True) if ends.low is not ends.high}
-        if node.type is Type.FLOAT or len(varying) > 2:
+        if node.type.is_float or len(varying) > 2:
             return None
         if not varying.keys() <= self._reaches.keys():
             self.unknown.append(node)
@@ -145,7 +146,7 @@ def _keeps_order(node: Node) -> bool:
 def _whole_range(node: Node) -> Interval:
     if node.type is Type.INT:
         return Interval(const(node.low), const(node.high))
-    return Interval(FALSE, TRUE) if node.type is Type.BOOL else Interval(const(float("nan")), const(float("nan")))
+    return Interval(FALSE, TRUE) if node.type is Type.BOOL else Interval(*[const(float("nan"), node.type)] * 2)
 
 
 def _hull(values: Iterable[Node]) -> Interval:
@@ -193,7 +194,15 @@ def _number(node: Node, args: list[Interval]) -> Interval | None:
     match node.op:
         case Op.ADD | Op.MIN | Op.MAX | Op.CLIP | Op.SQRT | Op.FLOOR:
             return Interval(*(rebuild(node, ends) for ends in zip(*args, strict=True)))
-        case Op.CAST if node.args[0].type is not Type.FLOAT:
+        case Op.NARROW if node.type is Type.INT:
+            return _choose(
+                (a.low >= node.low) & (a.high <= node.high),
+                Interval(*(narrow(x, node.attr) for x in a)),
+                _whole_range(node),
+            )
+        case Op.NARROW:
+            return Interval(narrow(a.low, node.attr), narrow(a.high, node.attr))
+        case Op.CAST if node.type.is_float or not node.args[0].type.is_float:
             return Interval(cast(a.low, node.type), cast(a.high, node.type))
         case Op.SUB:
             return Interval(a.low - b.high, a.high - b.low)

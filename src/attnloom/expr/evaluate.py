@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from attnloom.arrays import NUMPY, AnyArray, Library
 from attnloom.expr.loops import in_order, inputs
-from attnloom.expr.nodes import SCRAMBLE_STEPS, Node, Op, Type, walk
+from attnloom.expr.nodes import INT32, INT_RANGES, SCRAMBLE_STEPS, Node, Op, Type, walk
 
 _OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.ADD: operator.add,
@@ -29,9 +30,16 @@ _OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.NOT: operator.invert,
     Op.SHL: operator.lshift,
     Op.SHR: operator.rshift,
+    Op.MULTIPLY_ADD: lambda a, b, c: a * b + c,
     Op.CAST: lambda x: x,
 }
 _RENAMED = {Op.MIN: "minimum", Op.MAX: "maximum"}
+
+
+def _with_derivatives_of(library: Library, value: AnyArray, stand_in: AnyArray) -> AnyArray:
+    """For the library's own differentiation. What is subtracted is exactly zero."""
+    finite = library.xp.where(abs(stand_in) < math.inf, stand_in, 0.0)
+    return library.detach(value) - (library.detach(finite) - finite)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +81,9 @@ class Evaluator:
         return _OPERATORS.get(op) or getattr(self.library.xp, _RENAMED.get(op, op.value))
 
     def dtype(self, node: Node) -> str:
-        return f"int{node.bits}" if node.type is Type.INT else "bool" if node.type is Type.BOOL else self.float_dtype
+        if node.type.is_float:
+            return "float64" if node.type is Type.DOUBLE else self.float_dtype
+        return f"int{node.bits}" if node.type is Type.INT else "bool"
 
     def _compute(self, node: Node, args: list[AnyArray]) -> AnyArray:
         library, xp = self.library, self.library.xp
@@ -101,6 +111,15 @@ class Evaluator:
                 for shift, factor in SCRAMBLE_STEPS:
                     x = (x ^ ((x >> shift) & (2 ** (32 - shift) - 1))) * ((factor + 2**31) % 2**32 - 2**31)
                 return x
+            case Op.NARROW if node.type is Type.INT:
+                low, high = INT_RANGES[node.attr]
+                return library.cast(args[0], "int32") if high == INT32[1] else ((args[0] - low) & (high - low)) + low
+            case Op.NARROW:
+                return _with_derivatives_of(library, library.rounded(library.detach(args[0]), node.attr), args[0])
+            case Op.BITCAST:
+                return library.detach(args[0]).view(library.dtype("int64" if node.type is Type.INT else "float64"))
+            case Op.SURROGATE:
+                return _with_derivatives_of(library, *args)
             case Op.ERF:
                 return library.erf(args[0])
         return self._function(node.op)(*args)

@@ -7,21 +7,48 @@ A `STEP` node counts from 0 up to its extent, and the nearest `REDUCE` of that s
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterable, Iterator
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
 
-from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rebuild, rewrite
+from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rebuild, rewrite, walk
 
 COMBINERS = {
     Op.AND: (Type.BOOL,),
     Op.OR: (Type.BOOL,),
-    **dict.fromkeys((Op.ADD, Op.MIN, Op.MAX), (Type.INT, Type.FLOAT)),
+    **dict.fromkeys((Op.ADD, Op.MIN, Op.MAX), (Type.INT, Type.FLOAT, Type.DOUBLE)),
 }
+
+
+class _Open(threading.local):
+    count = 0  # of the loops whose bodies are being built
+
+
+_OPEN = _Open()
 
 
 def step(extent: Node, within: Iterable[Node] = ()) -> Node:
     """The counter of a loop whose body may also use the nodes `within`. `extent` is a SIZE, or a positive CONST."""
-    level = max((outer.attr + 1 for node in within for outer in node.steps), default=0)
+    return step_at(extent, max((outer.attr + 1 for node in within for outer in node.steps), default=0))
+
+
+def step_at(extent: Node, level: int) -> Node:
     return make(Op.STEP, Type.INT, (extent,), level)
+
+
+def body_of(count: int, term: Callable[[Node], Node]) -> tuple[Node, Node]:
+    """`term` at a step that no other loop has, and that step. Its level is not final: pass both to `closed`."""
+    _OPEN.count += 1
+    try:
+        counter = step_at(const(count), -_OPEN.count)
+        return term(counter), counter
+    finally:
+        _OPEN.count -= 1
+
+
+def closed(combine: Op, body: Node, counter: Node, extent: Node) -> Node:
+    """The loop over the counter. Its level is above those of the loops inside, so equal structure is one node."""
+    final = step_at(extent, max([0, *(node.attr + 1 for node in walk(body) if node.op is Op.STEP)]))
+    return reduction(combine, at_step(body, counter, final), final)
 
 
 def reduction(combine: Op, body: Node, step: Node) -> Node:
@@ -79,13 +106,15 @@ def at_step(root: Node, step: Node, value: Node) -> Node:
     return done[root]
 
 
-def unrolled(root: Node) -> Node:
-    """The root with every loop of a constant extent written out."""
+def unrolled(root: Node, is_chosen: Callable[[Node], bool]) -> Node:
+    """The root with the chosen loops written out, if their extents are constants."""
 
     def rule(node: Node) -> Node:
-        if node.op is not Op.REDUCE or (extent := node.args[1].args[0]).op is not Op.CONST:
+        if node.op is not Op.REDUCE or (extent := node.args[1].args[0]).op is not Op.CONST or not is_chosen(node):
             return node
-        terms = (at_step(node.args[0], node.args[1], const(number)) for number in range(extent.attr))
-        return functools.reduce(functools.partial(apply, node.attr), terms)
+        terms = [at_step(node.args[0], node.args[1], const(number)) for number in range(extent.attr)]
+        while len(terms) > 1:  # in pairs, to stay shallow
+            terms = [*terms[2:], apply(node.attr, *terms[:2])]
+        return terms[0]
 
     return rewrite(root, rule)

@@ -25,6 +25,7 @@ from attnloom.expr.nodes import (
     walk,
     where,
 )
+from attnloom.expr.precision import resolved
 from attnloom.expr.simplify import separate
 from attnloom.expr.variant import Variant
 
@@ -57,9 +58,10 @@ def wide_slots(scalars: Sequence[int | float]) -> frozenset[int]:
     return frozenset(slot for slot, value in enumerate(scalars) if isinstance(value, int) and abs(value) > SMALL)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def lower(variant: Variant, wide: frozenset[int]) -> Lowered:
     """Resolve positions, make every read safe, and narrow the integer scalars that are not in `wide`."""
+    variant = variant._replace(mask=resolved(variant.mask), score=resolved(variant.score))
     if sum(1 for _ in walk(*variant)) > MAX_NODES:
         raise TraceError(
             f"the mask and score have more than {MAX_NODES} operations between them. "

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import enum
 import math
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,6 +26,10 @@ class Type(enum.Enum):
     BOOL = "bool"
     INT = "int"  # 64 bits, wrapping; see `Node.bits`
     FLOAT = "float"  # float32, or float64 in a float64 problem
+    DOUBLE = "double"  # float64 in any problem
+
+    def __init__(self, name: str) -> None:
+        self.is_float = name in ("float", "double")
 
     __hash__ = object.__hash__
 
@@ -56,11 +62,12 @@ class Op(enum.Enum):
     STEP = "step"  # (extent); attr: a level, which tells nested loops apart. See `loops`
     REDUCE = "reduce"  # (body, step); attr: the operation that combines the body's values
 
-    # Lowering replaces these five, so back ends never meet them.
+    # Lowering replaces these six, so back ends never meet them.
     Q_POSITION = "q_idx"
     KV_POSITION = "kv_idx"
     READ = "read"  # LOAD with the user's indices
     FIT = "fit"  # attr: an argument's name; marks an index whose axis must match the call's exactly
+    ESTIMATE = "estimate"  # (quick, precise): two ways to one float; see `precision`
     GIVEN = "given"  # attr: a name; its argument, until a call puts its own number of that name there
 
     # These two occur only in tile bounds. attr: an integer node of one side; the value is its extreme on a tile.
@@ -76,6 +83,8 @@ class Op(enum.Enum):
     MAX = "max"
     WHERE = "where"
     CAST = "cast"  # to the node's type; a float that becomes an integer is in range and is truncated
+    NARROW = "narrow"  # attr: a dtype, to which an integer wraps or a FLOAT rounds
+    BITCAST = "bitcast"  # between an integer and a DOUBLE
 
     LT = "lt"  # false on NaN, like LE and EQ; there is no GT or GE
     LE = "le"
@@ -91,6 +100,7 @@ class Op(enum.Enum):
     SHL = "shl"  # the count is in 0 .. 63
     SHR = "shr"  # arithmetic
     SCRAMBLE = "scramble"  # the low 32 bits through SCRAMBLE_STEPS, read as a signed 32-bit number
+    MULTIPLY_ADD = "multiply_add"  # the low 32 bits of a * b + c, likewise
 
     # Floats only.
     DIV = "div"
@@ -102,6 +112,7 @@ class Op(enum.Enum):
     SIN = "sin"
     COS = "cos"
     FLOOR = "floor"
+    SURROGATE = "surrogate"  # (value, stand-in): the first, with the derivatives of the second
 
     __hash__ = object.__hash__
 
@@ -132,6 +143,7 @@ INT_RANGES = {
 }
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 ARRAY_TYPES = {"bool": Type.BOOL} | dict.fromkeys(INT_RANGES, Type.INT) | dict.fromkeys(FLOAT_DTYPES, Type.FLOAT)
+READ_TYPES = ARRAY_TYPES | {"float64": Type.DOUBLE}  # a read of float64 as a FLOAT rounds it
 
 Operand: TypeAlias = "Node | bool | int | float"
 
@@ -153,7 +165,7 @@ class Node:
     An integer node always lies in `low .. high`. `wraps` says that its operation may overflow 64 bits.
     """
 
-    __slots__ = ("args", "attr", "axes", "depth", "high", "low", "op", "steps", "type", "wraps")
+    __slots__ = ("__weakref__", "args", "attr", "axes", "depth", "high", "low", "op", "steps", "type", "wraps")
 
     def __init__(self, op: Op, type: Type, args: tuple[Node, ...], attr: Any) -> None:
         self.op, self.type, self.args, self.attr = op, type, args, attr
@@ -184,7 +196,7 @@ class Node:
     @property
     def working_bits(self) -> int:
         """The width in which this operation on integers is exact. Convert to it, operate, convert to `bits`."""
-        if self.op is Op.SCRAMBLE:
+        if self.op in (Op.SCRAMBLE, Op.MULTIPLY_ADD):
             return 32
         if self.op in (Op.SHL, Op.SHR) and self.args[1].high > 31:
             return 64
@@ -195,6 +207,9 @@ class Node:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make, (self.op, self.type, self.args, self.attr)
+
+    def __deepcopy__(self, memo: Any) -> Node:
+        return self
 
     def __add__(self, other: Operand) -> Node:
         return apply(Op.ADD, self, other)
@@ -269,7 +284,7 @@ def _int_range(node: Node) -> tuple[int, int]:
             return INT_RANGES[node.attr.dtype]
         case Op.LOW | Op.HIGH:
             return node.attr.low, node.attr.high
-        case Op.SCRAMBLE:
+        case Op.SCRAMBLE | Op.MULTIPLY_ADD:
             return INT32
         case Op.Q_POSITION | Op.KV_POSITION:
             return INT64
@@ -277,6 +292,10 @@ def _int_range(node: Node) -> tuple[int, int]:
     match node.op:
         case Op.FIT:
             return a.low, a.high
+        case Op.NARROW:
+            return INT_RANGES[node.attr]
+        case Op.BITCAST:
+            return INT64
         case Op.STEP:
             return 0, a.high - 1
         case Op.REDUCE:
@@ -322,19 +341,23 @@ def _int_range(node: Node) -> tuple[int, int]:
     raise AssertionError(f"{node.op} gives no integer")
 
 
-_interned: dict[Hashable, Node] = {}
+_interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
 
 
 def make(op: Op, type: Type, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
     """The one node with these parts."""
     key = (op, type, args, repr(attr) if op is Op.CONST else attr)  # repr tells 0.0 from -0.0, and matches NaN
-    return _interned.get(key) or _interned.setdefault(key, Node(op, type, args, attr))
+    if (node := _interned.get(key)) is not None:
+        return node
+    with _interning:
+        return _interned.setdefault(key, Node(op, type, args, attr))
 
 
 def const(value: bool | int | float, type: Type | None = None) -> Node:
     """A number that is part of the structure."""
     type = type or (Type.BOOL if isinstance(value, bool) else Type.INT if isinstance(value, int) else Type.FLOAT)
-    return make(Op.CONST, type, (), {Type.BOOL: bool, Type.INT: int, Type.FLOAT: float}[type](value))
+    return make(Op.CONST, type, (), (float if type.is_float else int if type is Type.INT else bool)(value))
 
 
 SCORE = make(Op.SCORE, Type.FLOAT)
@@ -355,7 +378,7 @@ def apply(op: Op, *operands: Operand) -> Node:
 
 def _fold(op: Op, args: tuple[Node, ...]) -> Node | None:
     a, b = args[0], args[-1]
-    is_exact = b.type is not Type.FLOAT
+    is_exact = not b.type.is_float
 
     def equals(node: Node, value: int) -> bool:
         return node.op is Op.CONST and node.attr == value
@@ -399,7 +422,26 @@ def cast(node: Node, type: Type) -> Node:
         return node
     if type is Type.BOOL:
         return ~equal(node, 0)
+    if node.op is Op.CAST and node.type is Type.DOUBLE and type is Type.FLOAT:
+        return cast(node.args[0], type)
     return const(node.attr, type) if node.op is Op.CONST else make(Op.CAST, type, (node,))
+
+
+def narrow(node: Node, dtype: str) -> Node:
+    """An integer or a FLOAT, with only the values that the dtype has."""
+    if node.type is Type.INT:
+        low, high = INT_RANGES[dtype]
+        if node.op is Op.CONST:
+            return const((node.attr - low) % (high - low + 1) + low)
+        if low <= node.low and node.high <= high:
+            return node
+    elif (node.op is Op.NARROW and node.attr == dtype) or (node.op is Op.READ and node.attr.dtype == dtype):
+        return node
+    return make(Op.NARROW, node.type, (node,), dtype)
+
+
+def bitcast(node: Node) -> Node:
+    return make(Op.BITCAST, Type.DOUBLE if node.type is Type.INT else Type.INT, (node,))
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
@@ -442,6 +484,8 @@ def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
         return node
     if node.op is Op.CAST:
         return cast(args[0], node.type)
+    if node.op is Op.NARROW:
+        return narrow(args[0], node.attr)
     return _fold(node.op, args) or make(node.op, node.type, args, node.attr)
 
 

@@ -19,6 +19,7 @@ from attnloom.expr.nodes import (
     INT32,
     INT64,
     MAX_NODES,
+    READ_TYPES,
     Array,
     Node,
     Op,
@@ -27,9 +28,11 @@ from attnloom.expr.nodes import (
     make,
     walk,
 )
-from attnloom.expr.operations import convert
+from attnloom.expr.operations import saturated
 
-_NUMBERS, _BITS = (Type.INT, Type.FLOAT), (Type.BOOL, Type.INT)
+MAX_ROWS = 4 * MAX_NODES  # each estimate holds two expressions, of which a kernel gets one
+_FLOATS = (Type.FLOAT, Type.DOUBLE)
+_NUMBERS, _BITS = (Type.INT, *_FLOATS), (Type.BOOL, Type.INT)
 
 # The operations whose arguments share one type: how many they take, and of which types.
 _UNIFORM: dict[Op, tuple[int, tuple[Type, ...]]] = {
@@ -37,15 +40,19 @@ _UNIFORM: dict[Op, tuple[int, tuple[Type, ...]]] = {
     **dict.fromkeys((Op.NEG, Op.ABS), (1, _NUMBERS)),
     **dict.fromkeys((Op.AND, Op.OR, Op.XOR), (2, _BITS)),
     **dict.fromkeys((Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR), (2, (Type.INT,))),
-    **dict.fromkeys((Op.EXP2, Op.LOG2, Op.SQRT, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.FLOOR), (1, (Type.FLOAT,))),
+    **dict.fromkeys((Op.EXP2, Op.LOG2, Op.SQRT, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.FLOOR), (1, _FLOATS)),
     **dict.fromkeys((Op.SCRAMBLE, Op.FIT, Op.GIVEN), (1, (Type.INT,))),
+    Op.MULTIPLY_ADD: (3, (Type.INT,)),
     Op.NOT: (1, _BITS),
-    Op.DIV: (2, (Type.FLOAT,)),
+    Op.NARROW: (1, (Type.INT, Type.FLOAT)),
+    Op.DIV: (2, _FLOATS),
+    Op.SURROGATE: (2, _FLOATS),
+    Op.ESTIMATE: (2, (Type.FLOAT,)),
 }
 _LEAVES = dict.fromkeys((Op.BATCH, Op.HEAD, Op.Q_INDEX, Op.KV_INDEX, Op.Q_POSITION, Op.KV_POSITION), Type.INT)
 _LEAVES[Op.SCORE] = Type.FLOAT
-_DETAILED = (Op.CONST, Op.SCALAR, Op.READ, Op.FIT, Op.GIVEN, Op.SIZE, Op.STEP, Op.REDUCE)
-_STORED_OPS = {op.value: op for op in (*_UNIFORM, *_LEAVES, *_DETAILED, Op.WHERE, Op.CAST)}
+_DETAILED = (Op.CONST, Op.SCALAR, Op.READ, Op.FIT, Op.GIVEN, Op.SIZE, Op.STEP, Op.REDUCE, Op.NARROW)
+_STORED_OPS = {op.value: op for op in (*_UNIFORM, *_LEAVES, *_DETAILED, Op.WHERE, Op.CAST, Op.BITCAST)}
 _COMBINERS = {op.value: op for op in COMBINERS}
 _ARGUMENT_NAME = re.compile(r"\w{1,64}", re.ASCII)
 
@@ -61,7 +68,7 @@ def to_rows(roots: Sequence[Node]) -> tuple[list[list[Any]], list[int]]:
     return rows, [places[root] for root in roots]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def to_text(root: Node) -> str:
     """The rows of one expression as JSON. The root is the last."""
     return json.dumps(to_rows([root])[0])
@@ -70,12 +77,12 @@ def to_text(root: Node) -> str:
 def _details(node: Node) -> list[Any]:
     match node.op:
         case Op.CONST:
-            return [repr(node.attr) if node.type is Type.FLOAT else node.attr]  # JSON has no infinity
+            return [repr(node.attr) if node.type.is_float else node.attr]  # JSON has no infinity
         case Op.SCALAR:
             return [node.attr.slot]
         case Op.READ | Op.SIZE:
             return list(node.attr)
-        case Op.FIT | Op.GIVEN | Op.STEP:
+        case Op.FIT | Op.GIVEN | Op.STEP | Op.NARROW:
             return [node.attr]
         case Op.REDUCE:
             return [node.attr.value]
@@ -84,8 +91,8 @@ def _details(node: Node) -> list[Any]:
 
 def from_rows(rows: Any, scalars: Sequence[Type], array_count: int) -> list[Node]:
     """The node of each row, given the type of each scalar slot and the number of array slots."""
-    if type(rows) is not list or len(rows) > MAX_NODES:
-        raise FormatError(f"the nodes are not a list of at most {MAX_NODES}")
+    if type(rows) is not list or len(rows) > MAX_ROWS:
+        raise FormatError(f"the nodes are not a list of at most {MAX_ROWS}")
     nodes: list[Node] = []
     for place, row in enumerate(rows):
         try:
@@ -119,7 +126,7 @@ def _node(row: Any, earlier: list[Node], scalars: Sequence[Type], array_count: i
     node = make(op, result, args, _attribute(op, result, details, scalars, array_count))
     if op in (Op.SHL, Op.SHR) and not 0 <= args[1].low <= args[1].high <= 63:
         raise FormatError("its shift count may leave 0 to 63")
-    if op is Op.CAST and args[0].type is Type.FLOAT and not _is_saturating(node):
+    if op is Op.CAST and args[0].type.is_float and result is Type.INT and not _is_saturating(args[0]):
         raise FormatError("it turns a float of any size into an integer")
     return node
 
@@ -136,6 +143,8 @@ def _is_well_typed(op: Op, result: Type, args: tuple[Node, ...]) -> bool:
             return len(given) == 1 and result not in (given[0], Type.BOOL)
         case Op.READ:
             return all(x is Type.INT for x in given)
+        case Op.BITCAST:
+            return len(given) == 1 and {*given, result} == {Type.INT, Type.DOUBLE}
         case Op.STEP:
             is_extent = given == [Type.INT] and args[0].op in (Op.CONST, Op.SIZE)
             return result is Type.INT and is_extent and 1 <= args[0].low <= args[0].high <= INT32[1]
@@ -150,17 +159,20 @@ def _attribute(op: Op, result: Type, details: list[Any], scalars: Sequence[Type]
             return value
         case Op.CONST, Type.INT, [number] if type(number) is int and INT64[0] <= number <= INT64[1]:
             return number
-        case Op.CONST, Type.FLOAT, [str(digits)]:
+        case Op.CONST, Type.FLOAT | Type.DOUBLE, [str(digits)]:
             return float(digits)
-        case Op.SCALAR, _, [slot] if is_slot(slot, len(scalars)) and scalars[slot] is result:
-            return Scalar(slot)
+        case Op.SCALAR, _, [slot] if is_slot(slot, len(scalars)):
+            if scalars[slot] is (Type.FLOAT if result.is_float else result):
+                return Scalar(slot)
         case Op.READ, _, [slot, str(dtype)] if is_slot(slot, array_count) and dtype in ARRAY_TYPES:
-            if ARRAY_TYPES[dtype] is result:
+            if result in (ARRAY_TYPES[dtype], READ_TYPES[dtype]):
                 return Array(slot, dtype)
         case Op.FIT | Op.GIVEN, _, [str(name)] if _ARGUMENT_NAME.fullmatch(name):
             return name
         case Op.SIZE, Type.INT, [slot, axis] if is_slot(slot, array_count) and is_slot(axis, MAX_NODES):
             return slot, axis
+        case Op.NARROW, _, [str(dtype)] if ARRAY_TYPES.get(dtype) is result and not dtype.endswith("64"):
+            return dtype
         case Op.STEP, _, [level] if is_slot(level, MAX_NODES):
             return level
         case Op.REDUCE, _, [str(name)] if name in _COMBINERS and result in COMBINERS[_COMBINERS[name]]:
@@ -170,7 +182,9 @@ def _attribute(op: Op, result: Type, details: list[Any], scalars: Sequence[Type]
     raise FormatError(f"its value, slot, dtype or name does not suit a {result.value} {op.value} in this call")
 
 
-def _is_saturating(cast: Node) -> bool:
-    """Kernels may assume that the float fits, which holds if it has been through `convert`."""
-    guard = cast.args[0]
-    return guard.op is Op.WHERE and guard.args[0].op is Op.EQ and convert(guard.args[0].args[0], Type.INT) is cast
+def _is_saturating(guard: Node) -> bool:
+    """Kernels may assume that a float fits the integer that it becomes, which holds if it is `saturated`."""
+    if guard.op is not Op.WHERE or guard.args[0].op is not Op.EQ:
+        return False
+    x = guard.args[0].args[0]
+    return guard in (saturated(x), saturated(x, -(2.0**62), 2.0**62))  # the limits of version 1

@@ -47,7 +47,7 @@ class Stock(Traceable):
         self.array_places: tuple[int, ...] | None = None  # set by JAX, which may put anything in an array's place
         self._traced: Traced | None = None
 
-    def _trace(self, role: Role, device: Any) -> Traced:
+    def _trace(self, role: Role, like: AnyArray) -> Traced:
         if role is not self.role:
             raise TypeError(f"{self!r} is a {self.role.name.lower()}, but was passed as `{role.name.lower()}`.")
         if self.derives:  # a derived array may be out of date by the next call, or one of JAX's tracers

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from attnloom.expr.nodes import Node, Op, Type, const, rewrite, walk
+from attnloom.expr.nodes import Node, Op, const, rewrite, walk
 
 _INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOORDIV: "//", Op.MOD: "%", Op.SHL: "<<", Op.SHR: ">>",
@@ -34,10 +34,10 @@ def show(root: Node, scalars: Sequence[int | float] | None = None) -> str:
 
 def _as_written(node: Node) -> Node:
     """An index without the wrapping and clamping that lowering gave it."""
-    if node.op not in (Op.CLIP, Op.FIT):
+    if node.op not in (Op.CLIP, Op.FIT, Op.ESTIMATE):
         return node
     index = node.args[0]
-    is_wrap = index.op is Op.WHERE and index.args[1].args == (index.args[2], node.args[-1])
+    is_wrap = node.op is Op.CLIP and index.op is Op.WHERE and index.args[1].args == (index.args[2], node.args[-1])
     return index.args[2] if is_wrap else index
 
 
@@ -48,7 +48,7 @@ def _spell(node: Node, args: list[str]) -> str:
 
     match node.op:
         case Op.CONST:
-            return f"{node.attr:.6g}" if node.type is Type.FLOAT else str(node.attr)
+            return f"{node.attr:.6g}" if node.type.is_float else str(node.attr)
         case Op.SCALAR:
             return f"scalar{node.attr.slot}"
         case Op.SIZE:
@@ -57,6 +57,10 @@ def _spell(node: Node, args: list[str]) -> str:
             return f"array{node.attr.slot}" + (f"[{', '.join(args)}]" if args else "")
         case Op.LOW | Op.HIGH:
             return f"{node.op.value}({show(node.attr)})"
+        case Op.NARROW:
+            return f"{node.attr}({args[0]})"
+        case Op.SURROGATE if node.args[1].op is Op.CONST:
+            return f"detach({args[0]})"
         case Op.STEP:
             return f"i{node.attr}"
         case Op.REDUCE:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import enum
+import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,11 +15,13 @@ import numpy as np
 
 from attnloom.arrays import AnyArray, is_array
 from attnloom.errors import TraceError
-from attnloom.expr import foreign
-from attnloom.expr.diagnostics import trace_error
-from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, KV_POSITION, Q_INDEX, Q_POSITION, SCORE, Node, Type, cast
+from attnloom.expr import foreign, randomness
+from attnloom.expr.diagnostics import blaming, place_of, trace_error
+from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, KV_POSITION, Q_INDEX, Q_POSITION, SCORE, Node, Type
+from attnloom.expr.operations import convert
 from attnloom.expr.values import Block, Recorder, Table, Value
 from attnloom.expr.variant import Traced
+from attnloom.expr.views import View
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -46,16 +51,19 @@ class Traceable:
         return None
 
     @abc.abstractmethod
-    def _trace(self, role: Role, device: Any) -> Traced: ...
+    def _trace(self, role: Role, like: AnyArray) -> Traced: ...
 
     @abc.abstractmethod
     def __call__(self, *args: Any) -> Any: ...
 
 
-def trace(function: Function, role: Role, device: Any = None) -> Traced:
-    """`device` is what the function sees as `q_idx.device`."""
+def trace(function: Function, role: Role, like: AnyArray = None) -> Traced:
+    """`like` is the queries, from which the function learns `q_idx.device` and `score.dtype`."""
     if isinstance(function, Traceable):
-        return function._trace(role, device)
+        try:
+            return function._trace(role, like)
+        except RecursionError:
+            raise TraceError(f"A {role.name.lower()} is {_TOO_DEEP}") from None
     if not callable(function):
         name, stock = ("mask", "masks.dense") if role is Role.MASK else ("score", "scores.bias")
         fix = f"Write one, or take one from attnloom.{name}s."
@@ -64,26 +72,51 @@ def trace(function: Function, role: Role, device: Any = None) -> Traced:
         elif role is Role.MASK and isinstance(function, list | tuple):
             fix = "Combine several with `&` or `|`."
         raise TypeError(f"{name} must be a function {role.signature}, but is a {type(function).__name__}. {fix}")
-    return record(function, role, device)
+    try:
+        return _record_watched(function, role, like)
+    except RecursionError:
+        raise TraceError(f"{describe(function, role)} is {_TOO_DEEP}") from None
 
 
-def record(function: Function, role: Role, device: Any = None) -> Traced:
-    """Call the function on stand-ins."""
-    recorder = Recorder(device)
+_TOO_DEEP = (
+    "nested more deeply than Python's stack allows. Put what a long chain computes into an array, and index that."
+)
+
+
+def _record_watched(function: Function, role: Role, like: AnyArray) -> Traced:
+    recorder = Recorder(like)
     args = [Value(recorder, leaf) for leaf in role._value_]
     try:
-        result = function(*args)
+        with contextlib.ExitStack() as stack:
+            for watcher in foreign.WATCHERS:
+                stack.enter_context(watcher(recorder))
+            result = randomness.call_checked(function, args, lambda: describe(function, role))
     except Exception as error:
         if isinstance(error, TypeError):
             _check_arity(function, role)
         for retrace in foreign.RETRACERS:
-            if traced := retrace(function, role, error):
+            if traced := retrace(function, role, like, error):
                 return traced  # type: ignore[no-any-return]
+        if not isinstance(error, TraceError) and re.search(
+            r"\b(Value|Block)\b", str(error)
+        ):  # a library met a stand-in
+            with blaming(functools.partial(place_of, error)):
+                raise trace_error("gives a traced value to something that cannot take one", str(error)) from error
         raise
-    return Traced(checked_result(function, role, recorder, result), tuple(recorder.scalars), tuple(recorder.arrays))
+    return finished(function, role, recorder, result)
 
 
-def _describe(function: Function, role: Role) -> str:
+def record(rule: Function, role: Role) -> Traced:
+    """Call a function of our own on stand-ins."""
+    recorder = Recorder()
+    return finished(rule, role, recorder, rule(*[Value(recorder, leaf) for leaf in role._value_]))
+
+
+def finished(function: Function, role: Role, recorder: Recorder, result: Any) -> Traced:
+    return Traced(_checked_result(function, role, recorder, result), tuple(recorder.scalars), tuple(recorder.arrays))
+
+
+def describe(function: Function, role: Role) -> str:
     code = getattr(function, "__code__", None)
     place = f" ({code.co_filename.rpartition('/')[2]}, line {code.co_firstlineno})" if code else ""
     return f"{role.name.lower()} `{getattr(function, '__name__', type(function).__name__)}`{place}"
@@ -97,30 +130,29 @@ def _check_arity(function: Function, role: Role) -> None:
     try:
         signature.bind(*role.value)
     except TypeError:
-        problem = f"{_describe(function, role)} takes ({', '.join(signature.parameters)}), but must take"
+        problem = f"{describe(function, role)} takes ({', '.join(signature.parameters)}), but must take"
         raise TypeError(f"{problem} {role.signature}. If it makes such a function, call it first.") from None
 
 
-def checked_result(function: Function, role: Role, recorder: Recorder, result: Any) -> Node:
+def _checked_result(function: Function, role: Role, recorder: Recorder, result: Any) -> Node:
     if not isinstance(result, Value | Block | bool | int | float | np.generic) and not is_array(result):
-        raise TraceError(f"{_describe(function, role)} returns {type(result).__name__}; it must return one value.")
-    node: Node | np.ndarray = recorder.lift(result)
-    if isinstance(node, np.ndarray):
+        raise TraceError(f"{describe(function, role)} returns {type(result).__name__}; it must return one value.")
+    node: Node | View = recorder.lift(result)
+    if isinstance(node, View):
         if node.size != 1:
             raise TraceError(
-                f"{_describe(function, role)} returns an array of shape {node.shape} for each pair. "
+                f"{describe(function, role)} returns an array of shape {node.shape} for each pair. "
                 "Index the remaining axes, or reduce them with any, all or sum."
             )
-        node = node.item()
-    assert isinstance(node, Node)
+        node = node.first
     if role is Role.MASK and node.type is not Type.BOOL:
         raise TraceError(
-            f"{_describe(function, role)} returns {node.type.value} values, but a mask must be boolean. "
+            f"{describe(function, role)} returns {node.type.value} values, but a mask must be boolean. "
             "End it with a comparison, such as `!= 0`, and put each comparison beside `&` or `|` in parentheses."
         )
     if role is Role.SCORE and node.type is Type.BOOL:
-        raise TraceError(f"{_describe(function, role)} returns booleans, but a score is a number. Pass it as `mask`.")
-    return node if role is Role.MASK else cast(node, Type.FLOAT)
+        raise TraceError(f"{describe(function, role)} returns booleans, but a score is a number. Pass it as `mask`.")
+    return node if role is Role.MASK else convert(node, Type.FLOAT)
 
 
 def index(position: T) -> T:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -12,43 +11,74 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from attnloom.arrays import NUMPY, AnyArray, dtype_name, is_array
+from attnloom.arrays import NUMPY, AnyArray, dtype_name, is_array, library_of
 from attnloom.errors import TraceError
-from attnloom.expr import foreign, loops, operations
+from attnloom.expr import foreign, loops, operations, views
 from attnloom.expr.diagnostics import trace_error, truth_error
-from attnloom.expr.nodes import ARRAY_TYPES, INT64, Array, Node, Op, Scalar, Type, const, make, size, substitute
-from attnloom.expr.operations import ELEMENTWISE, REDUCTIONS
+from attnloom.expr.elementwise import BITWISE, COMPARING, ELEMENTWISE, EXACT
+from attnloom.expr.nodes import (
+    ARRAY_TYPES,
+    INT64,
+    READ_TYPES,
+    Array,
+    Node,
+    Op,
+    Scalar,
+    Type,
+    const,
+    make,
+    narrow,
+    size,
+    substitute,
+    where,
+)
+from attnloom.expr.numpy_functions import SHAPED
 from attnloom.expr.variant import Traced, renumber
+from attnloom.expr.views import Index, Length, View
 
-MAX_SHORT_AXES = 256  # elements that a function may handle as a whole, as in `features[q_idx].sum()`
 MAX_LITERAL_EXPONENT = 8
+_MAX_LISTED = 16  # entries of a list that become numbers of their own; a longer one becomes an array
+_NARROW_DTYPES = frozenset(ARRAY_TYPES) - {"bool", "int64", "float64"}
 
 # A front end adds its symbolic numbers.
 NUMBER_TYPES: dict[type, Type] = {int: Type.INT, float: Type.FLOAT}
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def scalar_node(slot: int, type: Type) -> Node:
     return make(Op.SCALAR, type, (), Scalar(slot))
 
 
 class Recorder:
-    """Collects the numbers and arrays that one function uses."""
+    """Collects the numbers and arrays that one function uses. `like` is the call's queries, if there is a call."""
 
-    __slots__ = ("arrays", "device", "scalars")
+    __slots__ = ("_as_written", "arrays", "is_tracking", "like", "scalars", "spent")
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, like: AnyArray = None) -> None:
         self.scalars: list[Any] = []
         self.arrays: list[AnyArray] = []
-        self.device = device
+        self.like = like
+        self.is_tracking: Callable[[], bool] | None = None  # False under the framework's `no_grad`
+        self.spent: list[AnyArray] = []  # arrays that the function has changed in place, which only seemed to happen
+        self._as_written: dict[tuple[Node, int], Node] = {}  # by an index made safe for an axis of that size
+
+    @property
+    def score_dtype(self) -> str | None:
+        return None if self.like is None else "float64" if dtype_name(self.like.dtype) == "float64" else "float32"
+
+    @property
+    def dialect(self) -> str:
+        """The library whose meaning a method has: that of the function's arrays, or else of the queries."""
+        arrays = self.arrays or [self.like]
+        return "torch" if any(is_array(x) and library_of(x).name == "torch" for x in arrays) else "numpy"
 
     def lift(self, x: Any) -> Any:
-        """A node for `x`, or a NumPy array of nodes if it has axes."""
+        """A node for `x`, or a view if it has axes."""
         kind = type(x)
         if kind is Value or kind is Block:
             if x.recorder is not self:
                 raise trace_error("uses a traced value from another call", "Compute it inside this function.")
-            return x.node if kind is Value else x.nodes
+            return x.node if kind is Value else x.entries
         if kind is bool or (kind is float and not math.isfinite(x)):
             return const(x)
         if kind in NUMBER_TYPES:
@@ -60,19 +90,69 @@ class Recorder:
             return self.lift(x.item() if isinstance(x, np.generic) else int(x) if isinstance(x, int) else float(x))
         if kind is Table or is_array(x):
             return self.lift(self.whole(x.array if kind is Table else x))
+        if isinstance(x, list | tuple | range):
+            return self.view(x)
         raise trace_error(f"combines a traced value with a {kind.__name__}", "Use numbers and arrays.")
+
+    def view(self, x: Any) -> View:
+        """Anything that NumPy would make an array of."""
+        if isinstance(x, View):
+            return x
+        if isinstance(x, list | tuple | range):
+            is_listed = 0 < len(x) <= _MAX_LISTED or recorder_of(x)
+            return views.stack([self.view(part) for part in x]) if is_listed else self.view(np.asarray(x))
+        if type(x) is Table or is_array(x):
+            x = self.whole(x.array if type(x) is Table else x)
+        lifted = self.lift(x)
+        return lifted if isinstance(lifted, View) else View.single(lifted, x.own_dtype if type(x) is Value else None)
 
     def whole(self, array: AnyArray) -> Value | Block:
         """A captured array, with no axis indexed yet."""
         dtype = dtype_name(array.dtype)
         if dtype not in ARRAY_TYPES:
             raise trace_error(f"reads an array of {dtype}", f"Convert it to one of: {', '.join(ARRAY_TYPES)}.")
-        return self.read(Array(self._slot(array), dtype), (slice(None),) * array.ndim)
+        if self.spent:
+            self.check_unspent([array])
+        return self.read(Array(self._slot(array), dtype), (None,) * array.ndim)
 
-    def read(self, array: Array, index: tuple[Node | slice, ...]) -> Value | Block:
-        if slice in map(type, index):
-            return Block(self, (array, index))
-        return Value(self, make(Op.READ, ARRAY_TYPES[array.dtype], index, array))  # type: ignore[arg-type]
+    def check_unspent(self, values: Any) -> None:
+        if any(x is spent for x in values for spent in self.spent):
+            raise trace_error("uses a tensor after changing it in place", "Assign the result: x = x + y.")
+
+    def read(self, array: Array, index: tuple[Node | None, ...]) -> Value | Block:
+        """None stands for an axis that is not indexed yet."""
+        if None in index:
+            return self._tracked(Block(self, (array, index)))
+        node = make(Op.READ, READ_TYPES[array.dtype], index, array)  # type: ignore[arg-type]
+        return self.value(node, array.dtype)
+
+    def entries(self, array: Array, index: tuple[Node | None, ...]) -> View:
+        """Those along the axes that are not indexed yet."""
+        sizes = self.arrays[array.slot].shape
+        axes = [axis for axis, i in enumerate(index) if i is None]
+
+        def at(rest: Index) -> Node:
+            written = (
+                self._as_written.get((i, int(sizes[axis])), i) if i.op is Op.MIN else i
+                for i, axis in zip(rest, axes, strict=True)
+            )
+            return make(Op.READ, READ_TYPES[array.dtype], tuple(i or next(written) for i in index), array)
+
+        shape = (Length.of(sizes[x], size(array.slot, x)) if type(sizes[x]) is int else sizes[x] for x in axes)
+        return View(tuple(shape), at, array.dtype)
+
+    def inside(self, index: Node, length: int) -> Node:
+        """A user's index, wrapped once and clamped. A read gets it back as written, and so checks a bare one."""
+        if index.type is not Type.INT:
+            raise trace_error(
+                f"indexes an array with a {index.type.value}", "Make it an integer first: use `//`, or cast it."
+            )
+        if not length:
+            raise IndexError(*trace_error("indexes an empty axis", "Give it at least one entry.").args)
+        length = int(length)
+        safe = views.clipped(where(index < 0, index + length, index), length)
+        self._as_written[safe, length] = index
+        return safe
 
     def along(self, array: AnyArray, axis: int) -> Value:
         """The counter of a loop over that axis of a captured array, whose size the code will not depend on."""
@@ -91,33 +171,76 @@ class Recorder:
         self.arrays += traced.arrays
         return Value(self, substitute(root, {leaf: self.lift(x) for leaf, x in leaves.items()}))
 
-    def wrap(self, nodes: Any) -> Value | Block:
-        if isinstance(nodes, np.ndarray):
-            return Block(self, nodes) if nodes.ndim else Value(self, nodes.item())
-        return Value(self, nodes)
+    def value(self, node: Node, dtype: str | None = None) -> Value:
+        if node.type.is_float and self.is_tracking is not None and not self.is_tracking():
+            node = operations.detach(node)
+        return Value(self, node, dtype)
+
+    def _tracked(self, block: Block) -> Block:
+        if self.is_tracking is None or self.is_tracking():
+            return block
+        return Block(self, views.elementwise(operations.detach, block.entries, dtype=block.own_dtype))
+
+    def wrap(self, x: Node | View) -> Value | Block:
+        if isinstance(x, Node):
+            return self.value(x)
+        return self._tracked(Block(self, x)) if x.shape else self.value(x.first, x.dtype)
 
     def elementwise(self, operation: Callable[..., Node], *args: Any, **kwargs: Any) -> Value | Block:
-        lifted = [x if x is None or isinstance(x, str) else self.lift(x) for x in (*args, *kwargs.values())]
+        given = [self.whole(x) if is_array(x) else x for x in (*args, *kwargs.values())]
+        dtype = None
+        if operation in COMPARING and len(given) == 2:
+            given = [_in_dtype_of(given[0], given[1]), _in_dtype_of(given[1], given[0])]
+        elif operation in EXACT:
+            dtype = _shared_dtype(given, operation in BITWISE)
+        if operation is operations.invert:
+            operation = functools.partial(operation, dtype=dtype)
+        lifted = [x if x is None or isinstance(x, str) else self.lift(x) for x in given]
+        places = [place for place, x in enumerate(lifted) if isinstance(x, View)]
 
-        def once(*nodes: Any) -> Node:
+        def once(*entries: Node) -> Node:
+            nodes = lifted.copy()
+            for place, entry in zip(places, entries, strict=True):
+                nodes[place] = entry
             return operation(*nodes[: len(args)], **dict(zip(kwargs, nodes[len(args) :], strict=True)))
 
-        if np.ndarray in map(type, lifted):
-            return self.wrap(np.frompyfunc(once, len(lifted), 1)(*lifted))
-        return Value(self, once(*lifted))
+        if not places:
+            return self.value(once(), dtype)
+        return self.wrap(views.elementwise(once, *(lifted[place] for place in places), dtype=dtype))
+
+
+def _in_dtype_of(x: Any, other: Any) -> Any:
+    """A Python number as it is compared with `other`: rounded or wrapped to that one's dtype, as in torch."""
+    if type(x) not in (int, float) or not isinstance(other, Symbolic) or other.own_dtype not in _NARROW_DTYPES:
+        return x
+    if ARRAY_TYPES[other.own_dtype] is Type.INT:
+        return narrow(const(x), other.own_dtype).attr if type(x) is int and not 0 <= x < 128 else x
+    with np.errstate(over="ignore"):
+        return float(np.float32(x).astype(NUMPY.dtype(other.own_dtype)))
+
+
+def _shared_dtype(operands: list[Any], takes_numbers: bool) -> str | None:
+    """That of the operands other than conditions, if they have the same."""
+    dtypes = {
+        x.own_dtype if isinstance(x, Symbolic) else None
+        for x in operands
+        if (x.kind is not Type.BOOL if isinstance(x, Symbolic) else x is not None and not takes_numbers)
+    }
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
     operation = ELEMENTWISE[name]
+    compares, keeps_dtype = operation in COMPARING, operation in EXACT
 
     def method(self: Symbolic, other: Any) -> Any:
-        recorder = self.recorder
-        if type(self) is Value:
-            if type(other) is int and self.node.type is Type.FLOAT:
+        recorder, kind = self.recorder, type(other)
+        if type(self) is Value and (kind is Value or kind is int or kind is float):
+            if kind is int and self.node.type.is_float:
                 other = float(other)  # so that a cap of 30 and one of 50.0 share a kernel
-            node = recorder.lift(other)
-            if type(node) is Node:
-                return Value(recorder, operation(node, self.node) if reflected else operation(self.node, node))
+            if not (keeps_dtype and self.own_dtype):
+                node = recorder.lift(_in_dtype_of(other, self) if compares and self.own_dtype else other)
+                return recorder.value(operation(node, self.node) if reflected else operation(self.node, node))
         return recorder.elementwise(operation, *((other, self) if reflected else (self, other)))
 
     return method
@@ -138,8 +261,11 @@ def needs_number_error() -> TraceError:
 class Symbolic:
     """What a single traced value and a short array of them share."""
 
-    __slots__ = ("recorder",)
+    __slots__ = ("is_shared", "recorder")
     recorder: Recorder
+    is_shared: bool  # set if another stand-in or a captured array holds the same memory, in torch's eyes
+    own_dtype: str | None  # the one that it was read from or cast to, if no arithmetic has followed
+    shape: tuple[int, ...]
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -156,13 +282,16 @@ class Symbolic:
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __rpow__ = _operator("pow", True)
     __hash__ = object.__hash__
-    __index__ = __int__ = __float__ = __array__ = item = _needs_number
+    __index__ = __int__ = __float__ = __array__ = item = tolist = _needs_number
 
     def __pow__(self, exponent: Any) -> Any:
         return call("pow", self, exponent)
 
     def __matmul__(self, other: Any) -> Any:
-        return call("dot", self, other)
+        return self._method("matmul")(other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self.recorder.wrap(self.recorder.view(other)) @ self
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -185,123 +314,195 @@ class Symbolic:
     def __bool__(self) -> NoReturn:
         raise truth_error()
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise _NoLengthError(
+                *trace_error("takes the length of a single value", "Keep an axis, or drop `len`.").args
+            )
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _indexed(self, key if isinstance(key, tuple) else (key,))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, Symbolic) and key.kind is Type.BOOL:
+            is_chosen = key[(..., *[None] * (self.ndim - key.ndim))]
+        elif (type(key) is int or type(key) is Value) and self.shape:
+            is_chosen = (
+                self.recorder.wrap(views.iota(self.shape)) == self.recorder.wrap(views.iota(self.shape[:1]))[key]
+            )
+        else:
+            raise trace_error("assigns to a part of an array", "Use `where`, or build the array with `stack`.")
+        assign(self, call("where", is_chosen, value, self))
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or name == "is_shared":
             raise AttributeError(name)
+        return self._method(name)
+
+    def _method(self, name: str) -> Any:
         if name == "where":  # the method takes its arguments in another order than the function
             return lambda condition, other: call("where", condition, self, other)
-        if name.rstrip("_") not in ELEMENTWISE and name not in _OTHERS:
+        if name.endswith("_") and (name[:-1] in ELEMENTWISE or name == "copy_"):
+            pure = functools.partial(call, name[:-1], self) if name != "copy_" else lambda other: other
+            return lambda *args, **kwargs: assign(self, pure(*args, **kwargs))
+        if name in _PROPERTIES:
+            return _PROPERTIES[name](self)
+        if has_rule(name):
+            return functools.partial(call, name, self)
+        of_torch = foreign.METHODS["torch"](name) if "torch" in foreign.METHODS else None
+        if name in SHAPED and not (of_torch and self.recorder.dialect == "torch"):
+            return functools.partial(call_shaped, name, self)
+        if of_torch is None:
             raise _MissingMethodError(*unknown_error(name).args)
-        if name.endswith("_"):
-            raise _MissingMethodError(*trace_error(f"uses `{name}` in place", f"Use `{name[:-1]}`.").args)
-        return functools.partial(call, name, self)
+        return functools.partial(of_torch, self)
+
+    @property
+    def kind(self) -> Type:
+        return self.recorder.view(self).first.type
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def device(self) -> Any:
-        return self.recorder.device
+        return getattr(self.recorder.like, "device", None)
 
     @property
     def dtype(self) -> Any:
-        name = {Type.BOOL: "bool", Type.INT: "int64", Type.FLOAT: "float32"}[np.ravel(self.recorder.lift(self))[0].type]
         is_torch = type(self.device).__module__ == "torch"
-        return getattr(sys.modules["torch"], name) if is_torch else NUMPY.dtype(name)
+        return getattr(sys.modules["torch"], _dtype_of(self)) if is_torch else NUMPY.dtype(_dtype_of(self))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.__name__
-        bare = name.strip("_")
-        if name.startswith("__") and bare not in ELEMENTWISE and (bare[1:] in ELEMENTWISE or bare == "rmatmul"):
-            bare, args = bare[1:], args[::-1] if bare[0] == "r" else args  # __rsub__ is reflected; __iand__ is not
-        if name == "where" and "Tensor" in function.__qualname__:
-            args = (args[1], args[0], *args[2:])
-        return call(bare, *args, **(kwargs or {}))
+        return foreign.DISPATCHERS["torch"](function, args, kwargs or {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return call(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", *args, **kwargs)
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return self.__array_function__(name, (), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return call(function.__name__, *args, **kwargs)
+        name = getattr(function, "__name__", function)
+        if name in _AS_IN_NUMPY:
+            return _AS_IN_NUMPY[name](*args, **kwargs)
+        return (call_shaped if name in SHAPED else call)(name, *args, **kwargs)
 
 
 class _MissingMethodError(TraceError, AttributeError):
     """Also an AttributeError, for libraries that probe with `hasattr`."""
 
 
+class _NoLengthError(TraceError, TypeError):
+    """Also a TypeError, for libraries that probe with `len`."""
+
+
 class Value(Symbolic):
     """One number per pair."""
 
-    __slots__ = ("node",)
-    shape, ndim = (), 0
+    __slots__ = ("node", "own_dtype")
+    shape = ()
 
-    def __init__(self, recorder: Recorder, node: Node) -> None:
-        self.recorder, self.node = recorder, node
+    def __init__(self, recorder: Recorder, node: Node, own_dtype: str | None = None) -> None:
+        self.recorder, self.node, self.own_dtype = recorder, node, own_dtype
 
 
 class Block(Symbolic):
     """A few numbers per pair: a captured array with axes still to index, or what was computed from one."""
 
-    __slots__ = ("_source",)
+    __slots__ = ("source",)
 
-    def __init__(self, recorder: Recorder, source: np.ndarray | tuple[Array, tuple[Node | slice, ...]]) -> None:
-        self.recorder, self._source = recorder, source
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        if isinstance(self._source, np.ndarray):
-            return self._source.shape
-        array, index = self._source
-        sizes = zip(index, self.recorder.arrays[array.slot].shape, strict=True)
-        return tuple(len(range(size)[i]) for i, size in sizes if isinstance(i, slice))
+    def __init__(self, recorder: Recorder, source: View | tuple[Array, tuple[Node | None, ...]]) -> None:
+        self.recorder, self.source = recorder, source
 
     @property
-    def ndim(self) -> int:
-        source = self._source
-        return source.ndim if isinstance(source, np.ndarray) else sum(isinstance(i, slice) for i in source[1])
+    def entries(self) -> View:
+        return self.source if isinstance(self.source, View) else self.recorder.entries(*self.source)
 
     @property
-    def nodes(self) -> np.ndarray:
-        if isinstance(self._source, np.ndarray):
-            return self._source
-        if not 0 < math.prod(self.shape) <= MAX_SHORT_AXES:
-            raise trace_error(
-                f"uses an array of shape {self.shape} as a whole",
-                f"Index it down to one value, as in array[b, q_idx]. Axes left whole may hold 1 to {MAX_SHORT_AXES}.",
-            )
-        array, index = self._source
-        sizes = zip(index, self.recorder.arrays[array.slot].shape, strict=True)
-        choices = [[const(j) for j in range(size)[i]] if isinstance(i, slice) else [i] for i, size in sizes]
-        reads = [make(Op.READ, ARRAY_TYPES[array.dtype], at, array) for at in itertools.product(*choices)]
-        return np.array(reads, object).reshape(self.shape)
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(int(n) if isinstance(n, Length) else n for n in self.entries.shape)
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.recorder.wrap, self.nodes)
+    @property
+    def own_dtype(self) -> str | None:  # type: ignore[override]
+        return self.entries.dtype
 
     def __getitem__(self, key: Any) -> Any:
-        keys = list(key) if isinstance(key, tuple) else [key]
-        ndim, count = self.ndim, sum(x is not None and x is not ... for x in keys)
-        if count > ndim:
-            raise IndexError(*trace_error(f"gives {count} indices to an array of {ndim} axes", "Drop some.").args)
-        is_open = not isinstance(self._source, np.ndarray) and all(
-            i == slice(None) for i in self._source[1] if isinstance(i, slice)
-        )
-        if not is_open or any(x is None for x in keys):
-            return self._pick(keys)
-        at = next((i for i, x in enumerate(keys) if x is ...), len(keys))
-        keys[at : at + 1] = [slice(None)] * (ndim - count)
-        if any(type(x) is Block or (is_array(x) and x.ndim) for x in keys):  # one read per element of the index
-            return self.recorder.elementwise(lambda *nodes: self._read(list(nodes)).node, *keys)
-        return self._read([x if isinstance(x, slice) else self.recorder.lift(x) for x in keys])
+        keys = key if isinstance(key, tuple) else (key,)
+        if not isinstance(self.source, View) and len(keys) <= self.source[1].count(None):
+            array, index = self.source
+            if all((x.node.type if type(x) is Value else NUMBER_TYPES.get(type(x))) is Type.INT for x in keys):
+                rest = map(self.recorder.lift, keys)
+                return self.recorder.read(array, tuple([i or next(rest, None) for i in index]))
+        return _indexed(self, keys)
 
-    def _read(self, keys: list[Any]) -> Any:
-        array, index = self._source
-        if wrong := [x.type.value for x in keys if type(x) is Node and x.type is not Type.INT]:
-            raise trace_error(f"indexes an array with a {wrong[0]}", "Make it an integer first: use `//`, or cast it.")
-        return self.recorder.read(array, tuple(keys.pop(0) if isinstance(i, slice) else i for i in index))
 
-    def _pick(self, keys: list[Any]) -> Any:
-        if any(isinstance(x, Symbolic) for x in keys):
-            raise trace_error("indexes a computed array with a traced value", "Index the captured array first.")
-        return self.recorder.wrap(self.nodes[tuple(keys)])
+def share(result: Any, *sources: Any) -> Any:
+    """Marks stand-ins whose tensors would be views of each other, so that none may be changed in place."""
+    for x in (*(result if isinstance(result, tuple | list) else [result]), *sources):
+        if isinstance(x, Symbolic):
+            x.is_shared = True
+    return result
+
+
+def overwritten(recorder: Recorder, old: View, new: View) -> View:
+    """What a tensor holds after a change in place. Under `no_grad` its derivatives stay as they were."""
+    new = views.broadcast(new, old.shape)
+    if recorder.is_tracking is None or recorder.is_tracking() or not new.first.type.is_float:
+        return new
+    return views.elementwise(operations.with_derivatives_of, new, old)
+
+
+def assign(target: Symbolic, value: Any) -> Symbolic:
+    """Change a stand-in in place."""
+    is_captured = isinstance(target, Block) and not isinstance(target.source, View)
+    if is_captured or hasattr(target, "is_shared"):
+        raise trace_error("changes a view or a captured array in place", "Assign the result: x = x + y.")
+    recorder = target.recorder
+    new = recorder.view(value)
+    if new.first.type is not target.kind and not (new.first.type.is_float and target.kind.is_float):
+        new = recorder.view(_to(recorder, value, target))
+    new = overwritten(recorder, recorder.view(target), new)
+    if isinstance(target, Value):
+        target.node, target.own_dtype = new.first, new.dtype
+    else:
+        target.source = new
+    return target
+
+
+def _indexed(whole: Symbolic, keys: tuple[Any, ...]) -> Any:
+    """torch's rules: single indices act first, and arrays of indices then as in NumPy."""
+    recorder, x = whole.recorder, whole.recorder.view(whole)
+    count = sum(key is not None and key is not ... for key in keys)
+    if count > x.ndim:
+        raise IndexError(*trace_error(f"gives {count} indices to an array of {x.ndim} axes", "Drop some.").args)
+    axis, arrays = 0, {}
+    for key in keys:
+        if key is ...:
+            axis += whole.ndim - count
+        elif key is None:
+            x, axis = views.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), axis + 1
+        elif isinstance(key, slice):
+            if recorder_of((key.start, key.stop, key.step)):
+                raise trace_error("slices at a traced value", "Index with `start + arange(count)`, or use `where`.")
+            x, axis = views.sliced(x, axis, key), axis + 1
+        elif type(key) is int or isinstance(key, np.integer):
+            if not -x.shape[axis] <= key < x.shape[axis]:
+                raise IndexError(*trace_error(f"reads entry {key} of {x.shape[axis]}", "Stay within the axis.").args)
+            x = views.gather(x, [axis], [View.single(const(int(key % x.shape[axis])))], axis)
+        else:
+            index = views.elementwise(functools.partial(recorder.inside, length=x.shape[axis]), recorder.view(key))
+            if index.shape:
+                arrays[axis], axis = index, axis + 1
+            else:
+                x = views.gather(x, [axis], [index], axis)
+    if arrays:
+        axes = list(arrays)
+        return recorder.wrap(views.gather(x, axes, list(arrays.values()), axes[0] * (axes[-1] - axes[0] < len(axes))))
+    return share(recorder.wrap(x), whole)
 
 
 def reduced(combine: Op, body: Value, step: Value) -> Value:
@@ -348,121 +549,170 @@ def recorder_of(args: Any) -> Recorder | None:
 def unknown_error(name: str) -> TraceError:
     return trace_error(
         f"uses `{name}`, which cannot run in a kernel",
-        "Compute that part outside the function and index the resulting array, or spell it with: + - * / // % **, "
-        "comparisons, & | ^ ~ << >>, where, abs, minimum, maximum, clamp, casts, exp, exp2, log, log2, sqrt, rsqrt, "
-        "tanh, sigmoid, silu, relu, gelu, erf, softplus, sin, cos, tan, floor, and any, all, sum or dot on short axes.",
+        "Compute that part outside the function and index the resulting array, or spell it with arithmetic, "
+        "comparisons, `where`, elementary functions and reductions over an array's axes.",
     )
+
+
+class ArgumentsError(TraceError):
+    """An operation has no rule for these arguments."""
+
+
+def has_rule(name: str) -> bool:
+    """Whether `call` knows the name. It then means the same in every library."""
+    return name in ELEMENTWISE or name in _OTHERS
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     """The operation of that name, on arguments of which at least one is traced."""
     recorder = recorder_of(args) or recorder_of(kwargs.values())
     assert recorder is not None
-    operation = _OTHERS.get(name) or ELEMENTWISE.get(name)
-    if operation is None:
+    if name in _OTHERS:
+        return _applied(name, _OTHERS[name], _OTHERS[name], (recorder, *args), kwargs, 1)
+    if name not in ELEMENTWISE:
         raise unknown_error(name)
+    return _applied(name, ELEMENTWISE[name], recorder.elementwise, (ELEMENTWISE[name], *args), kwargs, 0)
+
+
+def call_shaped(name: str, *args: Any, **kwargs: Any) -> Any:
+    """The same for one of NumPy's functions of whole arrays."""
+    recorder = recorder_of(args) or recorder_of(kwargs.values())
+    assert recorder is not None
+    dtype = kwargs.pop("dtype", None)
+    result = recorder.wrap(_applied(name, SHAPED[name], SHAPED[name], (recorder, *args), kwargs, 1))
+    return share(result if dtype is None else _to(recorder, result, dtype))
+
+
+def _applied(name: str, rule: Any, run: Any, args: Any, kwargs: dict[str, Any], own: int) -> Any:
+    """`run(*args)`. The rule's signature takes `own` of the first argument, and the rest."""
+    if kwargs:
+        kwargs = {key: x for key, x in kwargs.items() if key not in _UNIMPORTANT and not (key == "out" and x is None)}
     try:
-        return (
-            operation(recorder, *args, **kwargs)
-            if name in _OTHERS
-            else recorder.elementwise(operation, *args, **kwargs)
-        )
-    except TypeError as error:
+        return run(*args, **kwargs)
+    except (TypeError, KeyError, TraceError) as error:
+        cause: Exception = error
         try:
-            inspect.signature(operation).bind(*[recorder][: name in _OTHERS], *args, **kwargs)
-        except TypeError:
-            raise trace_error(f"calls `{name}` with arguments that a kernel cannot honour", f"It {error}.") from None
-        raise
+            inspect.signature(rule).bind(*args[1 - own :], **kwargs)
+        except TypeError as mismatch:
+            cause = mismatch
+        if isinstance(cause, TraceError):
+            raise
+        message = trace_error(f"calls `{name}` with arguments that a kernel cannot honour", f"Python says: {cause}.")
+        raise ArgumentsError(*message.args) from None
 
 
-def _type_of(x: Any) -> Type | None:
-    """The type that a value, an array or a dtype stands for; None for anything else, such as a device."""
+_UNIMPORTANT = frozenset({"device", "memory_format", "non_blocking", "layout", "pin_memory", "copy"})
+
+
+def _dtype_of(x: Symbolic) -> str:
+    wide = {Type.BOOL: "bool", Type.INT: "int64", Type.DOUBLE: "float64"}
+    return x.own_dtype or wide.get(x.kind) or x.recorder.score_dtype or "float32"
+
+
+def _named_dtype(x: Any) -> str | None:
+    """The dtype that a value, an array or a dtype's name stands for; None for anything else, such as a device."""
     if isinstance(x, Symbolic):
-        return np.ravel(x.recorder.lift(x))[0].type  # type: ignore[no-any-return]
-    name = dtype_name(x.dtype if is_array(x) else x)
-    return ARRAY_TYPES.get({"int": "int64", "float": "float64"}.get(name, name))
+        return _dtype_of(x)
+    if (is_array(x) and not isinstance(x, np.dtype)) or type(x).__name__ == "tensortype":
+        x = x.dtype
+    if type(x).__module__ == "torch":
+        name = dtype_name(x) if type(x).__name__ == "dtype" else None
+    else:
+        try:
+            name = None if x is None else (NUMPY.dtype(x) if isinstance(x, str) else np.dtype(x)).name
+        except TypeError:
+            name = None
+    if name is not None and name not in ARRAY_TYPES:
+        raise trace_error(f"casts to {name}", f"A kernel has only: {', '.join(ARRAY_TYPES)}.")
+    return name
 
 
-def _to(recorder: Recorder, x: Any, *targets: Any, **options: Any) -> Any:
-    """Every integer dtype means 64 bits, and every float dtype the precision of scores."""
-    type = next(filter(None, map(_type_of, (*targets, options.get("dtype")))), None)
-    return recorder.elementwise(lambda node: operations.convert(node, type or node.type), x)
+def _to(recorder: Recorder, x: Any, *targets: Any, dtype: Any = None, requires_grad: bool = False) -> Any:
+    whole = x if isinstance(x, Symbolic) else recorder.wrap(recorder.view(x))
+    name = next(filter(None, map(_named_dtype, (dtype, *targets))), None)
+    if name is None or name == whole.own_dtype:
+        return share(recorder.wrap(recorder.view(whole)), x)
+    cast = functools.partial(operations.to_dtype, dtype=name, score_dtype=recorder.score_dtype)
+    return recorder.wrap(views.elementwise(cast, recorder.view(whole), dtype=name))
 
 
-def _filled(recorder: Recorder, like: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Any:
-    return _to(recorder, fill_value, dtype, like)
+def _filled(recorder: Recorder, like: Any, shape: Any, fill_value: Any, **options: Any) -> Any:
+    """`shape` is None for that of `like`."""
+    value = recorder.view(_to(recorder, fill_value, like, **options))
+    shape = like.shape if shape is None else (shape,) if isinstance(shape, int) else shape
+    return recorder.wrap(views.broadcast(value, shape))
 
 
-def _reduction(name: str) -> Callable[..., Any]:
-    def reduce(recorder: Recorder, x: Any, dim: Any = None, axis: Any = None) -> Any:
-        nodes = np.asarray(recorder.lift(x), object)
-        chosen = dim if axis is None else axis
-        axes = range(nodes.ndim) if chosen is None else np.atleast_1d(chosen).tolist()
-        rows = np.moveaxis(nodes, axes, range(len(axes)))
-        rows = rows.reshape(-1, *rows.shape[len(axes) :])
-        return recorder.wrap(np.frompyfunc(lambda *row: operations.reduce(name, row), len(rows), 1)(*rows)
-                             if rows.ndim > 1 else operations.reduce(name, rows))  # fmt: skip
+def _constant(value: bool, takes_shape: bool) -> Callable[..., Any]:
+    def make_it(recorder: Recorder, like: Any, *sizes: Any, size: Any = None, **options: Any) -> Any:
+        shape = size if size is not None else sizes[0] if len(sizes) == 1 else sizes
+        if takes_shape:
+            return _filled(recorder, like, shape, value, **options)
+        return _filled(recorder, like, None, value, **({"dtype": sizes[0]} if sizes else {}), **options)
 
-    return reduce
+    return make_it
 
 
-def _extreme(name: str) -> Callable[..., Any]:
-    """`torch.min(a, b)` is elementwise, and `min` of one array is a reduction."""
-
-    def extreme(recorder: Recorder, x: Any, other: Any = None, *, axis: Any = None) -> Any:
-        if other is None:
-            return call(f"a{name}", x, axis=axis)
-        if type(other) is int and x.ndim:
-            raise trace_error(f"takes `{name}` along an axis", f"Use `a{name}`, which gives the values alone.")
-        return call(f"{name}imum", x, other)
-
-    return extreme
-
-
-def _power(recorder: Recorder, base: Any, exponent: Any) -> Any:
+def _power(recorder: Recorder, input: Any, exponent: Any) -> Any:
     if type(exponent) in (int, float) and abs(exponent) <= MAX_LITERAL_EXPONENT and exponent == int(exponent):
-        base = _to(recorder, base, float) if type(exponent) is float else base
-        return recorder.elementwise(lambda node: operations.repeated_product(node, int(exponent)), base)
+        widen = operations.floats if type(exponent) is float else operations.numbers
+        return recorder.elementwise(lambda node: operations.repeated_product(*widen(node), int(exponent)), input)
     if type(exponent) is float and exponent == 0.5:
-        return call("sqrt", base)
-    return recorder.elementwise(operations.power, base, exponent)
-
-
-def _dot(recorder: Recorder, a: Any, b: Any) -> Any:
-    if (a.ndim, b.ndim) != (1, 1):
-        raise trace_error("multiplies matrices", "Only two short vectors can be multiplied; use `*` and `sum`.")
-    return call("sum", call("mul", a, b))
+        return call("sqrt", input)
+    return recorder.elementwise(ELEMENTWISE["pow"], input, exponent)
 
 
 def _getitem(recorder: Recorder, array: Any, key: Any) -> Any:
-    whole = array if isinstance(array, Symbolic) else recorder.whole(array)
-    if type(whole) is not Block:
-        raise IndexError(*trace_error("indexes an array that has no axes", "Use it as it is.").args)
-    return whole[key]
+    return (array if isinstance(array, Symbolic) else recorder.whole(array))[key]
 
 
 def _embedding(recorder: Recorder, input: Any, weight: Any, norm_type: float = 2.0, **options: Any) -> Any:
+    """A padding row gets no gradient."""
+    padding = options.pop("padding_idx", None)
     if unusual := [name for name, value in options.items() if value is not None and value is not False]:
         raise trace_error(f"reads an embedding that has `{unusual[0]}`", "Index its `weight` instead.")
-    return _getitem(recorder, weight, input)
+    rows = _getitem(recorder, weight, input)
+    return rows if padding is None else call("where", (input == padding % len(weight))[..., None], rows.detach(), rows)
 
 
+def _new_tensor(recorder: Recorder, like: Any, data: Any, **options: Any) -> Any:
+    return _to(recorder, data, like, **options).detach()
+
+
+def _cast_to(dtype: str) -> Callable[..., Any]:
+    return lambda recorder, x: _to(recorder, x, dtype)
+
+
+_CASTS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool"}
+_CASTS |= {"long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8"}
 _OTHERS: dict[str, Callable[..., Any]] = {
-    **{name: _reduction(name) for name in REDUCTIONS},
-    **dict.fromkeys(("to", "astype", "type", "type_as"), _to),
-    **dict.fromkeys(("dot", "matmul", "inner", "vdot"), _dot),
+    **{name: _cast_to(dtype) for name, dtype in _CASTS.items()},
+    **dict.fromkeys(("to", "astype", "type", "type_as", "as_tensor", "asarray", "cpu", "cuda"), _to),
     **dict.fromkeys(("pow", "power"), _power),
-    "min": _extreme("min"),
-    "max": _extreme("max"),
     "getitem": _getitem,
     "embedding": _embedding,
-    "unsqueeze": lambda recorder, x, dim: recorder.wrap(np.expand_dims(np.asarray(recorder.lift(x), object), dim)),
-    "rsub": lambda recorder, x, other: call("sub", other, x),
-    "stack": lambda recorder, values: recorder.wrap(np.array([recorder.lift(x) for x in values], object)),
-    "full_like": _filled,
-    "zeros_like": lambda recorder, like, **options: _filled(recorder, like, False, **options),
-    "ones_like": lambda recorder, like, **options: _filled(recorder, like, True, **options),
-    "new_full": lambda recorder, like, size, fill_value, **options: _filled(recorder, like, fill_value, **options),
-    "new_zeros": lambda recorder, like, size, **options: _filled(recorder, like, False, **options),
-    "new_ones": lambda recorder, like, size, **options: _filled(recorder, like, True, **options),
+    "tensor": lambda recorder, data, **options: _to(recorder, data, **options).detach(),
+    "new_tensor": _new_tensor,
+    "full_like": lambda recorder, like, fill_value, **options: _filled(recorder, like, None, fill_value, **options),
+    "new_full": lambda recorder, like, size, fill_value, **options: _filled(
+        recorder, like, size, fill_value, **options
+    ),
+    **{f"{name}_like": _constant(name == "ones", takes_shape=False) for name in ("zeros", "ones")},
+    **{f"new_{name}": _constant(name == "ones", takes_shape=True) for name in ("zeros", "ones")},
+}
+_PROPERTIES: dict[str, Callable[[Any], Any]] = {
+    "T": lambda x: call_shaped("transpose", x),
+    "mT": lambda x: call_shaped("swapaxes", x, -1, -2),
+    "data": lambda x: x.detach(),
+    "real": lambda x: x,
+    "size": lambda x: (
+        functools.partial(foreign.METHODS["torch"]("size"), x) if x.recorder.dialect == "torch" else math.prod(x.shape)
+    ),
+}
+_AS_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "sign": lambda x: call("where", call("isnan", x), x, call("sign", x)),
+    "heaviside": lambda x, at_zero: call("where", call("isnan", x), x, call("heaviside", x, at_zero)),
+    "divmod": divmod,
+    "shape": lambda x: x.shape,
+    "ndim": lambda x: x.ndim,
 }

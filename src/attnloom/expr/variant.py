@@ -53,7 +53,7 @@ class Variant(NamedTuple):
         return Variant(*(rewrite(root, lambda node: node.args[0] if node.op is Op.FIT else node) for root in roots))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def renumber(root: Node, scalars: int, arrays: int) -> Node:
     """Make room for that many operands before the expression's own."""
 
@@ -68,7 +68,7 @@ def renumber(root: Node, scalars: int, arrays: int) -> Node:
     return rewrite(root, shift)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _joined(op: Op, first: Node, second: Node, scalars: int, arrays: int) -> Node:
     second = renumber(second, scalars, arrays)
     return substitute(second, {SCORE: first}) if op is Op.SCORE else apply(op, first, second)
@@ -92,7 +92,7 @@ def gather(*parts: Traced) -> tuple[Variant, tuple[Any, ...], tuple[Any, ...]]:
     return _renumbered(*places), scalars, arrays
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _renumbered(*places: tuple[Node, int, int]) -> Variant:
     return Variant._make(renumber(*place) for place in places)
 
@@ -100,7 +100,7 @@ def _renumbered(*places: tuple[Node, int, int]) -> Variant:
 KEEP_BITS = 24
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def keep_rule(seed: Node, threshold: Node) -> Node:
     """Dropout as an expression, so that every back end and every shard draws the same weights.
 

@@ -12,7 +12,8 @@ from attnloom.call.problem import Device, Layout, Problem, Spec
 from attnloom.call.resolving import make_problem
 from attnloom.errors import UnsupportedError
 from attnloom.expr.evaluate import Evaluator
-from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node, Op, Type, walk
+from attnloom.expr.loops import unrolled
+from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Node, Op, walk
 from attnloom.expr.tracing import Function
 from attnloom.frontends.base import Frontend, frontend_of
 
@@ -133,10 +134,11 @@ def _scores(problem: Problem, evaluate: Evaluator, known: dict[Node, AnyArray]) 
     if not variant.has_score:
         return xp.where(is_visible, known[SCORE], -math.inf) if variant.has_mask else known[SCORE]
     # A hidden pair's slope may be NaN, which a gradient of 0 does not cancel. So the leaves are detached there.
-    leaves = [x for x in walk(variant.score) if x is SCORE or (x.op is Op.LOAD and x.type is Type.FLOAT)]
-    scores, *values = evaluate([variant.score, *leaves], known)
+    score = unrolled(variant.score, lambda loop: loop.attr is Op.ADD and loop.type.is_float)
+    leaves = [x for x in walk(score) if x is SCORE or (x.op is Op.LOAD and x.type.is_float and not x.steps)]
+    scores, *values = evaluate([score, *leaves], known)
     is_visible = xp.broadcast_to(is_visible & (scores != -math.inf), known[SCORE].shape)
     if any(library.detach(x) is not x for x in values):
         guarded = {leaf: xp.where(is_visible, x, library.detach(x)) for leaf, x in zip(leaves, values, strict=True)}
-        scores = evaluate([variant.score], known | guarded)[0]
+        scores = evaluate([score], known | guarded)[0]
     return xp.where(is_visible, scores, -math.inf)

@@ -25,7 +25,7 @@ from attnloom.backends.cpu.totals import KeyTotals, Turns, tile_count
 from attnloom.backends.cpu.vector import Value, Variable, loop, when, where
 from attnloom.backends.protocol import Given, Shapes
 from attnloom.call.problem import Problem, Spec
-from attnloom.expr.derivative import read_slopes, score_slope
+from attnloom.expr.derivative import looped_slopes, score_slope
 from attnloom.schedule.selection import Selection
 
 _OUT, _LSE, _LSE_ERROR, _OUT_COTANGENT, _LSE_COTANGENT, _FIRST_CAPTURE = range(3, 9)
@@ -125,7 +125,7 @@ def write_backward(signature: Signature, slots: tuple[int, ...]) -> Program[Back
 def _capture_gradients(
     program: Program[BackwardJob], signature: Signature, slots: tuple[int, ...]
 ) -> dict[int, CaptureGradient]:
-    ranks = {read.load.attr.slot: len(read.load.args) for read in read_slopes(signature.variant.score, slots)}
+    ranks = {read.load.attr.slot: len(read.load.args) for read in looped_slopes(signature.variant.score, slots)}
     first = _FIRST_CAPTURE + signature.capture_count + 3
     return {
         slot: CaptureGradient(program, slot, first + number, ranks.get(slot, 0)) for number, slot in enumerate(slots)
@@ -150,7 +150,7 @@ def _write_task(
         _capture_gradients(program, signature, slots),
     )
     copy = where(program.flag(lambda job: job.copies_by_unit), unit, worker.id)
-    reads = read_slopes(signature.variant.score, slots)
+    reads = looped_slopes(signature.variant.score, slots)
     roots = [score_slope(signature.variant.score), *(node for read in reads for node in (read.slope, *read.load.args))]
 
     with loop(panels * part // tasks_per_unit, panels * (part + 1) // tasks_per_unit) as number:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from attnloom.backends.cpu import elementary
@@ -16,6 +17,7 @@ from attnloom.backends.cpu.vector import (
     F64,
     I32,
     I64,
+    KINDS,
     Kind,
     Value,
     Variable,
@@ -26,14 +28,18 @@ from attnloom.backends.cpu.vector import (
     minimum,
     where,
 )
-from attnloom.expr.loops import in_order, inputs
+from attnloom.call.symbols import computed
+from attnloom.expr import doubles
+from attnloom.expr.loops import in_order, inputs, reduction
 from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side
+
+ByStep = Mapping[Node, Callable[[Value], Value]]  # for nodes of one step that are in tables: from the step to the value
 
 
 def kind_of(node: Node) -> Kind:
     if node.type is Type.INT:
         return I32 if node.bits == 32 else I64
-    return BOOL if node.type is Type.BOOL else F32
+    return BOOL if node.type is Type.BOOL else F64 if node.type is Type.DOUBLE else F32
 
 
 class Operands:
@@ -49,6 +55,8 @@ class Operands:
         slot = node.attr.slot
         if node.type is Type.FLOAT:
             return self.program.real(lambda job: job.problem.scalars[slot])
+        if node.type is Type.DOUBLE:
+            return self.program.integer(lambda job: computed(doubles.bits_of, job.problem.scalars[slot])).view(F64)
         word = self.program.integer(lambda job: job.problem.scalars[slot] + 0)
         return word.differs(0) if node.type is Type.BOOL else word
 
@@ -83,13 +91,26 @@ def decoded(stored: Value, load: Node) -> Value:
 class Emitter:
     """Evaluates nodes, each once. What it has written inside a loop or a branch is not valid outside: use `given`."""
 
-    def __init__(self, operands: Operands, known: Mapping[Node, Value]) -> None:
+    def __init__(self, operands: Operands, known: Mapping[Node, Value], by_step: ByStep | None = None) -> None:
         self.operands = operands
-        self._known = dict(known)
+        self._known, self._by_step = dict(known), by_step or {}
 
-    def given(self, values: Mapping[Node, Value]) -> Emitter:
+    def given(self, values: Mapping[Node, Value], by_step: ByStep | None = None) -> Emitter:
         """An emitter for an inner scope, which knows these nodes too."""
-        return Emitter(self.operands, self._known | {node: x.to(kind_of(node)) for node, x in values.items()})
+        known = self._known | {node: x.to(kind_of(node)) for node, x in values.items()}
+        return Emitter(self.operands, known, by_step or self._by_step)
+
+    @contextlib.contextmanager
+    def loop(self, step: Node, roots: Sequence[Node] = ()) -> Iterator[Emitter]:
+        """The emitter inside a loop over the step. What the roots read from outside the loop is computed first."""
+        for node in (
+            x for root in roots for x in inputs(reduction(Op.ADD, root, step)) if x.steps <= self._known.keys()
+        ):
+            self(node)
+        with loop(0, self(step.args[0])) as number:
+            known = {node: x for node, x in self._known.items() if step not in node.steps} | {step: number.to(I32)}
+            known |= {node: read(number) for node, read in self._by_step.items() if step in node.steps}
+            yield Emitter(self.operands, known, self._by_step)
 
     def __call__(self, root: Node) -> Value:
         for node in in_order([root], self._known):
@@ -98,11 +119,9 @@ class Emitter:
 
     def _reduced(self, node: Node, outside: list[Value]) -> Value:
         body, step = node.args
-        known = dict(zip(inputs(node), outside, strict=True))
         total = Variable(constant(_neutral(node), kind_of(node), max(x.lanes for x in outside)))
-        with loop(0, known[step.args[0]]) as number:
-            term = Emitter(self.operands, known).given({step: number})(body)
-            total.value = _OPERATIONS[node.attr](total.value, term.to(kind_of(node)))
+        with self.loop(step) as inner:
+            total.value = _OPERATIONS[node.attr](total.value, inner(body).to(kind_of(node)))
         return total.value
 
     def _compute(self, node: Node, args: list[Value]) -> Value:
@@ -118,13 +137,20 @@ class Emitter:
                 return decoded(array.pointer.gather(flat_offset(args, array.strides)), node)
             case Op.REDUCE:
                 return self._reduced(node, args)
-            case Op.CAST:
+            case Op.CAST | Op.SURROGATE:
                 return args[0]
+            case Op.BITCAST:
+                return args[0].to(I64).view(F64) if node.type is Type.DOUBLE else args[0].view(I64)
+            case Op.NARROW:
+                narrowed = args[0].to(KINDS[node.attr])
+                return narrowed.unsigned(kind_of(node)) if node.attr.startswith("uint") else narrowed
             case Op.WHERE:
                 return where(*args)
             case Op.DIV if Axes.SCORE in node.args[0].axes and side(node.args[1]) is Axes.NONE:
                 # As in a softcap. Division is slow, and a value made from a dot product has no exact last bit to keep.
                 return args[0] * (1.0 / args[1])
+        if simpler := doubles.expanded(node):
+            return self(simpler)
         if node.args[0].type is Type.INT:
             args = [arg.to(I32 if node.working_bits == 32 else I64) for arg in args]
         elif node.args[0].type is Type.BOOL and node.op in (Op.LT, Op.LE):
@@ -133,7 +159,7 @@ class Emitter:
 
 
 def _neutral(reduction: Node) -> int | float:
-    low, high = (-math.inf, math.inf) if reduction.type is Type.FLOAT else (reduction.low, reduction.high)
+    low, high = (-math.inf, math.inf) if reduction.type.is_float else (reduction.low, reduction.high)
     return {Op.AND: 1, Op.MIN: high, Op.MAX: low}.get(reduction.attr, 0)
 
 
@@ -181,6 +207,7 @@ _OPERATIONS: dict[Op, Callable[..., Value]] = {
     Op.SHL: operator.lshift,
     Op.SHR: operator.rshift,
     Op.SCRAMBLE: _scramble,
+    Op.MULTIPLY_ADD: lambda a, b, c: a * b + c,
     Op.DIV: operator.truediv,
     Op.EXP2: elementary.exp2,
     Op.LOG2: elementary.log2,

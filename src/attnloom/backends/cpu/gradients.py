@@ -14,7 +14,7 @@ from attnloom.backends.cpu.softmax import Scales, block_stack
 from attnloom.backends.cpu.sweep import Patch, Sweep, TileBuffer
 from attnloom.backends.cpu.vector import F32, Index, Value, Variable, constant, fma, fold, loop, when, where
 from attnloom.expr.derivative import ReadSlope, score_slope
-from attnloom.expr.nodes import SCORE, Axes, Op
+from attnloom.expr.nodes import SCORE, Axes, Op, const
 
 _PIVOT, _RESIDUAL, _DELTA = range(3)
 
@@ -144,8 +144,9 @@ class GradientStep:
         """Turn dot products into logits, and keep the slopes that come with them."""
         score = self._sweep.signature.variant.score
         slopes = [(self._slope, self._slopes)] * (self._slope.op is not Op.CONST)
-        slopes += [(read.slope, shares) for read, shares in self.shares.items()]
-        slopes += [(SCORE, self.scores)] * any(Axes.SCORE in read.load.axes for read in self.shares)
+        # The slope of a read inside a loop is found as it is scattered.
+        slopes += [(const(1.0) if read.steps else read.slope, shares) for read, shares in self.shares.items()]
+        slopes += [(SCORE, self.scores)] * any(Axes.SCORE in read.load.axes or read.steps for read in self.shares)
         at_key = self._sweep.hooks.at_block(
             patch.block, [score, *(node for node, _ in slopes)], patch.start, patch.stop
         )

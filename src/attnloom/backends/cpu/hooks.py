@@ -5,6 +5,7 @@ What depends on the row alone or on the key alone is computed once per token, in
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from attnloom.backends.cpu.emitter import Emitter, decoded, flat_offset, kind_of
@@ -30,6 +31,8 @@ from attnloom.backends.cpu.vector import (
 )
 from attnloom.expr.nodes import Axes, Node, Op, Type, walk
 
+_MOST_TABLED_STEPS = 256
+
 
 def _stored_kind(node: Node) -> Kind:
     return I32 if node.type is Type.BOOL else kind_of(node)
@@ -54,6 +57,15 @@ class Hooks:
         self._uniform = [node for node in hoisted if not node.axes & (row_axes | Axes.KV)]
         self._row_tables = tables(hoisted, row_axes, max_blocks * self._block)
         self._key_tables = tables(hoisted, Axes.KV, TILE)
+        # Such as `spot[q, step]` in a dot product, which would otherwise be gathered anew for each key.
+        looped = (arg for node in pairwise if node.axes & (Axes.KV | Axes.SCORE) for arg in node.args)
+        of_rows = [x for x in looped if len(x.steps) == 1 and not x.axes & (Axes.KV | Axes.SCORE)]
+        self._step_tables = {
+            node: (step, tables([node], row_axes, (step.high + 1) * max_blocks * self._block)[node])
+            for node in dict.fromkeys(of_rows)
+            for step in node.steps
+            if node.axes & row_axes and step.high < _MOST_TABLED_STEPS
+        }
         # Reads such as bias[h, q, kv], whose address is a row's part plus a key's part, are fetched a tile at a time.
         reads = [node for node in pairwise if node.op is Op.LOAD and not any(map(self.is_pairwise, node.args))]
         self._staged = tables([node for node in reads if kind_of(node) is not I64], Axes.KV, TILE * self._block)
@@ -69,6 +81,12 @@ class Hooks:
         """`emitter` knows BATCH, and HEAD unless the rows give it."""
         self._emitter = emitter.given({node: emitter(node) for node in self._uniform})
         self._fill(self._row_tables, round_up(rows.size, self._block), rows.at)
+        for node, (step, table) in self._step_tables.items():
+            with loop(0, round_up(rows.size, self._block), self._lanes) as row:
+                emitter = self._emitter.given(rows.at(row))
+                with emitter.loop(step, [node]) as inner:
+                    first = (row // self._block * (step.high + 1) + inner(step)) * self._block
+                    table.store(first + row % self._block, inner(node).splat(self._lanes))
 
     def begin_tile(self, leaves: Callable[[Value], Mapping[Node, Value]]) -> None:
         """`leaves` describes a register of the tile's keys, from its first."""
@@ -85,7 +103,14 @@ class Hooks:
         """Get ready to evaluate `roots` on some keys of the tile; the result gives the emitter for each of them."""
         needed = set(walk(*roots))
         rows = {node: _read(table, node, block * self._block, self._block) for node, table in self._row_tables.items()}
-        emitter = self._emitter.given(rows)
+
+        def at_step(node: Node, number: Value) -> Value:
+            step, table = self._step_tables[node]
+            return _read(table, node, (block * (step.high + 1) + number) * self._block, self._block)
+
+        emitter = self._emitter.given(
+            rows, {x: functools.partial(at_step, x) for x in self._step_tables if x in needed}
+        )
         staged = {node: table for node, table in self._staged.items() if node in needed}
         for load, table in staged.items():
             self._stage(load, table, emitter, start, stop)

@@ -6,19 +6,22 @@ place, with atomic additions when several threads run.
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from attnloom.backends.cpu.emitter import flat_offset
+from attnloom.backends.cpu.emitter import Emitter, flat_offset
 from attnloom.backends.cpu.launch import Program
 from attnloom.backends.cpu.memory import Matrix, aligned
 from attnloom.backends.cpu.sweep import Patch, Sweep
-from attnloom.backends.cpu.vector import F32, F64, I64, Value, Variable, any_lane, constant, fold, loop, when
+from attnloom.backends.cpu.vector import F32, F64, I64, Value, Variable, any_lane, constant, fold, loop, when, where
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.derivative import ReadSlope
-from attnloom.expr.nodes import SCORE, Axes
+from attnloom.expr.nodes import SCORE, Axes, Node
 
 _MAX_COPIED = 2**21  # entries in all the copies of one array
+_MOST_TOTALS = 4096  # steps for which a read's shares are first summed over the keys
 
 
 def is_copied(problem: Problem, slot: int, copies: int) -> bool:
@@ -77,17 +80,32 @@ class CaptureGradient:
             with when(~self._is_copied & ~self._is_alone), loop(0, count.value) as lane:
                 self._out.pointer.atomic("fadd", offsets.load(lane), amounts.load(lane), "monotonic")
 
-        at_key = sweep.hooks.at_block(patch.block, read.load.args, patch.start, patch.stop)
+        inner_slope = [read.slope] if read.steps else []  # that of any other read is in its shares already
+        at_key = sweep.hooks.at_block(patch.block, [*read.load.args, *inner_slope], patch.start, patch.stop)
 
-        def offset_at(key: Value) -> Value:
-            emitter = at_key(key).given({SCORE: scores.load(key, 0, lanes)})
+        @contextlib.contextmanager
+        def each_step(key: Value, roots: Sequence[Node]) -> Iterator[tuple[Emitter, Value]]:
+            emitter, number = at_key(key).given({SCORE: scores.load(key, 0, lanes)}), constant(0, I64)
+            with contextlib.ExitStack() as loops:
+                for step in read.steps:
+                    emitter = loops.enter_context(emitter.loop(step, roots))
+                    number = number * (step.high + 1) + emitter(step)
+                yield emitter, number
+
+        def amount(emitter: Emitter, key: Value) -> Value:
+            share = shares.load(key, 0, lanes)
+            return where(share.equals(0.0), 0.0, share * emitter(read.slope)) if read.steps else share
+
+        def offset(emitter: Emitter) -> Value:
             return flat_offset(list(map(emitter, read.load.args)), self._out.strides)
 
-        if Axes.KV in read.load.axes or Axes.SCORE in read.load.axes:
-            with loop(patch.start, patch.stop) as key:
-                add_lanes(offset_at(key), shares.load(key, 0, lanes))
+        if read.load.axes & (Axes.KV | Axes.SCORE) or read.count > _MOST_TOTALS:
+            with loop(patch.start, patch.stop) as key, each_step(key, inner_slope) as (emitter, _):
+                add_lanes(offset(emitter), amount(emitter, key))
         else:
-            total = Variable(constant(0, F32, lanes))
-            with loop(patch.start, patch.stop) as key:
-                total.value += shares.load(key, 0, lanes)
-            add_lanes(offset_at(patch.start), total.value)
+            totals = sweep.scratch.array("gradient totals", F32, read.count * lanes)
+            totals.fill(0, read.count * lanes, 0, lanes)
+            with loop(patch.start, patch.stop) as key, each_step(key, inner_slope) as (emitter, number):
+                totals.store(number * lanes, totals.load(number * lanes, lanes) + amount(emitter, key))
+            with each_step(patch.start, ()) as (emitter, number):
+                add_lanes(offset(emitter), totals.load(number * lanes, lanes))

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
 from attnloom.call.problem import Problem, Spec
+from attnloom.call.symbols import computed
+from attnloom.expr import doubles
 from attnloom.expr.loops import in_order
 from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side
 
@@ -45,6 +47,7 @@ _FORMS = {
     Op.MOD: "modulo({}, {})",
     Op.SHL: "{} << {}",
     Op.SHR: "{} >> {}",
+    Op.MULTIPLY_ADD: "{} * {} + {}",
     Op.DIV: "tl.div_rn({}, {})",
     Op.EXP2: "tl.exp2({})",
     Op.LOG2: "tl.log2({})",
@@ -56,9 +59,16 @@ _FORMS = {
     Op.FLOOR: "tl.floor({})",
 }
 _FLOAT_FORMS = {
+    Op.NEG: "{} * -1.0",  # Triton's negation is 0 - x, which loses the sign of a zero
     Op.MIN: "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     Op.MAX: "tl.maximum({}, {}, tl.PropagateNan.ALL)",
 }
+_DOUBLE_FORMS = _FLOAT_FORMS | {Op.DIV: "{} / {}", Op.SQRT: "tl.sqrt({})"}  # in float64 both are rounded correctly
+_DTYPES = {Type.BOOL: "tl.int1", Type.FLOAT: "tl.float32", Type.DOUBLE: "tl.float64"}
+
+
+def _form_of(op: Op, type: Type) -> str:
+    return {Type.FLOAT: _FLOAT_FORMS, Type.DOUBLE: _DOUBLE_FORMS}.get(type, _FORMS).get(op, _FORMS[op])
 
 
 class Operand(NamedTuple):
@@ -75,7 +85,7 @@ class Captured(NamedTuple):
 
 
 def dtype_of(node: Node) -> str:
-    return f"tl.int{node.bits}" if node.type is Type.INT else "tl.int1" if node.type is Type.BOOL else "tl.float32"
+    return _DTYPES.get(node.type) or f"tl.int{node.bits}"
 
 
 def strides_of(spec: Spec) -> tuple[Integer, ...]:
@@ -149,9 +159,8 @@ class Function:
         body, step = node.args
         with self._at_step(step, "tl.cast(0, tl.int32)"):
             total = self.assign(f"{self.value(body)}.to({dtype_of(node)})")
-        form = _FLOAT_FORMS.get(node.attr, _FORMS[node.attr]) if node.type is Type.FLOAT else _FORMS[node.attr]
         with self.loop(step, start=1):
-            self.line(f"{total} = {form.format(total, self.value(body))}")
+            self.line(f"{total} = {_form_of(node.attr, node.type).format(total, self.value(body))}")
         return total
 
     def assign(self, code: str) -> str:
@@ -174,11 +183,17 @@ class Function:
 
     def _code(self, node: Node) -> str:
         match node.op:
+            case Op.CONST if node.type is Type.DOUBLE:  # Triton would round a literal to float32
+                return f"tl.cast({doubles.bits_of(node.attr)}, tl.int64).to(tl.float64, bitcast=True)"
+            case Op.CONST if node.type is Type.FLOAT and str(node.attr) == "-0.0":  # which Triton takes for 0.0
+                return f"tl.cast({-(2**31)}, tl.int32).to(tl.float32, bitcast=True)"
             case Op.CONST:
                 is_literal = node.type is not Type.FLOAT or math.isfinite(node.attr)
                 return f"tl.cast({node.attr if is_literal else f'float({str(node.attr)!r})'}, {dtype_of(node)})"
             case Op.SCALAR:
                 operand = self._module.operand("scalar", node.attr.slot, dtype_of(node))
+                if node.type is Type.DOUBLE:
+                    return f"{operand}.to(tl.float64, bitcast=True)"
                 return f"({operand} != 0)" if node.type is Type.BOOL else operand
             case Op.SIZE:
                 return self._module.operand("size", *node.attr)
@@ -189,6 +204,16 @@ class Function:
                 return self._reduced(node)
             case Op.CAST:
                 return f"{self._names[node.args[0]]}.to({dtype_of(node)})"
+            case Op.NARROW:
+                return f"{self._names[node.args[0]]}.to(tl.{node.attr}).to({dtype_of(node)})"
+            case Op.BITCAST:
+                wide = "" if node.type is Type.INT else ".to(tl.int64)"
+                return f"{self._names[node.args[0]]}{wide}.to({dtype_of(node)}, bitcast=True)"
+            case Op.SURROGATE:  # a value has the shape that its axes say
+                value, stand_in = (self._names[arg] for arg in node.args)
+                return value if node.axes is node.args[0].axes else f"tl.broadcast({value}, {stand_in})[0]"
+        if simpler := doubles.expanded(node):
+            return self.value(simpler)
         bits = node.working_bits
         args = [
             self._names[arg] + (f".to(tl.int{bits})" if arg.type is Type.INT and arg.bits != bits else "")
@@ -204,7 +229,7 @@ class Function:
                 return "{} / {}"
             if node.op is Op.TANH and self._module.approximates_tanh:
                 return "approximate_tanh({})"
-        return _FLOAT_FORMS.get(node.op, _FORMS[node.op]) if node.type is Type.FLOAT else _FORMS[node.op]
+        return _form_of(node.op, node.type)
 
     def _scrambled(self, value: str) -> str:
         state = self.assign(f"{value}.to(tl.uint32, bitcast=True)")
@@ -245,6 +270,8 @@ class Code:
             if kind == "scalar":
                 if detail == "tl.float32":
                     return numbers[slot] * 1.0
+                if detail == "tl.float64":
+                    return Integer(computed(doubles.bits_of, numbers[slot]), 64)
                 return Integer(numbers[slot], 64 if detail == "tl.int64" else 32)
             pointer, spec = arrays[slot]
             return pointer if kind == "address" else spec.shape[detail] if kind == "size" else strides_of(spec)[detail]

@@ -14,7 +14,7 @@ from attnloom.backends.gpu.emitter import strides_of
 from attnloom.backends.gpu.operations import fixed_point_shift, jit, power_of_two
 from attnloom.backends.gpu.program import Program
 from attnloom.call.problem import Problem, Spec
-from attnloom.expr.derivative import read_slopes
+from attnloom.expr.derivative import looped_slopes
 
 _BLOCK = 1024
 
@@ -32,7 +32,9 @@ class CaptureGradients:
     def __init__(self, program: Program, problem: Problem, slots: tuple[int, ...], measured_tiles: int) -> None:
         self._program = program
         self._conversions: list[tuple[Target, Pointer, int]] = []
-        count_bits = (measured_tiles * len(read_slopes(problem.variant.score, slots))).bit_length()
+        count_bits = (
+            measured_tiles * sum(read.count for read in looped_slopes(problem.variant.score, slots))
+        ).bit_length()
         targets = []
         for slot in slots:
             shape = problem.captures[slot].shape

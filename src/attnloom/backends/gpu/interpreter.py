@@ -68,7 +68,13 @@ def _mend(scope: Any, builder: Any) -> None:
             return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return cast(source, target)
 
+    def typed_binary_op(a: Any, b: Any, op: Any, original: Any = builder.binary_op) -> Any:
+        """It gives a comparison its operands' type, and would broadcast a single one as that."""
+        result = original(a, b, op)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    scope.set_attr(builder, "binary_op", typed_binary_op)
     scope.set_attr(builder, "cast_impl", convert)
     scope.set_attr(builder, "create_fp_to_fp", convert)
     scope.set_attr(

@@ -17,6 +17,7 @@ is `slope_factor * slope`, where `slope_factor` is the same for the whole call. 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 
 from attnloom.backends.gpu.arguments import Pointer
@@ -24,7 +25,8 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.emitter import Code, Function, Module
 from attnloom.backends.gpu.program import Program
 from attnloom.call.problem import Problem
-from attnloom.expr.derivative import read_slopes, score_slope
+from attnloom.expr.derivative import looped_slopes, score_slope
+from attnloom.expr.loops import inputs, reduction
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import (
     BATCH,
@@ -73,7 +75,7 @@ class VariantCode(Code):
             slope_factor, slope = _ONE, slope_factor * slope
         slope_factor *= _SCALE
         self.has_slope = slope is not _ONE
-        reads = [(read.load, _times(*_factored(read.slope, _SCALE))) for read in read_slopes(variant.score, slots)]
+        reads = [(read.load, _times(*_factored(read.slope, _SCALE))) for read in looped_slopes(variant.score, slots)]
         reads = [(_times(*_factored(load, _SCALE)), slope) for load, slope in reads]
         self.has_gradients = bool(reads)
 
@@ -99,13 +101,19 @@ class VariantCode(Code):
         body = function("scatter", "targets, shared, rows, cols, dots, dscore, visible, MEASURE: tl.constexpr")
         for load, read_slope in reads:
             target = f"targets[{slots.index(load.attr.slot)}]"
-            offsets = body.offset(load.args, [f"{target}.strides[{axis}]" for axis in range(len(load.args))])
-            amounts = f"tl.where(visible, dscore * {body.value(read_slope)}, 0.0)"
-            body.line(f"add_gradient({target}, {offsets}, {amounts}, MEASURE)")
+            with contextlib.ExitStack() as loops:
+                for step in sorted(load.steps, key=lambda step: step.attr):
+                    for node in inputs(reduction(Op.ADD, read_slope, step)):
+                        if not node.steps:  # once, before the loops
+                            body.value(node)
+                    loops.enter_context(body.loop(step))
+                offsets = body.offset(load.args, [f"{target}.strides[{axis}]" for axis in range(len(load.args))])
+                amounts = f"tl.where(visible, dscore * {body.value(read_slope)}, 0.0)"
+                body.line(f"add_gradient({target}, {offsets}, {amounts}, MEASURE)")
         super().__init__(module)
 
 
-_variant_code = functools.cache(VariantCode)
+_variant_code = functools.lru_cache(maxsize=256)(VariantCode)
 
 
 def variant_code(problem: Problem, chip: Chip, slots: tuple[int, ...] = (), tangent: Node | None = None) -> VariantCode:
@@ -162,7 +170,7 @@ def _factored(root: Node, scale: Node) -> tuple[Node, Node]:
             parts[node] = (node, _ONE) if node.type is Type.FLOAT and side(node) is Axes.NONE else (_ONE, node)
         elif node.op is Op.MUL and node.type is Type.FLOAT:
             parts[node] = args[0][0] * args[1][0], args[0][1] * args[1][1]
-        elif node.op is Op.DIV and side(node.args[1]) is Axes.NONE:
+        elif node.op is Op.DIV and node.type is Type.FLOAT and side(node.args[1]) is Axes.NONE:
             parts[node] = args[0][0] / node.args[1], args[0][1]
         else:
             parts[node] = _ONE, rebuild(node, tuple(_times(*arg) for arg in args))

@@ -7,6 +7,8 @@ before the kernel, and reaches it as 32 bits for each token.
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from attnloom.expr.loops import unrolled
@@ -23,13 +25,16 @@ from attnloom.expr.nodes import (
     invariants,
     is_pairwise,
     make,
+    narrow,
     rewrite,
     side,
     substitute,
     walk,
+    where,
 )
 
 _NOT_LOWERED = (Op.ERF,)
+_MOST_UNROLLED = 256
 
 
 def stand_in(node: Node) -> Node:
@@ -50,14 +55,18 @@ class TileVariant:
                 return "a function reads an array at an index that depends on both the query and the key"
             if node.working_bits > 32:
                 return "a function needs 64-bit integers for each pair, which a TPU does not have"
+            if node.type is Type.DOUBLE:
+                return "a function needs float64 for each pair, which a TPU does not have"
+            if node.op is Op.NARROW and node.type is Type.FLOAT:
+                return f"a function rounds to {node.attr} for each pair"
             if node.op in _NOT_LOWERED:
                 return f"a function takes {node.op.value} for each pair, which Mosaic does not lower"
         return None
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def tile_variant(variant: Lowered) -> TileVariant:
-    roots = [rewrite(unrolled(root), _narrowed) for root in (variant.mask, variant.score, variant.keep)]
+    roots = [rewrite(unrolled(root, _is_short), _narrowed) for root in (variant.mask, variant.score, variant.keep)]
     outside = [node for node in invariants(*roots) if node.op not in (Op.CONST, Op.SCALAR)]
     replacements = {node: stand_in(node) for node in outside}
     of_keys = tuple(node for node in outside if side(node) is Axes.KV)
@@ -65,8 +74,14 @@ def tile_variant(variant: Lowered) -> TileVariant:
     return TileVariant(Lowered(*(substitute(root, replacements) for root in roots)), (of_queries, of_keys))
 
 
+def _is_short(loop: Node) -> bool:
+    return is_pairwise(loop) and loop.args[1].high < _MOST_UNROLLED
+
+
 def _narrowed(node: Node) -> Node:
     """The wide operations that ordinary variants meet, as with int64 ids or an array of offsets, on halves."""
+    if is_pairwise(node) and node.op is Op.CAST and (node.type, node.args[0].type) == (Type.FLOAT, Type.DOUBLE):
+        return _as_single(node.args[0]) or node
     if not is_pairwise(node) or node.working_bits == 32:
         return node
     if node.op in COMPARISONS and not any(map(is_pairwise, node.args)):
@@ -76,6 +91,26 @@ def _narrowed(node: Node) -> Node:
     if node.op is Op.CAST and node.type is Type.FLOAT:
         return _as_float(node.args[0]) or node
     return node
+
+
+def _as_single(node: Node) -> Node | None:
+    """A DOUBLE as a float. The terms of a sum are each three floats, so that they cancel before anything is lost."""
+    if not is_pairwise(node) or (node.op is Op.CAST and node.args[0].bits == 32):
+        return cast(node, Type.FLOAT)
+    if node.op in (Op.ABS, Op.NEG, Op.MUL, Op.DIV):
+        args = [x for x in map(_as_single, node.args) if x is not None]
+        return apply(node.op, *args) if len(args) == len(node.args) else None
+    if node.op not in (Op.ADD, Op.SUB) or any(map(is_pairwise, node.args)):
+        return None
+    return functools.reduce(
+        Node.__add__, (apply(node.op, *parts) for parts in zip(*map(_thirds, node.args), strict=True))
+    )
+
+
+def _thirds(rest: Node) -> Iterator[Node]:
+    for _ in range(3):
+        yield (part := narrow(cast(rest, Type.FLOAT), "float32"))  # XLA would drop a bare pair of casts
+        rest = where(abs(part) < math.inf, rest - cast(part, Type.DOUBLE), 0)
 
 
 def _as_float(node: Node) -> Node | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from attnloom.expr import foreign
+from attnloom.arrays import NUMPY
+from attnloom.expr import foreign, randomness
 from attnloom.expr.diagnostics import blaming, place_of, trace_error, truth_error
-from attnloom.expr.nodes import Q_POSITION, SCORE, Type
-from attnloom.expr.tracing import Function, Role, checked_result
+from attnloom.expr.nodes import INT_RANGES, Q_POSITION, SCORE, Type
+from attnloom.expr.tracing import Function, Role, describe, finished
 from attnloom.expr.values import Recorder, Value, needs_number_error
 from attnloom.expr.variant import Traced
 from attnloom.frontends.jax.arrays import enable_x64, is_traced
@@ -33,14 +35,14 @@ def register() -> None:
     foreign.RETRACERS.append(_retrace)
 
 
-def _retrace(function: Function, role: Role, error: Exception) -> Traced | None:
+def _retrace(function: Function, role: Role, like: Any, error: Exception) -> Traced | None:
     if not _came_through_jax(error):
         return None
     try:
-        return _translated(function, role)
-    except OverflowError:  # a literal past 32 bits. Tracing so from the start would widen the function's own arrays.
+        return _translated(function, role, like)
+    except OverflowError:  # a value past 32 bits. Tracing so from the start would widen the function's own arrays.
         with enable_x64(True):
-            return _translated(function, role)
+            return _translated(function, role, like)
 
 
 def _came_through_jax(error: BaseException) -> bool:
@@ -50,23 +52,42 @@ def _came_through_jax(error: BaseException) -> bool:
     return any(name.startswith("jax.") for name in modules) or "JAX" in "".join(getattr(error, "__notes__", ()))
 
 
-def _translated(function: Function, role: Role) -> Traced:
+def _translated(function: Function, role: Role, like: Any) -> Traced:
+    recorder = Recorder(like)
     others: list[Any] = []
 
     # A new function each time, since JAX would otherwise remember what this one's closure held.
     def traced(*args: Array) -> Any:
-        result = function(*args)
+        with _seeing_casts(type(args[0])):
+            result = randomness.call_checked(function, args, lambda: describe(function, role))
         if isinstance(result, Array):
             return result
         return others.append(result)
 
-    kinds = [jax.ShapeDtypeStruct((), jnp.result_type(float if leaf is SCORE else int)) for leaf in role.value]
+    of_score = recorder.score_dtype or float
+    kinds = [jax.ShapeDtypeStruct((), jnp.result_type(of_score if leaf is SCORE else int)) for leaf in role.value]
     with _deferring(_defer), _explaining():
         program = jax.make_jaxpr(traced)(*kinds)
-    recorder = Recorder()
     with _deferring(None):
         result = others[0] if others else Translator(recorder).result(program, role.value)
-    return Traced(checked_result(function, role, recorder, result), tuple(recorder.scalars), tuple(recorder.arrays))
+    return finished(function, role, recorder, result)
+
+
+@functools.lru_cache(maxsize=4)
+def _seeing_casts(tracer: type) -> foreign.Patch:
+    """JAX records no cast to the dtype that it thinks a value has. Our integers are wider, and must still wrap."""
+
+    def astype(x: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        result = jnp.astype(x, dtype, *args, **kwargs)
+        is_users = not sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
+        if foreign.STATE.defer is None or not is_users or result.dtype != x.dtype:
+            return result
+        # Either changes nothing in JAX, should a cached program run there.
+        if x.dtype in (jnp.bfloat16, jnp.float16):
+            return jax.lax.reduce_precision(result, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+        return jax.lax.bitcast_convert_type(result, x.dtype) if str(x.dtype) in INT_RANGES else result
+
+    return foreign.Patch(tracer, "astype", astype)
 
 
 @contextlib.contextmanager
@@ -109,8 +130,11 @@ def _defer(operation: Callable[..., Any], *args: Any) -> Any:
             return resume()
         recorder = Recorder()
         sample = resume(*(_sample(recorder, x) for x in tracers))
-    first = recorder.lift(sample[(0,) * sample.ndim] if sample.ndim else sample)
-    dtype = jnp.result_type({Type.BOOL: bool, Type.INT: int, Type.FLOAT: float}[first.type])
+    entries = recorder.view(sample)
+    wide = {Type.BOOL: bool, Type.INT: int, Type.FLOAT: np.float32, Type.DOUBLE: float}
+    dtype = jnp.result_type(NUMPY.dtype(entries.dtype) if entries.dtype else wide[entries.first.type])
+    if entries.first.type is Type.DOUBLE and dtype != np.float64:
+        raise OverflowError("JAX would round the numbers beside a float64 table")
     return DEFERRED.bind(*tracers, operation=resume, shape=sample.shape, dtype=dtype)
 
 

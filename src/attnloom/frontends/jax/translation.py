@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,46 +16,30 @@ import numpy as np
 from jax.extend.core import Literal, Primitive
 
 from attnloom.arrays import dtype_name
-from attnloom.expr import operations
+from attnloom.expr import custom, views
 from attnloom.expr.diagnostics import Place, blaming, trace_error
-from attnloom.expr.nodes import ARRAY_TYPES, Node, Op, Type, const, maximum, minimum, where
-from attnloom.expr.operations import ELEMENTWISE
-from attnloom.expr.values import Block, Recorder, Value, call, unknown_error
-from attnloom.frontends.jax.views import REARRANGEMENTS, ZERO, Index, View, choose, elementwise
+from attnloom.expr.nodes import ARRAY_TYPES, INT_RANGES, READ_TYPES, Node, Op, Type, const, maximum, minimum, where
+from attnloom.expr.operations import convert, plus, select
+from attnloom.expr.values import Recorder, Symbolic, call, unknown_error
+from attnloom.expr.views import ZERO, Index, View, elementwise
+from attnloom.frontends.jax.rules import ON_VIEWS, WHOLE_FUNCTIONS, choose, on_nodes
 
 # One of our own operations inside a jaxpr: `index`, a read of a `table`, or a stock mask or score.
 DEFERRED = Primitive("attnloom_deferred")
 DEFERRED.def_abstract_eval(lambda *args, operation, shape, dtype: jax.core.ShapedArray(shape, dtype))
 
-_SAME_NAME = (
-    "add sub mul neg abs sign square lt le gt ge eq ne and or xor "
-    "exp exp2 expm1 log log2 log1p sqrt rsqrt tanh erf sin cos tan floor ceil"
+_CALLS = (
+    "jit",
+    "pjit",
+    "closed_call",
+    "core_call",
+    "eval_jaxpr",
+    "checkpoint",
+    "remat2",
+    "custom_jvp_call",
+    "custom_vjp_call",
 )
-_OPERATIONS: dict[str, Callable[..., Node]] = {
-    **{name: ELEMENTWISE[name] for name in _SAME_NAME.split()},
-    **dict.fromkeys(("copy", "pvary", "reshard", "sharding_constraint", "name"), lambda x: x),
-    "add_any": operations.plus,
-    "min": operations.least,
-    "max": operations.greatest,
-    "not": operations.invert,
-    "rem": ELEMENTWISE["fmod"],
-    "div": lambda a, b: ELEMENTWISE["div"](a, b, "trunc" if a.type is Type.INT else None),
-    "erfc": lambda x: 1 - operations.erf(x),
-    "logistic": operations.sigmoid,
-    "is_finite": ELEMENTWISE["isfinite"],
-    "shift_left": operations.shift_left,
-    "shift_right_arithmetic": operations.shift_right,
-    "clamp": lambda low, x, high: operations.clamp(x, low, high),
-    "select_n": choose,
-}
-# JAX's own functions that expand to something looser for bounds, or that have a derivative of their own.
-_WHOLE_FUNCTIONS: dict[str, Callable[..., Node]] = {
-    "floor_divide": operations.floor_divide,
-    "remainder": operations.remainder,
-    "relu": operations.relu,
-    "softplus": operations.softplus,
-}
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat2", "custom_jvp_call")
+_CASTS = ("astype", "asarray", "array", "convert_element_type", "call__", "full_like")
 _JAX_FOLDER, _OUR_FOLDER = (os.path.dirname(file) + os.sep for file in (jax.__file__, __file__.split("frontends")[0]))
 
 
@@ -65,6 +51,8 @@ def _known(x: Any) -> Any:
     """A literal as a Python number, and a NumPy array without the subclass that JAX may have given it."""
     if isinstance(x, jax.Array):
         return x
+    if isinstance(x, float):  # it may know a dtype that JAX has not yet rounded it to
+        return float(x)
     array = np.asarray(x)
     if array.ndim:
         return array
@@ -77,8 +65,12 @@ def _place(equation: Any) -> Place | None:
     return next((Place(x.function_name.rpartition(".")[2], x.file_name, x.line_num) for x in users), None)
 
 
-# JAX gives these a rule only for accuracy. Another rule may differ from the derivative, as a straight-through one does.
-_PLAIN_DERIVATIVES = ("relu", "relu6", "logaddexp", "logaddexp2", "logit", "log1mexp")
+def _is_explicit(equation: Any) -> bool:
+    """Whether the user asked for this conversion. JAX also converts to promote, and inside its own functions."""
+    frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
+    inner = itertools.takewhile(lambda frame: frame.file_name.startswith((_JAX_FOLDER, _OUR_FOLDER)), frames)
+    names = [frame.function_name for frame in inner if not frame.function_name.endswith("meth")]
+    return bool(names) and names[-1].rpartition(".")[2].lstrip("_") in _CASTS and not names[-1].startswith("ufunc")
 
 
 def _is_from_jax(program: Any) -> bool:
@@ -88,9 +80,8 @@ def _is_from_jax(program: Any) -> bool:
 class Translator:
     """A value is a `View` if it depends on the function's arguments; else a number or an array, which JAX computes."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self._as_written: dict[tuple[Node, int], Node] = {}  # by an index made safe for an axis of that size
+    def __init__(self, recorder: Recorder, differentiates: bool = True) -> None:
+        self.recorder, self._differentiates = recorder, differentiates
 
     def result(self, closed: Any, leaves: Sequence[Node]) -> Any:
         (value,) = self._run(closed, [View.single(leaf) for leaf in leaves], is_outermost=True)
@@ -121,57 +112,113 @@ class Translator:
             return self._call(equation, args)
         if name == "cond":
             which, branches = self._view(args[0]), [self._run(x, args[1:]) for x in parameters["branches"]]
-            return [elementwise(choose, [which, *map(self._view, cases)]) for cases in zip(*branches, strict=True)]
-        if name == "pow" and _is_number(args[1]):
-            return [self._power(args[0], args[1])]
-        views, kind = [self._view(x) for x in args], equation.outvars[0].aval
-        if operation := _OPERATIONS.get(name) or _special(name, parameters, kind.dtype):
-            return [elementwise(operation, views)]
-        if name == "integer_pow":
-            return [self._power(views[0], parameters["y"])]
-        if rule := REARRANGEMENTS.get(name) or {"dynamic_slice": self._sliced, "gather": self._gathered}.get(name):
-            parameters = {key: value for key, value in parameters.items() if key != "shape"}
-            return [View.of(kind.shape, lambda index: rule(index, kind.shape, *views, **parameters))]
+            return [elementwise(choose, which, *map(self._view, cases)) for cases in zip(*branches, strict=True)]
+        if name.startswith(("random_", "threefry", "rng_")):
+            raise trace_error("draws random numbers for each pair", "To drop pairs at random, pass `dropout`.")
+        if name == "scan":
+            return self._scan(equation, args)
+        if name == "integer_pow" or (name == "pow" and _is_number(args[1]) and args[1] != 0.5):
+            power = call("pow", self.recorder.wrap(args[0]), parameters["y"] if name == "integer_pow" else args[1])
+            return [self._view(power)]
+        operands, kind = [self._view(x) for x in args], equation.outvars[0].aval
+        if name in ("convert_element_type", "bitcast_convert_type"):
+            return [self._converted(equation, operands[0])]
+        if operation := on_nodes(name, parameters, kind.dtype):
+            return [elementwise(operation, *operands)]
+        if name in ON_VIEWS:
+            result = ON_VIEWS[name](
+                kind.shape, *operands, **{key: x for key, x in parameters.items() if key != "shape"}
+            )
+            if result is not None:
+                return result if isinstance(result, list) else [result]
+        if rule := {"dynamic_slice": self._sliced, "gather": self._gathered, "dynamic_update_slice": self._updated}.get(
+            name
+        ):
+            return [View.of(kind.shape, lambda index: rule(index, kind.shape, *operands, **parameters))]
+        if name in ("scatter", "scatter-add") and operands[1].ndim == 1:
+            return [self._scattered(name, operands[0], operands[1], operands[2], parameters["dimension_numbers"])]
         raise unknown_error(name)
+
+    def _converted(self, equation: Any, x: View) -> View:
+        source, dtype = str(equation.invars[0].aval.dtype), str(equation.outvars[0].aval.dtype)
+        is_of_bits = equation.primitive.name == "bitcast_convert_type"
+        if is_of_bits and (source.lstrip("u") != dtype.lstrip("u") or dtype not in INT_RANGES):
+            raise trace_error(f"reads the bits of a {source} as a {dtype}", "Use arithmetic, or a cast.")
+        if is_of_bits or _is_explicit(equation):
+            return self._view(_cast(self.recorder.wrap(x), dtype))
+        type = Type.INT if dtype == "uint64" else READ_TYPES.get(dtype)
+        if type is None:
+            raise unknown_error(dtype)
+        # Arithmetic is at least float32 or int64, so a promotion never narrows.
+        return x if type.is_float and x.first.type is Type.DOUBLE else elementwise(lambda y: convert(y, type), x)
 
     def _call(self, equation: Any, args: list[Any]) -> Sequence[Any]:
         closed = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
         program = getattr(closed, "jaxpr", closed)
         name = program.debug_info.func_name
-        if name in _WHOLE_FUNCTIONS and _is_from_jax(program):
-            return [elementwise(_WHOLE_FUNCTIONS[name], [self._view(x) for x in args])]
-        if equation.primitive.name == "custom_jvp_call" and not (name in _PLAIN_DERIVATIVES and _is_from_jax(program)):
-            raise trace_error(f"calls `{name}`, which has a derivative of its own", "Call the plain function.")
-        return self._run(closed, args)
+        if name in WHOLE_FUNCTIONS and _is_from_jax(program):
+            return [elementwise(WHOLE_FUNCTIONS[name], *map(self._view, args))]
+        results = self._run(closed, args)
+        if not (self._differentiates and equation.primitive.name.startswith("custom_")):
+            return results
+        outputs = [self._view(x) for x in results]
+        try:
+            return self._with_rule(equation, args, outputs)
+        except Exception as error:
+            warnings.warn(custom.fallback_warning(name, error), stacklevel=2)
+            return outputs
 
-    def _power(self, base: View, exponent: float) -> View:
-        return elementwise(lambda node: call("pow", Value(self.recorder, node), exponent).node, [base])
+    def _with_rule(self, equation: Any, args: list[Any], outputs: list[View]) -> list[View]:
+        """JAX transposes a custom rule of either kind into a program from the results' gradients to the operands'."""
+        primitive, kinds = equation.primitive, [x.aval for x in (*equation.invars, *equation.outvars)]
+        count, constants = len(args), equation.params.get("num_consts", 0)
+        is_float = [jnp.issubdtype(kind.dtype, jnp.floating) for kind in kinds]
+        varied = [place for place in range(constants, count) if is_float[place] and not _is_number(args[place])]
+
+        def transposed(*values: Any) -> Any:
+            def forward(*moving: Any) -> Any:
+                operands = [*(dict(enumerate(values[:count])) | dict(zip(varied, moving, strict=True))).values()]
+                results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+                return list(itertools.compress(results, is_float[count:]))
+
+            pull_back = jax.vjp(forward, *(values[place] for place in varied))[1]
+            return pull_back(list(itertools.compress(values[count:], is_float[count:])))
+
+        program = jax.make_jaxpr(transposed)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in kinds))
+
+        def pull_back(gradients: list[View]) -> list[View]:
+            plain = Translator(self.recorder, differentiates=False)  # a rule may call the function that it is for
+            return [self._view(x) for x in plain._run(program, [*args, *gradients])]
+
+        return custom.with_backward(outputs, [self._view(args[x]) for x in varied], pull_back, self.recorder.scalars)
+
+    def _scan(self, equation: Any, args: list[Any]) -> Sequence[Any]:
+        """Written out, as `searchsorted` and `fori_loop` need. What it carries has the same rank in and out."""
+        closed, length, reverse = (equation.params[key] for key in ("jaxpr", "length", "reverse"))
+        program = getattr(closed, "jaxpr", closed)
+        if not 0 < length <= views.MAX_WRITTEN_OUT:
+            raise trace_error(f"loops {length} times", f"A loop may take 1 to {views.MAX_WRITTEN_OUT} steps.")
+        whole, carried = (
+            sum(len(x.aval.shape) == len(y.aval.shape) for x, y in zip(outer, inner, strict=True))
+            for outer, inner in ((equation.invars, program.invars), (equation.outvars, program.outvars))
+        )
+        carry, rows = args[whole - carried : whole], []
+        for number in range(length)[:: -1 if reverse else 1]:
+            parts = [views.gather(self._view(x), [0], [View.single(const(number))], 0) for x in args[whole:]]
+            results = self._run(closed, [*args[: whole - carried], *carry, *parts])
+            carry = results[:carried]
+            rows.append([self._view(x) for x in results[carried:]])
+        return [*carry, *(views.stack(column[:: -1 if reverse else 1]) for column in zip(*rows, strict=True))]
 
     def _view(self, value: Any) -> View:
-        if isinstance(value, View):
-            return value
-        if _is_number(value):
-            return View.single(self.recorder.lift(value))
-        return self._view_of(self.recorder.whole(value), is_whole=True)
-
-    def _view_of(self, value: Value | Block, is_whole: bool = False) -> View:
-        """Only a whole captured array is sure to take traced indices."""
-        if isinstance(value, Value):
-            return View.single(value.node)
-
-        def at(index: Index) -> Node:
-            written = (self._as_written.get(pair, pair[0]) for pair in zip(index, value.shape, strict=True))
-            keys = (i.attr if i.op is Op.CONST and not is_whole else Value(self.recorder, i) for i in written)
-            return value[tuple(keys)].node  # type: ignore[no-any-return]
-
-        return View.of(value.shape, at)
+        return self.recorder.view(value)
 
     def _stand_in(self, value: Any) -> Any:
-        return self.recorder.wrap(value.nodes()) if isinstance(value, View) else value
+        return self.recorder.wrap(value) if isinstance(value, View) else value
 
     def _deferred(self, operation: Callable[..., Any], args: list[Any]) -> Any:
         result = operation(*map(self._stand_in, args))
-        return self._view_of(result) if isinstance(result, Value | Block) else _known(result)
+        return self._view(result) if isinstance(result, Symbolic) else _known(result)
 
     def _number(self, node: Node) -> Any:
         is_scalar = node.op is Op.SCALAR
@@ -183,11 +230,9 @@ class Translator:
             return ZERO
         if (number := self._number(start)) is not None:
             return const(min(max(number, 0), size - width))
-        safe = minimum(maximum(start, 0), size - width)
         if width == 1 and (index := self._unwrapped(start, size)):
-            safe = minimum(maximum(where(index < 0, index + size, index), 0), size - 1) if size > 1 else safe
-            self._as_written[safe, size] = index  # a read wraps and clamps by itself, and checks a bare index
-        return safe
+            return self.recorder.inside(index, size)
+        return minimum(maximum(start, 0), int(size) - width)
 
     def _unwrapped(self, start: Node, size: int) -> Node | None:
         """The `i` of `where(i < 0, i + size, i)`."""
@@ -204,6 +249,25 @@ class Translator:
         firsts = map(self._start, (start.at(()) for start in starts), x.shape, shape)
         return x.at(tuple(map(_sum, firsts, index)))
 
+    def _updated(self, index: Index, shape: Any, x: View, update: View, *starts: View, **_: Any) -> Node:
+        firsts = map(self._start, (start.at(()) for start in starts), x.shape, update.shape)
+        within = [i - first for i, first in zip(index, firsts, strict=True)]
+        new = update.at(tuple(map(views.clipped, within, map(int, update.shape))))
+        return select(_is_inside(within, update.shape), new, x.at(index))
+
+    def _scattered(self, name: str, x: View, starts: View, update: View, axes: Any) -> View:
+        """`x.at[index].set` and `add` at one place. JAX drops an update that is out of bounds."""
+        sizes = iter(update.shape)
+        window = [1 if axis in axes.inserted_window_dims else int(next(sizes)) for axis in range(x.ndim)]
+        firsts = {axis: starts.at((const(column),)) for column, axis in enumerate(axes.scatter_dims_to_operand_dims)}
+
+        def at(index: Index) -> Node:
+            within = [i - firsts[axis] if axis in firsts else i for axis, i in enumerate(index)]
+            new = views.reshape(update, window).at(tuple(map(views.clipped, within, window)))
+            return select(_is_inside(within, window), new if name == "scatter" else plus(x.at(index), new), x.at(index))
+
+        return View.of(x.shape, at)
+
     def _gathered(self, index: Index, shape: Any, x: View, starts: View, **parameters: Any) -> Node:
         axes, widths = parameters["dimension_numbers"], parameters["slice_sizes"]
         outer = [i for axis, i in enumerate(index) if axis not in axes.offset_dims]
@@ -215,7 +279,7 @@ class Translator:
         is_inside = const(True)
         for column, axis in enumerate(axes.start_index_map):
             start = starts.at((*outer, const(column)))
-            is_inside &= (start >= 0) & (start <= x.shape[axis] - widths[axis])
+            is_inside &= (start >= 0) & (start <= int(x.shape[axis]) - widths[axis])
             place[axis] = _sum(self._start(start, x.shape[axis], widths[axis]), place[axis])
         value = x.at(tuple(place))
         if parameters["mode"] is not jax.lax.GatherScatterMode.FILL_OR_DROP:
@@ -223,20 +287,20 @@ class Translator:
         return where(is_inside, value, const(_known(parameters["fill_value"]), value.type))
 
 
+def _is_inside(index: Sequence[Node], shape: Sequence[int]) -> Node:
+    tests = ((i >= 0) & (i < int(size)) for i, size in zip(index, shape, strict=True))
+    return functools.reduce(Node.__and__, tests, const(True))
+
+
 def _sum(a: Node, b: Node) -> Node:
     return const(a.attr + b.attr) if a.op is b.op is Op.CONST else a + b
 
 
-def _special(name: str, parameters: dict[str, Any], dtype: Any) -> Callable[..., Node] | None:
-    """The elementwise operations whose meaning depends on a parameter or a dtype."""
-    type = Type.INT if jnp.issubdtype(dtype, jnp.integer) else ARRAY_TYPES.get(dtype_name(dtype))
-    if name == "convert_element_type" and type:
-        return lambda x: operations.convert(x, type)
-    if name == "round" and parameters["rounding_method"] is jax.lax.RoundingMethod.TO_NEAREST_EVEN:
-        return operations.round_
-    if name == "shift_right_logical" and jnp.issubdtype(dtype, jnp.unsignedinteger):
-        return operations.shift_right
-    return operations.power if name == "pow" else None
+def _cast(x: Any, dtype: Any) -> Any:
+    """A float saturates at the limits of an integer dtype, where torch's would wrap."""
+    if x.kind.is_float and (name := str(np.dtype(dtype))) in INT_RANGES:
+        x = x.long().clamp(*INT_RANGES[name])
+    return x.astype(dtype)
 
 
 def _has_deferred(equation: Any) -> bool:
@@ -249,7 +313,7 @@ def _has_deferred(equation: Any) -> bool:
 def _computed(equation: Any, args: list[Any]) -> list[Any]:
     """An equation that no pair matters to. JAX runs or stages it, and so differentiates it too."""
     kinds = [x.aval for x in equation.outvars]
-    is_plain = all(map(_is_number, args)) and not any(kind.shape for kind in kinds)
+    is_plain = all(map(_is_number, args)) and all(not x.shape and isinstance(x.dtype, np.dtype) for x in kinds)
     if is_plain and equation.primitive.name == "convert_element_type":
         return [{Type.BOOL: bool, Type.INT: int}.get(ARRAY_TYPES.get(dtype_name(kinds[0].dtype)), float)(args[0])]  # type: ignore[arg-type]
     given = [np.asarray(x, v.aval.dtype) if _is_number(x) else x for x, v in zip(args, equation.invars, strict=True)]

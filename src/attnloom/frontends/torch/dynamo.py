@@ -26,7 +26,7 @@ from attnloom.expr import stock, tracing, values
 from attnloom.expr.nodes import Op, Type
 from attnloom.expr.serial import from_rows
 from attnloom.expr.stock import Stock
-from attnloom.expr.tracing import Function, Role, Traceable, checked_result
+from attnloom.expr.tracing import Function, Role, Traceable, finished
 from attnloom.expr.values import NUMBER_TYPES, Recorder, Table, Value
 from attnloom.expr.variant import Traced
 from attnloom.frontends import numpy as numpy_frontend
@@ -38,6 +38,7 @@ from attnloom.frontends.torch.internals import (
     known_forward_mode,
     let_dynamo_invert,
 )
+from attnloom.frontends.torch.tracing import Watcher
 from attnloom.masks import Combination, Frozen, Mask
 from attnloom.scores import Score
 
@@ -111,8 +112,14 @@ def _replay(graph: Any) -> Function:
             return graph(*inputs)
         finally:
             _state.is_replaying = before
+            _watching().close()
 
     return run
+
+
+def _watching() -> contextlib.ExitStack:
+    """It holds the `Watcher` while the part of a graph that came from a user's function runs."""
+    return vars(_state).setdefault("watching", contextlib.ExitStack())  # type: ignore[no-any-return]
 
 
 def _is_replaying() -> bool:
@@ -139,7 +146,8 @@ def _pack(value: Any, role: str | None, q: Tensor) -> tuple[Any, ...]:
         return "plain", _from_numpy(value.array if isinstance(value, Table) else value).to(q.device)
     if role is not None and callable(value):
         leaves = _begin(role, q)
-        return "function", role, leaves[0], value(*leaves)
+        result = value(*leaves)
+        return "function", role, _end(leaves[-1]), result
     return "plain", value
 
 
@@ -176,14 +184,13 @@ class _Captured(Traceable):
     leaf: Value | Tensor
     result: Any
 
-    def _trace(self, role: Role, device: Any) -> Traced:
+    def _trace(self, role: Role, like: Any) -> Traced:
         if isinstance(self.leaf, Value):
             recorder, result = self.leaf.recorder, self.result
         else:  # only the result's type counts, and whether it needs a gradient
             recorder = Recorder()
             result = self.result.reshape(-1)[0] if isinstance(self.result, Tensor) else self.result
-        root = checked_result(self, role, recorder, result)
-        return Traced(root, tuple(recorder.scalars), tuple(recorder.arrays))
+        return finished(self, role, recorder, result)
 
     def __call__(self, *args: Any) -> Any:
         return self.result
@@ -192,10 +199,19 @@ class _Captured(Traceable):
 @_in_graph
 def _begin(role: str, q: Tensor) -> tuple[Any, ...]:
     if _is_replaying():
-        recorder = Recorder(q.device)
+        recorder = Recorder(q)
+        _watching().enter_context(Watcher(recorder))
         return tuple(Value(recorder, leaf) for leaf in Role[role].value)
     dtypes = {Type.INT: torch.int64, Type.FLOAT: torch.promote_types(q.dtype, torch.float32)}
-    return tuple(torch.zeros((), dtype=dtypes[leaf.type], device=q.device) for leaf in Role[role].value)
+    leaves = [torch.zeros((), dtype=dtypes[leaf.type], device=q.device) for leaf in Role[role].value]
+    # Dynamo drops the backward of an autograd.Function whose inputs need no gradient.
+    return tuple(x.requires_grad_().clone() if x.is_floating_point() and torch.is_grad_enabled() else x for x in leaves)
+
+
+@_in_graph
+def _end(leaf: Any) -> Any:
+    _watching().close()
+    return leaf
 
 
 @_in_graph
