@@ -130,7 +130,7 @@ def dense(arrays, dtype, *, mask, score=None, q_offset=None, kv_offset=0, sinks=
                 q[None, rows].to(dtype),
                 gathered("k"),
                 gathered("v"),
-                mask=mask and (lambda b, *rest, request=request: mask(b + request, *rest)),
+                mask=None if mask is None else lambda b, *rest, request=request: mask(b + request, *rest),
                 score=[lambda s, b, *rest, f=f, request=request: f(s, b + request, *rest) for f in functions],
                 q_offset=of_request(kv_offset) + length - count if q_offset is None else of_request(q_offset),
                 kv_offset=of_request(kv_offset),

@@ -104,7 +104,7 @@ class Scheduler:
 
         `words` is a table from `pairs.words`, to be filled on the way.
         """
-        if self._problem.is_frozen and words is None:
+        if not self._ragged and self._problem.is_frozen and words is None:
             return self.argument(program.kept(self.launch))
         return self._build(program, captures, program.scratch(math.prod(self.shape), "int32"), words)
 

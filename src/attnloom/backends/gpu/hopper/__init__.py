@@ -24,10 +24,14 @@ def refusal(problem: Problem) -> str | None:
 
 def prepare(problem: Problem) -> Kernels:
     # These import Triton, which may be missing.
+    from attnloom.backends.gpu.hopper.forward_routes import Chunks, following_order, has_chunks
     from attnloom.backends.gpu.hopper.gathering import HopperGathering
     from attnloom.backends.gpu.hopper.kernels import HopperKernels
     from attnloom.backends.gpu.reordering import in_best_order
 
+    chip = chip_of(problem.device)
+    if has_chunks(problem) and not is_latent(problem):
+        return Chunks(problem, chip)
     if is_gathering(problem):
-        return HopperGathering(problem, chip_of(problem.device))
-    return in_best_order(problem, chip_of(problem.device), HopperKernels)
+        return HopperGathering(problem, chip)
+    return following_order(problem, chip, in_best_order(problem, chip, HopperKernels))

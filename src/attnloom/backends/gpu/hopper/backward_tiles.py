@@ -46,6 +46,8 @@ def backward_ladder(problem: Problem) -> tuple[BackwardTiles, BackwardTiles]:
 
 def has_backward(problem: Problem) -> bool:
     """The deterministic mode keeps a number for each pair of tiles, which may be too many."""
+    if max(problem.dim, problem.v_dim) > 256:
+        return False
     if not problem.deterministic:
         return True
     batch, heads = plan(problem.variant.mask, len(problem.captures)).copies(problem.batch, problem.heads)

@@ -30,7 +30,7 @@ class Scales(NamedTuple):
 
 
 class Staged(NamedTuple):
-    """One tile, in chunks of columns, and its tokens' scales."""
+    """One tile, in pieces of columns, and its tokens' scales."""
 
     ring: Ring
     scales: Any
@@ -38,7 +38,7 @@ class Staged(NamedTuple):
 
 @gluon.jit
 def stage(DTYPE: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr):
-    CHUNK: gl.constexpr = min(WIDTH, 64)
+    CHUNK: gl.constexpr = min(WIDTH & -WIDTH, 128)
     chunks = gl.allocate_shared_memory(DTYPE, [WIDTH // CHUNK, KEYS, CHUNK], gl.NVMMASharedLayout(CHUNK, 8))
     scales = gl.allocate_shared_memory(gl.float32, [KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return Staged(Ring(chunks, barriers(1, 1), barriers(1, 1)), scales)
@@ -70,18 +70,24 @@ def dequantise(channels):
 @gluon.jit
 def _convert(staged, ring, step):
     source = staged.ring.buffers
-    CHUNKS: gl.constexpr = source.shape[0]
-    SHAPE: gl.constexpr = [CHUNKS * ring.full.shape[0], source.shape[1], source.shape[2]]
+    COLUMNS: gl.constexpr = min(source.shape[2], 64)
+    CHUNKS: gl.constexpr = source.shape[0] * source.shape[2] // COLUMNS
+    SHAPE: gl.constexpr = [CHUNKS * ring.full.shape[0], source.shape[1], COLUMNS]
     chunks = reinterpret(ring.buffers, ring.buffers.dtype, SHAPE, ring.buffers.layout)
     wait_full(staged.ring, step)
     scales = staged.scales.load(gl.SliceLayout(1, _EIGHTS))[:, None]
     wait_empty(ring, step)
     for chunk in gl.static_range(CHUNKS):
-        stored = source.index(chunk).load(_EIGHTS)
+        stored = _columns(source, chunk * COLUMNS, COLUMNS).load(_EIGHTS)
         if chunk == CHUNKS - 1:
             release(staged.ring, step)
         chunks.index(slot(ring, step) * CHUNKS + chunk).store((_as_float(stored) * scales).to(chunks.dtype))
     publish(ring, step)
+
+
+@gluon.jit
+def _columns(pieces, FIRST: gl.constexpr, COUNT: gl.constexpr):
+    return pieces.index(FIRST // pieces.shape[2]).slice(FIRST % pieces.shape[2], COUNT, dim=1)
 
 
 @gluon.jit

@@ -14,9 +14,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnloom.backends.gpu.hopper import rows, softmax, strips
+from attnloom.backends.gpu.hopper import rows, softmax, splits, strips
 from attnloom.backends.gpu.hopper.dequantise import dequantise, stage
-from attnloom.backends.gpu.hopper.forward_loads import Channels, key_count, plan, query_span, stream
+from attnloom.backends.gpu.hopper.forward_loads import Channels, key_count, plan, query_span, split_of, stream
 from attnloom.backends.gpu.hopper.registers import (
     PART,
     QUADS,
@@ -28,7 +28,9 @@ from attnloom.backends.gpu.hopper.registers import (
     per_row,
     product,
     row_indices,
+    uniform,
     unpack,
+    warp_exceeds,
     zeros,
 )
 from attnloom.backends.gpu.hopper.rings import (
@@ -37,11 +39,11 @@ from attnloom.backends.gpu.hopper.rings import (
     give_turn,
     instruction,
     mailbox,
-    publish,
     read,
     release,
     signal,
     slot,
+    specialize,
     wait_empty,
     wait_full,
     wait_turn,
@@ -60,6 +62,7 @@ class Results(NamedTuple):
     lse_strides: Any
     sinks: Any
     keep_scale: Any
+    partials: Any  # if items are split
 
 
 class _Passed(NamedTuple):
@@ -77,12 +80,15 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
     PIECES: gl.constexpr = T.width // T.piece
     staged, offsets, passed = 0, 0, 0
     if T.dequantises:
-        STORED: gl.constexpr = keys.k.descriptor.dtype if C.strip else keys.k.address.dtype.element_ty
+        STORED: gl.constexpr = keys.arrays[0].descriptor.dtype if C.strip else keys.arrays[0].address.dtype.element_ty
         staged = stage(STORED, T.keys, T.width), stage(STORED, T.keys, T.v_width)
     if not C.strip:
-        offsets = rows.offsets_buffer(T.keys)
+        offsets = rows.offsets_buffer(T.keys), rows.offsets_buffer(T.keys)
     channels = Channels(
-        Ring(mailbox(ITEM_SLOTS), barriers(ITEM_SLOTS, 1), barriers(ITEM_SLOTS, T.warpgroups + 1 + T.dequantises)),
+        Ring(
+            mailbox(ITEM_SLOTS), barriers(ITEM_SLOTS, 1), barriers(ITEM_SLOTS, T.warpgroups + C.streams + T.dequantises)
+        ),
+        mailbox(2 * ITEM_SLOTS),
         mailbox(2 * ITEM_SLOTS),
         barriers(1, 1),
         _ring(_tiles(q.descriptor.dtype, T.q_slots * T.parts * PIECES, PART, T.piece), T.q_slots, T.parts),
@@ -102,39 +108,14 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
     fence_async_shared()
     instruction("griddepcontrol.wait;")
     FEW: gl.constexpr = T.spare_registers
-    if T.dequantises:
-        gl.warp_specialize(
-            [
-                (_compute, (channels, passed, results, masking, C, 0)),
-                (_second, (channels, passed, results, masking, C)),
-                (dequantise, (channels,)),
-                (plan, (channels, q, results.tokens, queue, masking, C)),
-                (stream, (channels, keys, queue.schedule, masking, C)),
-            ],
-            [4, 4, 1, 1],
-            [T.registers, T.dequantising_registers, FEW, FEW],
-        )
-    elif T.warpgroups == 1:
-        gl.warp_specialize(
-            [
-                (_compute, (channels, passed, results, masking, C, 0)),
-                (plan, (channels, q, results.tokens, queue, masking, C)),
-                (stream, (channels, keys, queue.schedule, masking, C)),
-            ],
-            [1, 1],
-            [FEW, FEW],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_compute, (channels, passed, results, masking, C, 0)),
-                (_second, (channels, passed, results, masking, C)),
-                (plan, (channels, q, results.tokens, queue, masking, C)),
-                (stream, (channels, keys, queue.schedule, masking, C)),
-            ],
-            [4, 1, 1],
-            [T.registers, FEW, FEW],
-        )
+    specialize(
+        (True, 4, T.registers, _compute, (channels, passed, results, masking, C, 0)),
+        (T.warpgroups == 2, 4, T.registers, _second, (channels, passed, results, masking, C)),
+        (T.dequantises, 4, T.dequantising_registers, dequantise, (channels,)),
+        (True, 1, FEW, plan, (channels, q, results.tokens, queue, masking, results.partials, C)),
+        (True, 1, FEW, stream, (channels, keys, queue.schedule, masking, C, 0)),
+        (C.streams == 2, 1, FEW, stream, (channels, keys, queue.schedule, masking, C, 1)),
+    )
 
 
 @gluon.jit
@@ -162,6 +143,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
     DTYPE: gl.constexpr = channels.v.buffers.dtype
     acc, weights = zeros(channels.v.buffers.shape[2]), pack(zeros(KEYS), DTYPE)
     row_max, row_sum = softmax.lowest_max(KEYS), gl.zeros([PART, 4], gl.float32, QUADS)
+    decay = gl.full_like(row_max, 1.0)  # of the accumulator, before `weights` join it; only a follower needs it
     item, step, steps, b, h, first_query = 0, 0, 0, 0, 0, 0
     if C.tiles.takes_turns and OWN == 1:
         give_turn(0)
@@ -170,7 +152,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         # the two reads stale memory and is thrown away: a product inside a branch would be serialised.
         old, old_max, old_sum = (item - 1, b, h, first_query), row_max, row_sum
         b, h, tile, steps = take_item(channels.items, item)
-        first_query = (tile * C.tiles.parts + OWN) * PART
+        h, first_query = h + OWN % C.tiles.heads, tile * C.tiles.queries + OWN // C.tiles.heads * PART
         shared = V.shared(masking.operands, b, h)
         place = b, h, first_query, shared, V.queries(shared, row_indices(first_query, accumulator(KEYS)))
         factor = V.factors(shared)[0]
@@ -186,24 +168,32 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         if C.tiles.holds_queries:
             release(channels.q, item, steps != STOP)
         pending, values, first_key = _step(
-            channels, own_masking, place, q, weights, acc, step, steps != STOP, item > 0, C, OWN
+            channels, passed, own_masking, place, q, weights, decay, acc, step, steps != STOP, item > 0, C, OWN
         )
         acc = _settle(channels, pending, step, item > 0)
         row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
         first_weights, row_sum = softmax.weigh(values, row_max, factor, V)
         weights = _drop(pack(first_weights, DTYPE), place, first_key, C)
         if item > 0:
-            _finish(channels, passed, results, masking, acc, old_max, old_sum, old, C, OWN)
-        if C.tiles.halves == 2 and steps != STOP:
-            _pass_on(passed, step, weights, gl.zeros_like(row_max))
+            is_whole = True
+            if C.splits:
+                first_slot, split, count = split_of(channels, item - 1)
+                if uniform(count) > 1:
+                    is_whole, acc, old_max, old_sum = splits.merge(
+                        results.partials, first_slot, split, count, acc, old_max, old_sum, V, OWN
+                    )
+            if is_whole:
+                _finish(channels, passed, results, masking, acc, old_max, old_sum, old, C, OWN)
+        decay = gl.full_like(row_max, 1.0)
         acc = zeros(acc.shape[1])
         for later in range(step + 1, step + steps):
-            pending, values, first_key = _step(channels, own_masking, place, q, weights, acc, later, True, True, C, OWN)
+            pending, values, first_key = _step(
+                channels, passed, own_masking, place, q, weights, decay, acc, later, True, True, C, OWN
+            )
             earlier_max = row_max
             acc, row_max, row_sum, weights = _absorb(channels, pending, later, row_max, row_sum, values, factor, C)
             weights = _drop(weights, place, first_key, C)
-            if C.tiles.halves == 2:
-                _pass_on(passed, later, weights, softmax.decay(earlier_max, row_max, V))
+            decay = softmax.decay(earlier_max, row_max, V)
         if not C.tiles.holds_queries:
             release(channels.q, item, steps != STOP)
         item, step = item + 1, step + steps
@@ -239,14 +229,18 @@ def _queries(buffers, index, C: gl.constexpr):
 
 
 @gluon.jit
-def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.constexpr, OWN: gl.constexpr):
+def _step(
+    channels, passed, masking, place, q, weights, decay, acc, step, has_k, has_v, C: gl.constexpr, OWN: gl.constexpr
+):
     """Start adding the weights of the step before to `acc`. Also gives this step's scores and first key."""
     V: gl.constexpr = C.variant
     b, h, first_query, shared, queries = place
+    if C.tiles.halves == 2:
+        _pass_on(passed, step - 1, weights, decay, has_v)
     wait_full(channels.k, step, has_k)
     first_key = gl.where(has_k, read(channels.steps, step, 0), 0)
     kind = gl.where(has_k, read(channels.steps, step, 1), FULL)
-    words = pooled_words(masking, b, h, kind, first_query, first_key, OWN, C)
+    words = pooled_words(masking, b, h, kind, first_query, first_key, OWN // C.tiles.heads, C)
     _fence_rows(C)
     if C.tiles.takes_turns:
         wait_turn(OWN)
@@ -260,6 +254,8 @@ def _step(channels, masking, place, q, weights, acc, step, has_k, has_v, C: gl.c
     if C.tiles.takes_turns:
         give_turn(1 - OWN)
     dots = warpgroup_mma_wait(1, deps=[dots])
+    if C.tiles.halves == 2:  # only now, so that the follower's product runs during the softmax
+        signal(passed.weights, step - 1, has_v)
     release(channels.k, step, has_k)
     if C.uniform_test is None:
         values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
@@ -314,30 +310,37 @@ def _absorb(channels, pending, step, row_max, row_sum, values, factor, C: gl.con
 def _drop(weights, place, first_key, C: gl.constexpr):
     V: gl.constexpr = C.variant
     if V.has_dropout:
+        # Each key is hashed by one thread, and not by all the 32 that have its column.
         shared, queries = place[3], place[4]
-        weights = keep_packed(weights, V.keep(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys))))
+        hashed = V.keys(shared, first_key + gl.arange(0, C.tiles.keys, gl.BlockedLayout([1], [32], [4], [0])))
+        keys = ()
+        for i in gl.static_range(len(hashed)):
+            keys += (gl.convert_layout(hashed[i], gl.SliceLayout(0, accumulator(C.tiles.keys)))[None, :],)
+        weights = keep_packed(weights, V.keep(shared, queries, keys))
     return weights
 
 
 @gluon.jit
-def _pass_on(passed, step, weights, decay):
+def _pass_on(passed, step, weights, decay, is_real):
     buffer = passed.weights.buffers.index(0)
-    wait_empty(passed.weights, step)
+    wait_empty(passed.weights, step, is_real)
     buffer.store(unpack(weights, buffer.dtype, accumulator(buffer.shape[1])))
     passed.decays.store(decay)
-    publish(passed.weights, step)
+    fence_async_shared()
 
 
 @gluon.jit
 def _follow(channels, passed, results, masking, C: gl.constexpr):
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator(channels.v.buffers.shape[2]))
-    item, step = 0, 0
+    item, step, quads = 0, 0, gl.zeros([PART, 4], gl.float32, QUADS)
     b, h, tile, steps = take_item(channels.items, item)
     while steps != STOP:
         acc = zeros(channels.v.buffers.shape[2])
         for each in range(step, step + steps):
             wait_full(passed.weights, each)
-            acc *= passed.decays.load(ROWS)[:, None]
+            decay = passed.decays.load(ROWS)
+            if warp_exceeds(gl.broadcast(per_row(-decay, quads), quads)[0], -1.0):
+                acc *= decay[:, None]
             wait_full(channels.v, each)
             _fence_rows(C)
             values = channels.v.buffers.index(slot(channels.v, each) * 2 + 1)

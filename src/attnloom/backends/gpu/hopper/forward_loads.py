@@ -7,17 +7,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from attnloom.backends.gpu import requests
-from attnloom.backends.gpu.hopper import rows, strips
+from attnloom.backends.gpu.hopper import rows, splits, strips
 from attnloom.backends.gpu.hopper.dequantise import tile_scales
 from attnloom.backends.gpu.hopper.registers import PART, uniform
 from attnloom.backends.gpu.hopper.rings import Ring, post, read, slot, wait_empty
 from attnloom.backends.gpu.hopper.strips import Span
 from attnloom.backends.gpu.hopper.visibility import UNPOOLED, checked_if_uniform, first_place
 from attnloom.backends.gpu.hopper.work import (
+    SORTED,
     STOP,
     Queue,
     ask_for_next,
-    draw_one_each,
+    draw,
     kind_of,
     locate,
     next_run,
@@ -25,12 +26,11 @@ from attnloom.backends.gpu.hopper.work import (
     take_item,
     wait_until_asked,
 )
-from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL_RUNS, schedule_row
+from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, ORDER, PARTIAL_RUNS, schedule_row
 
 
 class Keys(NamedTuple):
-    k: Any
-    v: Any
+    arrays: Any  # k and v
     tokens: Any
     scales: Any  # of k and of v, if they have 8 bits
     group: Any
@@ -39,13 +39,14 @@ class Keys(NamedTuple):
 class Channels(NamedTuple):
     items: Ring
     requests: Any  # a second message for each item of a paged call, with the fields below
+    splits: Any  # and a third if items are split: see `split_of`, and then the steps of the earlier splits
     gate: Any
     q: Ring
     k: Ring
     v: Ring
-    steps: Any  # a message for each step: its first key and its kind
+    steps: Any  # a message for each step: its first key and its kind. There are more than steps in flight
     staged: Any  # k and v, if they have 8 bits
-    offsets: Any  # if keys are copied row by row
+    offsets: Any  # of k and of v, if they are copied row by row
     out: Any
 
 
@@ -67,38 +68,79 @@ def key_count(channels, masking, item, C: gl.constexpr):
 
 
 @gluon.jit
-def plan(channels, q, tokens, queue, masking, C: gl.constexpr):
-    PARTS: gl.constexpr = C.tiles.parts
+def split_of(channels, item):
+    """The first slot of the item's tile, which split of the tile it is, and how many that has."""
+    return read(channels.splits, item, 0), read(channels.splits, item, 1), read(channels.splits, item, 2)
+
+
+@gluon.jit
+def plan(channels, q, tokens, queue, masking, partials, C: gl.constexpr):
     if C.is_paged:
         tiles = uniform(gl.load(queue.schedule.rows + requests.ROWS_IN_USE))
         tail = gl.minimum(gl.cdiv(queue.tail, gl.maximum(tiles, 1) * queue.together) * queue.together, queue.heads)
         queue = Queue(queue.counter, queue.schedule, queue.heads, queue.all_heads, tiles, queue.together, tail)
-    item, number = 0, gl.program_id(0)
-    while number < queue.all_heads * queue.tiles:
-        b, h, tile = locate(queue, number, 1, C.ordering)
+    most = _most_splits(queue, partials, C) if C.splits else 1
+    item, number, total = 0, gl.program_id(0), queue.all_heads * queue.tiles * most
+    while number < total:
+        b, h, tile = locate(queue, number // most, 1, C.ordering)
+        h *= C.tiles.heads
         row = schedule_row(queue.schedule, b, h, tile)
-        span = Span(b, b, masking.row_length)
-        if C.is_paged:
-            b = gl.load(row + requests.REQUEST)
-            span = Span(b, gl.load(row + requests.FIRST_TOKEN), gl.load(row + requests.Q_LENGTH))
-            post(channels.requests, item, (tile, span.first, span.length, gl.load(row + requests.KV_LENGTH)))
-            tile = gl.load(row + requests.TILE)
-        post_item(channels.items, item, b, h, tile, gl.maximum(gl.load(row + ALL_TILES), 1))
-        wait_empty(channels.q, item)
-        at = slot(channels.q, item)
-        mbarrier.expect(channels.q.full.index(at), PARTS * PART * C.tiles.width * 2)
-        for part in gl.static_range(PARTS):
-            found = strips.locate(tokens, span, (tile * PARTS + part) * PART, PART, q.descriptor.block_shape[-2])
-            strips.load(
-                q, h, found, channels.q.full.index(at), channels.q.buffers, at * PARTS + part, PART, C.tiles.width
-            )
-        wait_until_asked(channels.gate, item)
-        item, number = item + 1, gl.num_programs(0) + draw_one_each(queue)
+        steps = gl.maximum(gl.load(row + ALL_TILES), 1)
+        if C.splits:
+            split, count = number % most, gl.minimum(gl.maximum(steps // splits.LEAST_STEPS, 1), most)
+            if uniform((split < count).to(gl.int32)) != 0:
+                skipped = split * steps // count
+                post(channels.splits, item, (number - split, split, count, skipped))
+                _begin(channels, q, tokens, masking, row, item, b, h, tile, (split + 1) * steps // count - skipped, C)
+                item += 1
+        else:
+            _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C)
+            item += 1
+        # There is one draw for each number. The last leaves 0 for the next kernel, which spares a memset.
+        drawn = draw(queue.counter)
+        gl.store(queue.counter, 0, drawn == total - 1)
+        number = gl.num_programs(0) + drawn
     post_item(channels.items, item, 0, 0, 0, STOP)
 
 
 @gluon.jit
-def stream(channels, keys, schedule, masking, C: gl.constexpr):
+def _most_splits(queue, partials, C: gl.constexpr):
+    ends = ()
+    for last in gl.static_range(2):
+        tile = gl.maximum(queue.tiles - 1, 0) * last
+        if C.ordering == SORTED:
+            tile = gl.load(schedule_row(queue.schedule, 0, 0, tile) + ORDER)
+        ends += (gl.load(schedule_row(queue.schedule, 0, 0, tile) + ALL_TILES),)
+    heaviest, lightest = gl.maximum(ends[0], ends[1]), gl.minimum(ends[0], ends[1])
+    return splits.best_count(queue.all_heads * queue.tiles, heaviest, lightest, partials.slots)
+
+
+@gluon.jit
+def _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C: gl.constexpr):
+    """Post an item and load its queries. Returns when the next one is wanted."""
+    T: gl.constexpr = C.tiles
+    PARTS: gl.constexpr = T.parts
+    span = Span(b, b, masking.row_length)
+    if C.is_paged:
+        b = gl.load(row + requests.REQUEST)
+        span = Span(b, gl.load(row + requests.FIRST_TOKEN), gl.load(row + requests.Q_LENGTH))
+        post(channels.requests, item, (tile, span.first, span.length, gl.load(row + requests.KV_LENGTH)))
+        tile = gl.load(row + requests.TILE)
+    post_item(channels.items, item, b, h, tile, steps)
+    wait_empty(channels.q, item)
+    at = slot(channels.q, item)
+    full = channels.q.full.index(at)
+    mbarrier.expect(full, T.parts * PART * T.width * 2)
+    for part in gl.static_range(PARTS):
+        first = tile * T.queries + part // T.heads * PART
+        found = strips.locate(tokens, span, first, PART, q.descriptor.block_shape[-2])
+        strips.load(q, h + part % T.heads, found, full, channels.q.buffers, at * T.parts + part, PART, T.width)
+    wait_until_asked(channels.gate, item)
+
+
+@gluon.jit
+def stream(channels, keys, schedule, masking, C: gl.constexpr, OWN: gl.constexpr):
+    """Of two streams, the first has the keys and the second the values."""
     item, step, pool = 0, 0, masking.pool
     b, h, tile, steps = take_item(channels.items, item)
     while steps != STOP:
@@ -107,6 +149,7 @@ def stream(channels, keys, schedule, masking, C: gl.constexpr):
         span, kv_head = Span(b, b, key_count(channels, masking, item, C)), h // keys.group
         partial_runs, full_runs = gl.load(row + PARTIAL_RUNS), gl.load(row + FULL_RUNS)
         stop_place, stop_step = place + pool.share, step + steps
+        to_skip = read(channels.splits, item, 3) if C.splits else 0
         while step < stop_step:
             # An item needs a step. If it has no run, it gets the first tile, all of which the mask hides.
             is_blank = partial_runs + full_runs == 0
@@ -115,47 +158,53 @@ def stream(channels, keys, schedule, masking, C: gl.constexpr):
                 start, stop, is_partial, partial_runs, full_runs = next_run(
                     row, schedule.capacity, partial_runs, full_runs
                 )
+            if C.splits:
+                skipped = gl.minimum(to_skip, stop - start)
+                stop, place, to_skip = stop - skipped, place + gl.where(is_partial, skipped, 0), to_skip - skipped
+                start = gl.maximum(start, stop - (stop_step - step))
             while stop > start:
                 stop -= 1
-                kind = gl.where(is_blank, UNPOOLED, kind_of(is_partial, place, stop_place))
-                kind = checked_if_uniform(kind, masking, b, h, tile * C.tiles.queries, stop * C.tiles.keys, C)
-                ask_for_next(channels.gate, steps, stop_step - step)
-                _load_step(channels, keys, step, span, kv_head, stop * C.tiles.keys, kind, C)
+                first_key = stop * C.tiles.keys
+                found = _locate_keys(keys.tokens, span, first_key, C)
+                if OWN == 0:
+                    kind = gl.where(is_blank, UNPOOLED, kind_of(is_partial, place, stop_place))
+                    kind = checked_if_uniform(kind, masking, b, h, tile * C.tiles.queries, first_key, C)
+                    ask_for_next(channels.gate, steps, stop_step - step)
+                    post(channels.steps, step, (first_key, kind))
+                    _fill(channels, channels.k, keys, step, span, kv_head, first_key, found, C.tiles.width, C, 0)
+                if C.streams - 1 == OWN:
+                    _fill(channels, channels.v, keys, step, span, kv_head, first_key, found, C.tiles.v_width, C, 1)
                 step, place = step + 1, place + is_partial.to(gl.int32)
         item += 1
         b, h, tile, steps = take_item(channels.items, item)
 
 
 @gluon.jit
-def _load_step(channels, keys, step, span, kv_head, first_key, kind, C: gl.constexpr):
+def _locate_keys(tokens, span, first_key, C: gl.constexpr):
     if C.strip:
-        found = strips.locate(keys.tokens, span, first_key, C.tiles.keys, C.strip, C.page_size)
+        found = strips.locate(tokens, span, first_key, C.tiles.keys, C.strip, C.page_size)
     else:
         place = first_key + gl.arange(0, C.tiles.keys, gl.BlockedLayout([1], [32], [1], [0]))
-        page, at = strips.page_of(keys.tokens, span, place, C.page_size)
+        page, at = strips.page_of(tokens, span, place, C.page_size)
         found = page, at, place < span.length
-    if C.tiles.dequantises:
-        rings = channels.staged[0].ring, channels.staged[1].ring
-        k_scales = tile_scales(keys.scales[0], keys.tokens, span, kv_head, first_key, C)
-        v_scales = tile_scales(keys.scales[1], keys.tokens, span, kv_head, first_key, C)
-    else:
-        rings = channels.k, channels.v
-    wait_empty(rings[0], step)
-    post(channels.steps, step, (first_key, kind))
-    if C.tiles.dequantises:
-        channels.staged[0].scales.store(k_scales)
-    _fill(channels, rings[0], step, keys.k, kv_head, found, C.tiles.width, C)
-    wait_empty(rings[1], step)
-    if C.tiles.dequantises:
-        channels.staged[1].scales.store(v_scales)
-    _fill(channels, rings[1], step, keys.v, kv_head, found, C.tiles.v_width, C)
+    return found
 
 
 @gluon.jit
-def _fill(channels, ring, step, array, kv_head, found, WIDTH: gl.constexpr, C: gl.constexpr):
+def _fill(
+    channels, ring, keys, step, span, kv_head, first_key, found,
+    WIDTH: gl.constexpr, C: gl.constexpr, WHICH: gl.constexpr,
+):  # fmt: skip
+    array = keys.arrays[WHICH]
+    if C.tiles.dequantises:
+        ring = channels.staged[WHICH].ring
+        scales = tile_scales(keys.scales[WHICH], keys.tokens, span, kv_head, first_key, C)
+    wait_empty(ring, step)
+    if C.tiles.dequantises:
+        channels.staged[WHICH].scales.store(scales)
     full = ring.full.index(slot(ring, step))
     if C.strip:
-        mbarrier.expect(full, C.tiles.keys * WIDTH * array.descriptor.dtype.primitive_bitwidth // 8)
+        mbarrier.expect(full, C.tiles.keys * WIDTH * ring.buffers.dtype.primitive_bitwidth // 8)
         strips.load(array, kv_head, found, full, ring.buffers, slot(ring, step), C.tiles.keys, WIDTH)
     else:
-        rows.load(array, kv_head, found, channels.offsets, full, ring.buffers, slot(ring, step), WIDTH)
+        rows.load(array, kv_head, found, channels.offsets[WHICH], full, ring.buffers, slot(ring, step), WIDTH)

@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from attnloom.backends.gpu.hopper.tiles import PART
+from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.call.problem import Problem
+from attnloom.expr.nodes import TRUE, Axes
+from attnloom.schedule.grain import grain
 
-MAX_V_DIM = 512  # two accumulators of 128 registers
+LEAST_STRIP = 8  # the rows that one swizzle spans
 _REGISTER_FILE = 512  # for one thread of each warpgroup
 _SHARED_MEMORY = 228 * 1024  # of a multiprocessor
 _RESERVED = 2048  # for each program: half by the driver, and half for barriers and messages
 _CHUNK = 64  # the columns that one swizzle spans
 _WGMMA_DEPTH = 16
+_SHORT = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class ForwardTiles:
     keys: int = 128
     stages: int = 2
     parts: int = 2  # of 64 queries, one for each warpgroup that runs a softmax
+    heads: int = 1  # with two, the parts are the same queries of neighbours in a group
     halves: int = 1  # of the values; with two, a follower takes the second
     programs: int = 1  # on a multiprocessor
     q_slots: int = 2
@@ -34,7 +39,7 @@ class ForwardTiles:
 
     @property
     def queries(self) -> int:
-        return self.parts * PART
+        return self.parts // self.heads * PART
 
     @property
     def warpgroups(self) -> int:
@@ -75,10 +80,10 @@ class ForwardTiles:
 
     @property
     def fits(self) -> bool:
-        rows = self.q_slots * self.queries * self.width + self.stages * self.keys * (self.width + self.v_width)
+        rows = self.q_slots * self.parts * PART * self.width + self.stages * self.keys * (self.width + self.v_width)
         passed = PART * self.keys * (self.halves - 1)
         size = 2 * (rows + self.warpgroups * PART * self.out_width + passed)
-        size += self.dequantises * self.keys * (self.width + self.v_width + 8)
+        size += self.dequantises * self.keys * (self.width + self.v_width + 24)
         return (size + _RESERVED) * self.programs <= _SHARED_MEMORY
 
 
@@ -86,22 +91,48 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     dim = -(-problem.dim // _WGMMA_DEPTH) * _WGMMA_DEPTH
     v_width = max(32, 1 << (problem.v_dim - 1).bit_length())
     tiles = ForwardTiles(dim, v_width, out_width=min(v_width, 128))
-    if problem.k.dtype != problem.dtype:
-        tiles = replace(tiles, dequantising_registers=56, spare_registers=24, out_width=min(v_width, 64))
     if max(dim, v_width) > 256:
-        v_width = max(v_width, 128)
-        wide = ForwardTiles(dim, v_width, 64, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
+        # Two stages of 32 keys are 1.3 times as fast as one of 64.
+        wide = ForwardTiles(dim, max(v_width, 128), 32, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
         return _fitted(replace(wide, out_width=64))
+    if problem.k.dtype != problem.dtype:
+        tiles = replace(tiles, dequantising_registers=40, out_width=min(v_width, 64))
+    elif problem.paging and problem.paging.table is not None and problem.k.shape[2] % LEAST_STRIP:
+        tiles = replace(tiles, out_width=min(v_width, 64))  # which leaves room for the rows' offsets
     if max(dim, v_width) <= 64:
-        return replace(tiles, stages=4, takes_turns=False, overlaps=True)
-    if dim > 192 or v_width > 128:
-        return _fitted(replace(tiles, keys=64, stages=3 if v_width <= 128 else 2))
+        tiles = replace(tiles, stages=4, takes_turns=False, overlaps=not tiles.dequantises)
+    elif dim > (128 if tiles.dequantises else 192) or v_width > 128:
+        tiles = replace(tiles, keys=64, stages=3 if v_width <= 128 else 2)
+
+    is_fine, is_narrow = grain(problem) <= PART, max(dim, v_width) <= 64
+    # Short items mostly wait for their first and last step, which three programs hide better than one.
+    is_short = not problem.paging and problem.q_len <= (_SHORT if is_narrow else PART) and problem.kv_len <= _SHORT
+    if (problem.paging or is_fine or (problem.q_len <= PART and not is_short)) and _pairs_heads(problem):
+        return _fitted(replace(tiles, heads=2, keys=64) if is_fine else replace(tiles, heads=2))
+    if max(dim, v_width) <= 128 and not problem.paging and (is_fine or is_short):
+        # Each warpgroup is a program of its own, with its own keys.
+        single = replace(tiles, keys=64, parts=1, takes_turns=False)
+        if is_narrow:
+            return _fitted(replace(single, programs=3, stages=3, overlaps=False, spare_registers=32))
+        return _fitted(replace(single, programs=2, q_slots=1, overlaps=True, holds_queries=True))
     return _fitted(tiles)
+
+
+def _pairs_heads(problem: Problem) -> bool:
+    """Whether neighbouring heads have the same keys, and the same kind of every tile."""
+    uniform = uniform_tiles(problem.variant.score, PART, PART) or TRUE
+    return problem.group % 2 == 0 and Axes.HEAD not in problem.variant.mask.axes | uniform.axes
 
 
 def _fitted(tiles: ForwardTiles) -> ForwardTiles:
     """Give up what matters least, until the rest fits in shared memory."""
-    for change in {"q_slots": 1}, {"out_width": min(tiles.out_width, 64)}, {"stages": 1}, {"out_width": 32}:
+    for change in (
+        {"q_slots": 1},
+        {"out_width": min(tiles.out_width, 64)},
+        {"out_width": 32},
+        {"stages": 2},
+        {"keys": 32},
+    ):
         if not tiles.fits:
             tiles = replace(tiles, **change)
     return tiles

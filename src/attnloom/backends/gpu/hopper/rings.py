@@ -23,6 +23,15 @@ def reinterpret(buffers, dtype, shape, layout, _semantic=None):
     return method(dtype, shape, layout, _semantic=_semantic)
 
 
+@builtin
+def specialize(*roles, _semantic=None, _generator=None):
+    """Each role is whether it exists, its warps, its registers, its function and that one's arguments."""
+    _, warps, registers, functions, arguments = zip(*(role for role in roles if role[0]), strict=True)
+    work = list(zip(functions, arguments, strict=True))
+    gl.warp_specialize(work, warps[1:], registers[1:], _semantic=_semantic, _generator=_generator)
+
+
+thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_add = getattr(tma, "async_atomic_add", _tma_add)

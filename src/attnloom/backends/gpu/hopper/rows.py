@@ -31,7 +31,7 @@ def load(array, h, located, offsets, barrier, buffers, index, WIDTH: gl.constexp
     `located` has each row's page and slot, and whether it exists. They reach the lanes that copy through `offsets`.
     """
     VECTOR: gl.constexpr = 128 // buffers.dtype.primitive_bitwidth
-    CHUNK: gl.constexpr = min(WIDTH, 64)
+    CHUNK: gl.constexpr = min(buffers.shape[2], 8 * VECTOR)
     GROUPS: gl.constexpr = offsets.shape[0] // _TOGETHER
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 * VECTOR // CHUNK, CHUNK // VECTOR], [1, 1], [1, 0])
     SHAPE: gl.constexpr = [buffers.numel // (_TOGETHER * CHUNK), _TOGETHER, CHUNK]

@@ -26,6 +26,11 @@ def lowest_max(COLUMNS: gl.constexpr):
 
 
 @gluon.jit
+def lowest_like(row_max):
+    return gl.full_like(row_max, _LOWEST)
+
+
+@gluon.jit
 def raised_max(row_max, values, factor, V: gl.constexpr):
     greatest = gl.max(values, 1)
     if V.is_bounded:

@@ -40,6 +40,7 @@ class Listed(NamedTuple):
     strips: Any  # [strip, 2]: the first token and the count
     tokens: Any  # for each place, or -1
     step: Any  # in tokens, between a strip's rows
+    size: Any  # of the listed strips. One that is larger than a tile is copied in parts
 
 
 class Packed(NamedTuple):
@@ -90,9 +91,10 @@ def locate(tokens, span, first, ROWS: gl.constexpr, STRIP: gl.constexpr, PAGE_SI
     if is_a(tokens.type, "plain"):
         found = span.b, place, ROWS
     elif is_a(tokens.type, "strips"):
-        entry = tokens.strips + place // STRIP * 2
-        count = gl.load(entry + 1)
-        found = span.b, gl.load(entry) + count * tokens.step, count
+        entry = tokens.strips + (place // tokens.size if ROWS == STRIP else place // STRIP) * 2
+        before = place % tokens.size if ROWS == STRIP else 0
+        count = gl.minimum(gl.maximum(gl.load(entry + 1) - before, 0), STRIP)
+        found = span.b, gl.load(entry) + (before + count) * tokens.step, count
     else:
         count = gl.minimum(gl.maximum(span.length - place, 0), STRIP)
         if is_a(tokens.type, "packed"):

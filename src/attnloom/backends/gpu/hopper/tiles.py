@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from attnloom.call.problem import Problem, Spec
+from attnloom.backends.gpu.arguments import ALIGNMENT, itemsize
+from attnloom.call.problem import Problem, Scale, Spec
 
 PART = 64  # the rows of a wgmma, and so those that one warpgroup owns
-MAX_DIM = 256
-_VECTOR = 8  # the elements in 16 bytes, which is the tensor memory accelerator's unit
+MAX_V_DIM = 512  # two accumulators of 128 registers
 
 
 def padded(dim: int) -> int:
@@ -21,24 +21,45 @@ def depth(dim: int) -> int:
 
 
 def is_addressable(spec: Spec) -> bool:
-    """Whether the tensor memory accelerator can read an array of 16-bit numbers."""
+    """Whether the tensor memory accelerator, whose unit is 16 bytes, can read an array."""
     steps = (stride for size, stride in zip(spec.shape[:3], spec.strides, strict=False) if size > 1)
-    return spec.aligned and all(0 <= stride < 2**39 and stride % _VECTOR == 0 for stride in steps)
+    unit = ALIGNMENT // itemsize(spec.dtype)
+    return spec.aligned and all(0 <= stride < 2**39 and stride % unit == 0 for stride in (*steps, spec.shape[3]))
+
+
+def has_strips(problem: Problem, step: int = 1) -> bool:
+    """Whether an index of 32 bits reaches every strip of a batch entry or a page; see `strips`."""
+    return all(
+        spec.shape[1] * spec.strides[1] + (spec.shape[2] + 2 * PART * step) * spec.strides[2] < 2**33
+        for spec in (problem.q, problem.k, problem.v, problem.out)
+    )
 
 
 def unsupported(problem: Problem) -> str | None:
     """Why the kernels cannot take a problem, even on the right GPU; None if they can."""
-    if problem.paging is not None:
-        return "it does not read paged caches"
     if problem.invariant:
         return "it cannot promise invariant=True"
     if problem.dtype not in ("float16", "bfloat16"):
         return "it needs float16 or bfloat16"
-    if any(dim > MAX_DIM or dim % _VECTOR for dim in (problem.dim, problem.v_dim)):
-        return f"it needs head dims that are multiples of {_VECTOR}, up to {MAX_DIM}"
+    if problem.dim % 8 or problem.v_dim % 8 or problem.v_dim > MAX_V_DIM:
+        return f"it needs head dims that are multiples of 8, and that of v at most {MAX_V_DIM}"
     if not all(map(is_addressable, (problem.q, problem.k, problem.v))):
-        return "it needs q, k and v with addresses and strides that are multiples of 16 bytes, and none negative"
+        return "it needs q, k and v with addresses, rows and strides that are multiples of 16 bytes, and none negative"
+    if problem.paging:
+        return _unsupported_pages(problem)
     rows = problem.batch * problem.heads * (max(problem.q_len, problem.kv_len) + 2 * PART)
     if rows >= 2**29:
         return "it needs fewer than 2**29 tokens over all batch entries and heads"
+    return None
+
+
+def _unsupported_pages(problem: Problem) -> str | None:
+    if problem.k.dtype != problem.v.dtype:
+        return "it needs pages of keys and of values with one dtype"
+    if problem.k.dtype == problem.dtype and not problem.paged.k_scale == problem.paged.v_scale == Scale():
+        return "it takes scales only with 8-bit pages"
+    if problem.k.dtype != problem.dtype and max(problem.dim, problem.v_dim) > 256:
+        return "it needs head dims up to 256 with 8-bit pages"
+    if problem.heads * problem.q.shape[2] >= 2**29 or not has_strips(problem):
+        return "it needs q, and each page with all its heads, to span fewer than 2**33 elements"
     return None

@@ -1,0 +1,60 @@
+"""The forward pass of calls whose tokens do not lie in the order of its tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.gpu.compiler import first_fitting
+from attnloom.backends.gpu.hopper.forward_program import add_forward, forward_launch
+from attnloom.backends.gpu.hopper.forward_tiles import LEAST_STRIP, forward_tiles
+from attnloom.backends.gpu.hopper.kernels import HopperKernels
+from attnloom.backends.gpu.hopper.tiles import has_strips
+from attnloom.backends.gpu.program import GpuLaunch, Program
+from attnloom.backends.gpu.reordering import VOLUME
+from attnloom.backends.gpu.triton import gathered
+from attnloom.backends.gpu.triton.decoding import Arrays, add_decoding, tilings
+from attnloom.backends.gpu.triton.tiling import Tiling
+from attnloom.backends.gpu.wrapped import GpuKernels, Wrapped
+from attnloom.call.problem import Problem
+from attnloom.schedule.order import Ordering, ordering
+
+_FEW_QUERIES = 16  # up to here, a request's group of heads fits a tile or two of the decoding kernel
+
+
+def has_chunks(problem: Problem) -> bool:
+    """Whether some request of a paged call may have too many queries for the decoding kernel."""
+    return problem.paging is not None and problem.q_len > _FEW_QUERIES and gathered(problem) is None
+
+
+class Chunks(HopperKernels):
+    """Only the device knows which requests are chunks, so both kinds of kernel run, and each takes its own."""
+
+    def forward(self) -> GpuLaunch:
+        problem = self._problem
+
+        def load(tiling: Tiling) -> GpuLaunch:
+            program = Program(self._chip)
+            arrays = Arrays.declared(program, problem)
+            add_decoding(program, problem, arrays, tiling, _FEW_QUERIES)
+            add_forward(program, problem, arrays, forward_tiles(problem), few=_FEW_QUERIES)
+            return program.finish().load()
+
+        return first_fitting(tilings(problem, self._chip, _FEW_QUERIES), load)
+
+
+def following_order(problem: Problem, chip: Chip, kernels: GpuKernels) -> GpuKernels:
+    """`kernels`, but with a forward pass whose loads and stores follow the best token order, if there is one."""
+    ordered = ordering(problem, VOLUME, LEAST_STRIP)
+    if ordered is None or not ordered.has_strips or not has_strips(problem, ordered.step):
+        return kernels
+    return _InOrder(problem, HopperKernels(ordered.problem, chip), kernels, chip, ordered)
+
+
+@dataclasses.dataclass(frozen=True)
+class _InOrder(Wrapped):
+    chip: Chip
+    ordering: Ordering
+
+    def forward(self) -> GpuLaunch:
+        return forward_launch(self.problem, self.chip, forward_tiles(self.ordering.problem), self.ordering).load()
