@@ -15,8 +15,8 @@ from attnloom.call.parallel import DEFAULT, Parallel
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Array, Op, Type, make
 from attnloom.expr.variant import Traced
-from attnloom.frontends.torch import autograd, operators, sharding
-from attnloom.frontends.torch.internals import is_autocasting
+from attnloom.frontends.torch import autograd, duals, operators, sharding
+from attnloom.frontends.torch.internals import is_autocasting, is_only_jvp
 from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, needs_gradient
 
 _DRAWN_SEED = make(Op.READ, Type.INT, (), Array(0, "int64"))
@@ -42,6 +42,8 @@ class TorchFrontend(Tensors):
         if not is_direct(arrays := (q, k, v, sinks, *captures)) or q.is_xla:
             if sharding.is_sharded(inputs):
                 return sharding.attend(self, call, inputs, DEFAULT)
+            if is_only_jvp():
+                return duals.attend(operators.OneDevice(call, inputs.memo), inputs)
             return operators.attend(call, inputs)
         if needs_gradient(arrays):
             return autograd.attend(operators.OneDevice(call, inputs.memo), inputs)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C import _functorch
+from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 
 from attnloom.errors import UnsupportedError
@@ -43,6 +44,33 @@ def is_taking_gradient() -> bool:
 def forward_levels() -> int:
     """How many of the transforms are torch.func's jvp."""
     return sum(x.key() == _functorch.TransformType.Jvp for x in _functorch.get_interpreter_stack() or ())
+
+
+def is_only_jvp() -> bool:
+    """Whether torch.func's jvp is the one transform, and nothing records it."""
+    stack = _functorch.get_interpreter_stack() or ()
+    return len(stack) == 1 and stack[0].key() == _functorch.TransformType.Jvp and not dispatch_modes()
+
+
+def beneath_transform() -> Any:
+    """A context in which the innermost transform is off."""
+    return pyfunctorch.retrieve_current_functorch_interpreter().lower()
+
+
+def split_dual(array: torch.Tensor | None) -> tuple[Any, torch.Tensor | None]:
+    """The primal and the tangent that the innermost jvp has wrapped."""
+    level = _functorch.current_level()
+    if array is None or _functorch.maybe_get_level(array) != level:
+        return array, None
+    primal, tangent = _functorch._unwrap_for_grad(array, level), forward_ad.unpack_dual(array).tangent
+    return primal, None if tangent is None or is_symbolic_zero(
+        tangent := _functorch._unwrap_for_grad(tangent, level)
+    ) else tangent
+
+
+def joined_dual(primal: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
+    level = _functorch.current_level()
+    return torch._make_dual(*(_functorch._wrap_for_grad(x, level) for x in (primal, tangent)), 0)
 
 
 @contextlib.contextmanager
