@@ -4,12 +4,50 @@ import os
 
 import jax
 import pytest
+import torch
 
-from tests.conformance.cases import CASES
+from attnloom import masks
+from tests.conformance.cases import CASES, Case
 from tests.conformance.jax_targets import JaxTarget, to_jax
 from tests.conformance.targets import TARGETS
 
 IS_LONG = float(os.environ.get("PROPERTY_SCALE", "1")) > 1
+
+
+def _selected(name, block, q_block, heads, **more):
+    """With a window beside the lists, unless they are of whole tiles."""
+
+    def lists(case):
+        count, blocks = -(-case.lengths[0] // q_block), -(-case.lengths[1] // block)
+        return {"lists": torch.randint(-1, blocks, (2, 2, count, 3)), "sinks": torch.randn(heads)}
+
+    def mask(a):
+        def visible(b, h, i, j):
+            listed = (a.lists[b, h // (heads // 2), i // q_block] == (j // block)[..., None]).any(-1)
+            return listed | (i == j) if block < 64 else listed
+
+        return visible
+
+    def options(a, xp):
+        listed = masks.selected(a.lists, block, q_block)
+        return {"mask": listed | masks.band(0, 0) if block < 64 else listed, "sinks": a.sinks}
+
+    return Case(name, options, lambda a: {"mask": mask(a), "sinks": a.sinks}, lists, heads=(heads, 2), **more)
+
+
+# Masks whose keys are gathered, or whose tokens are put in another order.
+ARRANGED = [
+    _selected("listed-keys", 1, 1, 6, lengths=(70, 70), layout="bshd"),
+    _selected("listed-blocks", 8, 16, 6, lengths=(150, 150)),
+    _selected("listed-tiles", 128, 128, 2, lengths=(300, 300)),
+    Case(
+        "strided",
+        lambda a, xp: {"mask": lambda b, h, i, j: (i - j) % 9 == 0},
+        lengths=(1100, 1100),
+        batches=(2, 1),
+        heads=(2, 1),
+    ),
+]
 
 
 def pairs(**names):
@@ -17,7 +55,7 @@ def pairs(**names):
     found = []
     for target in TARGETS:
         own = names.get("gpu" if target.marks else target.id.replace("-", "_"), "").split()
-        for case in CASES:
+        for case in (*CASES, *ARRANGED):
             if case.name in own or (IS_LONG and target.id != "jax-tpu"):
                 found.append(pytest.param(target.values[0], case, id=f"{target.id}-{case.name}", marks=target.marks))
     return found

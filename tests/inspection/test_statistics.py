@@ -52,12 +52,12 @@ def without_dropout(options):
 @pytest.mark.parametrize(
     ("target", "case"),
     pairs(
-        cpu="sinks nan-where-hidden shared-kv band-empty-rows empty-5-0 empty-0-5",
+        cpu="sinks listed-blocks strided empty-5-0 empty-0-5",
         portable="sinks band-empty-rows",
         triton="sinks",
         jax_cpu="sinks",
         jax_portable="sinks",
-        gpu="documents gqa sinks softcap alibi band-empty-rows shared-kv",
+        gpu="documents gqa sinks softcap alibi band-empty-rows shared-kv listed-keys listed-tiles strided",
     ),
 )
 def test_matches_the_oracle(target, case, monkeypatch):

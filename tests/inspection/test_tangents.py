@@ -70,12 +70,12 @@ def check(target, case, names=None):
 @pytest.mark.parametrize(
     ("target", "case"),
     pairs(
-        cpu="sinks dropout-f32 nan-where-hidden empty-5-0",
+        cpu="listed-blocks strided dropout-f32 nan-where-hidden empty-5-0",
         portable="sinks dropout-f32 nan-where-hidden",
         triton="dropout-f32",
         jax_cpu="sinks",
         jax_portable="relative-bias-then-softcap",
-        gpu="documents gqa sinks dropout alibi nan-where-hidden band-empty-rows shared-kv",
+        gpu="documents gqa sinks dropout alibi nan-where-hidden shared-kv listed-keys listed-tiles strided",
     ),
 )
 def test_matches_the_oracle(target, case):
@@ -86,6 +86,17 @@ def test_matches_the_oracle(target, case):
 @pytest.mark.parametrize("target", TORCH_TARGETS)
 def test_one_tangent_alone(target, name):
     check(target, SHARED, [name])
+
+
+@pytest.mark.parametrize("target", TORCH_TARGETS)
+def test_an_array_that_only_the_mask_reads_moves_nothing(target):
+    q, width = torch.randn(1, 1, 20, 64).to(target.device, torch.bfloat16), torch.tensor(3.5, device=target.device)
+
+    def attend(width):
+        return attnloom.attention(q, q, q, mask=lambda b, h, i, j: abs(i - j) < width, backend=target.backend)
+
+    with target.session():
+        assert not torch.func.jvp(attend, (width,), (width,))[1].any()
 
 
 def test_the_meanflow_example_agrees_with_dense_attention(monkeypatch, capsys):

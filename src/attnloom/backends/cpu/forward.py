@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from attnloom.backends.cpu import amx
@@ -16,8 +18,9 @@ from attnloom.backends.cpu.schedule import write_index_phase
 from attnloom.backends.cpu.signature import Signature
 from attnloom.backends.cpu.softmax import BlockProducts, Softmax, write_lanes, write_rows
 from attnloom.backends.cpu.vector import F32, Value, Variable, constant, loop, minimum, when
-from attnloom.backends.protocol import Shapes
+from attnloom.backends.protocol import Shapes, Varied
 from attnloom.call.problem import Problem, Spec
+from attnloom.expr.nodes import Node
 from attnloom.schedule.selection import Selection
 
 SINKS, FIRST_CAPTURE = 3, 4
@@ -29,13 +32,16 @@ def max_blocks(signature: Signature) -> int:
 
 
 class ForwardJob(NamedTuple):
+    """Also of the other passes in which a panel keeps to itself: tangents and statistics."""
+
     problem: Problem
     cut: Cut
     selection: Selection | None
     panels_in_task: int
+    varied: Varied | None = None
 
     @staticmethod
-    def of(arrangement: Arrangement) -> ForwardJob:
+    def of(arrangement: Arrangement, max_blocks: Callable[[Signature], int] = max_blocks) -> ForwardJob:
         problem, signature, cut = *arrangement[:2], Cut.arranged(arrangement, max_blocks(arrangement.signature))
         job = ForwardJob(problem, cut, arrangement.selection, 1)
         most = max(1, min(_MOST_PANELS_IN_TASK, job.panels // (8 * cut.workers)))
@@ -55,27 +61,31 @@ class ForwardJob(NamedTuple):
         return [(problem.layout.swap(spec.shape), spec.dtype) for spec in (problem.out, problem.lse, problem.lse)]
 
 
+@contextmanager
+def each_panel(
+    program: Program[ForwardJob], signature: Signature, first_capture: int, blocks: int, roots: Sequence[Node] = ()
+) -> Iterator[tuple[Panel, Value]]:
+    """The phases that visit every panel. Each comes with its first head, counted through the batch."""
+    write_index_phase(program, signature, first_capture)
+    with (
+        program.phase(lambda job: ceil_div(job.panels, job.panels_in_task)) as worker,
+        amx.tiles_for(signature.unit),
+        worker.tasks() as task,
+    ):
+        in_task, panels = program.integer(lambda job: job.panels_in_task), program.integer(lambda job: job.cut.panels)
+        with loop(task * in_task, minimum((task + 1) * in_task, program.integer(lambda job: job.panels))) as number:
+            head = number // panels * program.integer(lambda job: job.cut.heads)
+            heads = program.integer(lambda job: job.problem.heads)
+            place = head // heads, head % heads, number % panels
+            yield Panel(Operands(program, first_capture), signature, worker.scratch, blocks, place, roots), head
+
+
 def write_forward(signature: Signature) -> Program[ForwardJob]:
     position = FIRST_CAPTURE + signature.capture_count
     with writing(signature.module()) as module:
         program: Program[ForwardJob] = Program(module, position + 3)
-        write_index_phase(program, signature, FIRST_CAPTURE)
-        with (
-            program.phase(lambda job: ceil_div(job.panels, job.panels_in_task)) as worker,
-            amx.tiles_for(signature.unit),
-            worker.tasks() as task,
-        ):
-            in_task, panels = (
-                program.integer(lambda job: job.panels_in_task),
-                program.integer(lambda job: job.cut.panels),
-            )
-            with loop(task * in_task, minimum((task + 1) * in_task, program.integer(lambda job: job.panels))) as number:
-                head = number // panels * program.integer(lambda job: job.cut.heads)  # counted through the batch
-                heads = program.integer(lambda job: job.problem.heads)
-                place = head // heads, head % heads, number % panels
-                _write_panel(
-                    Panel(Operands(program, FIRST_CAPTURE), signature, worker.scratch, max_blocks(signature), place)
-                )
+        with each_panel(program, signature, FIRST_CAPTURE, max_blocks(signature)) as (panel, _):
+            _write_panel(panel)
         program.finish({position: lambda job: job.problem.out})
     return program
 

@@ -6,16 +6,14 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from attnloom.backends.cpu import jit, target
+from attnloom.backends.cpu import jit, statistics, tangent, target
 from attnloom.backends.cpu.arrangement import Arrangement
 from attnloom.backends.cpu.backward import BackwardJob, write_backward
 from attnloom.backends.cpu.decoding.job import DecodingJob, is_decoding
 from attnloom.backends.cpu.decoding.program import write_decoding
 from attnloom.backends.cpu.forward import ForwardJob, write_forward
 from attnloom.backends.cpu.launch import Kernel, NativeLaunch, Program
-from attnloom.backends.cpu.signature import TILE, Signature
-from attnloom.backends.cpu.statistics import StatisticsJob, write_statistics
-from attnloom.backends.cpu.tangent import TangentJob, Terms, write_tangent
+from attnloom.backends.cpu.signature import TILE
 from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
 from attnloom.expr.nodes import SMALL
@@ -55,7 +53,7 @@ def refusal(problem: Problem) -> str | None:
 
 class CpuKernels:
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._signature = problem, Signature.of(problem)
+        self._problem = problem
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -81,18 +79,26 @@ class CpuKernels:
         return NativeLaunch(kernel(write, signature), job, job.outputs, reports_status=self._problem.paging is not None)
 
     def backward(self, given: Given) -> NativeLaunch:
-        """Gradients need only be deterministic, so an invariant call takes the same kernel as any other."""
-        arrangement = Arrangement.of(dataclasses.replace(self._problem, invariant=False, v_is_k=False))
+        arrangement = self._ordinary()
         job = BackwardJob.of(arrangement, given)
         return NativeLaunch(kernel(write_backward, arrangement.signature, given.slots), job, job.outputs)
 
     def tangent(self, varied: Varied) -> NativeLaunch:
-        job = TangentJob.of(self._problem, self._signature, varied)
-        return NativeLaunch(kernel(write_tangent, self._signature, Terms.of(varied)), job, job.outputs)
+        arrangement = self._ordinary()
+        job = ForwardJob.of(arrangement, tangent.max_blocks)._replace(varied=varied)
+        return NativeLaunch(
+            kernel(tangent.write_tangent, arrangement.signature, tangent.Terms.of(varied)), job, job.outputs[:2]
+        )
 
     def statistics(self) -> NativeLaunch:
-        job = StatisticsJob.of(self._problem, self._signature)
-        return NativeLaunch(kernel(write_statistics, self._signature), job, job.outputs)
+        arrangement, problem = self._ordinary(), self._problem
+        job = ForwardJob.of(arrangement, statistics.max_blocks)
+        outputs = [*job.outputs[1:], (problem.layout.swap(problem.key_mass.shape), "float32")]
+        return NativeLaunch(kernel(statistics.write_statistics, arrangement.signature), job, outputs)
+
+    def _ordinary(self) -> Arrangement:
+        """Only the forward pass need be more than deterministic, so the others take the same kernels as any call."""
+        return Arrangement.of(dataclasses.replace(self._problem, invariant=False, v_is_k=False))
 
     def source(self) -> str:
         write, signature, _ = self._forward()

@@ -10,22 +10,18 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from attnloom.backends.cpu import amx
 from attnloom.backends.cpu.elementary import exp2_weight
-from attnloom.backends.cpu.emitter import Operands
+from attnloom.backends.cpu.forward import ForwardJob, each_panel
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import Pointer
 from attnloom.backends.cpu.module import writing
-from attnloom.backends.cpu.panels import Cut, Panel
 from attnloom.backends.cpu.products import Source
-from attnloom.backends.cpu.schedule import write_index_phase
-from attnloom.backends.cpu.signature import BLOCK, TILE, Signature
+from attnloom.backends.cpu.signature import TILE, Signature
 from attnloom.backends.cpu.softmax import QueryBlocks, Scales, block_stack
 from attnloom.backends.cpu.sweep import Patch, Sweep, TileBuffer
 from attnloom.backends.cpu.vector import F32, Index, Value, Variable, constant, fma, loop, when, where
-from attnloom.backends.protocol import Shapes, Varied
-from attnloom.call.problem import Problem
-from attnloom.expr.derivative import score_slope, score_tangent
+from attnloom.backends.protocol import Varied
+from attnloom.expr.derivative import read_slopes, score_slope, score_tangent
 from attnloom.expr.nodes import SCORE, Node
 
 _OUT, _LSE, _LSE_ERROR, _Q_TANGENT, _K_TANGENT, _V_TANGENT, _FIRST_CAPTURE = range(3, 10)
@@ -49,36 +45,20 @@ class Terms(NamedTuple):
         return self.q or self.k or bool(self.slots)
 
 
-def _max_blocks(signature: Signature) -> int:
+def max_blocks(signature: Signature) -> int:
     return signature.max_blocks(2 * signature.dim + signature.v_dim)
 
 
-class TangentJob(NamedTuple):
-    problem: Problem
-    varied: Varied
-    cut: Cut
-
-    @staticmethod
-    def of(problem: Problem, signature: Signature, varied: Varied) -> TangentJob:
-        return TangentJob(problem, varied, Cut.of(problem, signature, _max_blocks(signature)))
-
-    @property
-    def workers(self) -> int:
-        return self.cut.workers
-
-    @property
-    def outputs(self) -> Shapes:
-        return [(self.problem.layout.swap(spec.shape), spec.dtype) for spec in (self.problem.out, self.problem.lse)]
-
-
-def write_tangent(signature: Signature, terms: Terms) -> Program[TangentJob]:
+def write_tangent(signature: Signature, terms: Terms) -> Program[ForwardJob]:
     dtype, dim, v_dim, score = signature.dtype, signature.dim, signature.v_dim, signature.variant.score
     of_captures, position = (
         score_tangent(score, terms.slots, signature.capture_count),
         _FIRST_CAPTURE + signature.capture_count,
     )
+    if not read_slopes(score, terms.slots):  # only the mask reads them
+        terms = terms._replace(slots=())
     with writing(signature.module()) as module:
-        program: Program[TangentJob] = Program(module, position + 2)
+        program: Program[ForwardJob] = Program(module, position + 2)
 
         def tangent(name: str, place: int) -> Tensor:
             return program.tensor(f"the tangent of {name}", place, dtype, 3, lambda job: getattr(job.varied, name))
@@ -89,20 +69,8 @@ def write_tangent(signature: Signature, terms: Terms) -> Program[TangentJob]:
         def like_out(label: str, place: int) -> Callable[[Value], Pointer]:
             return panel.row_of(program.tensor(label, place, dtype, 3, lambda job: job.problem.out), v_dim)
 
-        write_index_phase(program, signature, _FIRST_CAPTURE)
-        with (
-            program.phase(lambda job: job.problem.batch * job.problem.heads * job.cut.panels) as worker,
-            amx.tiles_for(signature.unit),
-            worker.tasks() as task,
-        ):
-            panels, heads = program.integer(lambda job: job.cut.panels), program.integer(lambda job: job.problem.heads)
-            place, roots = (
-                (task // panels // heads, task // panels % heads, task % panels),
-                [score_slope(score), of_captures],
-            )
-            panel = Panel(
-                Operands(program, _FIRST_CAPTURE), signature, worker.scratch, _max_blocks(signature), place, roots
-            )
+        roots = score_slope(score), of_captures
+        with each_panel(program, signature, _FIRST_CAPTURE, max_blocks(signature), roots) as (panel, _):
             sweep, sources = panel.sweep, [panel.queries]
             if terms.q:
                 sources.append(panel.source(tangent("q", _Q_TANGENT), dim))
@@ -142,7 +110,7 @@ class _Step:
             lse,
             lse_error,
         )
-        self._scales = Scales.of(sweep.program, signature)
+        self._scales, self._lanes = Scales.of(sweep.program, signature), signature.block
         self.keys, self.key_tangents = (
             TileBuffer(products, scratch, label, signature.dim, is_summed=False) for label in ("keys", "their tangents")
         )
@@ -153,7 +121,9 @@ class _Step:
         self._queries = [QueryBlocks(sweep, source) for source in sources]
         self._sums = block_stack(sweep, "sums", products.width(signature.v_dim))
         self._row_values = block_stack(sweep, "row values", 3)
-        self._logits, self._tangents = (scratch.matrix(label, F32, TILE, BLOCK) for label in ("logits", "tangents"))
+        self._logits, self._tangents = (
+            scratch.matrix(label, F32, TILE, self._lanes) for label in ("logits", "tangents")
+        )
 
     def step(self, patch: Patch) -> None:
         sweep, terms, signature, products = self._sweep, self._terms, self._sweep.signature, self._sweep.products
@@ -163,7 +133,7 @@ class _Step:
         queries, q_tangents, shape = (
             self._queries[0].of(block),
             self._queries[-1].of(block),
-            (patch.size, BLOCK, signature.dim),
+            (patch.size, self._lanes, signature.dim),
         )
         keys, tangents = self.keys.by_feature(start), self._tangents.at(start)
         products.multiply(
@@ -183,7 +153,7 @@ class _Step:
                 self._sums.of(block),
                 buffer.by_token(start),
                 weights.at(start >> (products.pair - 1)),
-                (signature.v_dim, BLOCK, patch.size),
+                (signature.v_dim, self._lanes, patch.size),
                 adds=True,
                 meanwhile=sweep.lookahead.among_features(signature.v_dim * len(pairs)),
             )
@@ -191,18 +161,16 @@ class _Step:
     def _begin(self, block: Value) -> None:
         for queries in self._queries:
             queries.load(block)
-        self._sums.of(block).pointer.fill(0, self._sums.size, 0, BLOCK)
+        self._sums.of(block).pointer.fill(0, self._sums.size, 0, self._lanes)
         row_values = self._row_values.of(block)
         # A pivot of inf gives weights of 0: to the lanes past the last row, and to rows that see nothing.
         for line, neutral in ((_PIVOT, math.inf), (_RESIDUAL, 0.0), (_LSE_TANGENT, 0.0)):
-            row_values.store(line, 0, constant(neutral, F32, BLOCK))
-        with loop(0, self._sweep.rows_in(block)) as lane:
-            lse = self._lse(block * BLOCK + lane).load()
+            row_values.store(line, 0, constant(neutral, F32, self._lanes))
+        with self._sweep.each_row(block) as (lane, row):
+            lse = self._lse(row).load()
             with when(lse.differs(-math.inf)):
                 row_values.store(_PIVOT, lane, lse * self._scales.inverse)
-                row_values.store(
-                    _RESIDUAL, lane, self._scales.residual(lse, self._lse_error(block * BLOCK + lane).load())
-                )
+                row_values.store(_RESIDUAL, lane, self._scales.residual(lse, self._lse_error(row).load()))
 
     def _score(self, patch: Patch) -> None:
         """Turn dot products into logits, and their tangents likewise."""
@@ -210,28 +178,28 @@ class _Step:
         slope = score_slope(score)
         at_key = self._sweep.hooks.at_block(patch.block, [score, slope, self._of_captures], patch.start, patch.stop)
         with loop(patch.start, patch.stop) as key:
-            emitter = at_key(key).given({SCORE: self._logits.load(key, 0, BLOCK) * self._scales.dot})
-            self._logits.store(key, 0, emitter(score).splat(BLOCK))
-            tangent = emitter(self._of_captures).splat(BLOCK)
+            emitter = at_key(key).given({SCORE: self._logits.load(key, 0, self._lanes) * self._scales.dot})
+            self._logits.store(key, 0, emitter(score).splat(self._lanes))
+            tangent = emitter(self._of_captures).splat(self._lanes)
             if terms.q or terms.k:
-                tangent = fma(self._tangents.load(key, 0, BLOCK), emitter(slope) * self._scales.dot, tangent)
+                tangent = fma(self._tangents.load(key, 0, self._lanes), emitter(slope) * self._scales.dot, tangent)
             self._tangents.store(key, 0, tangent)
 
     def _weigh(self, patch: Patch) -> None:
         """In place: logits become weights, and tangents their products with those, both as rows of words."""
         signature, products, terms = self._sweep.signature, self._sweep.products, self._terms
         row_values = self._row_values.of(patch.block)
-        pivot, residual = (row_values.load(line, 0, BLOCK) for line in (_PIVOT, _RESIDUAL))
+        pivot, residual = (row_values.load(line, 0, self._lanes) for line in (_PIVOT, _RESIDUAL))
         at_key = self._sweep.hooks.at_block(patch.block, [signature.variant.keep], patch.start, patch.stop)
-        total = Variable(constant(0, F32, BLOCK))
+        total = Variable(constant(0, F32, self._lanes))
         with loop(patch.start, patch.stop, products.pair) as first:
             weights, shares = [], []
             for key in (first + line for line in range(products.pair)):
-                logit, keeps = self._logits.load(key, 0, BLOCK), at_key(key)(signature.variant.keep)
+                logit, keeps = self._logits.load(key, 0, self._lanes), at_key(key)(signature.variant.keep)
                 weight = exp2_weight(fma(logit - pivot, self._scales.binary, -residual), signature.exp2_degree)
                 weights.append(where(keeps, weight, 0.0))
                 if terms.scores:  # a hidden pair's tangent may be NaN
-                    tangent = self._tangents.load(key, 0, BLOCK) * self._scales.natural
+                    tangent = self._tangents.load(key, 0, self._lanes) * self._scales.natural
                     share = where(logit.equals(-math.inf), 0.0, weight * tangent)
                     total.value += share
                     shares.append(where(keeps, share, 0.0))
@@ -247,12 +215,11 @@ class _Step:
         lse_tangent: Callable[[Value], Pointer],
     ) -> None:
         sweep, products, v_dim = self._sweep, self._sweep.products, self._sweep.signature.v_dim
-        sums = products.buffer(sweep.scratch, "finished rows", BLOCK, products.width(v_dim))
+        sums = products.buffer(sweep.scratch, "finished rows", self._lanes, products.width(v_dim))
         has_started = sweep.has_started(block)
         with when(has_started):
-            products.transpose(sums, self._sums.of(block), v_dim, BLOCK)
-        with loop(0, sweep.rows_in(block)) as lane:
-            row = block * BLOCK + lane
+            products.transpose(sums, self._sums.of(block), v_dim, self._lanes)
+        with sweep.each_row(block) as (lane, row):
             with when(has_started):
                 total, source, destination = (
                     self._row_values.of(block).load(_LSE_TANGENT, lane),

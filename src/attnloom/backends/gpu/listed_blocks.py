@@ -14,7 +14,7 @@ from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule_kernels import mark_listed
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.backends.gpu.wrapped import Wrapped
-from attnloom.backends.protocol import Given
+from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SMALL, Array, Op, Scalar, Type, const, make, size
 from attnloom.schedule.selection import selection, with_mask
@@ -59,6 +59,13 @@ class Tabled(Wrapped):
 
     def backward(self, given: Given) -> GpuLaunch:
         return self._after_table(self.inner.backward(given), 8, 3 + len(given.slots))
+
+    def tangent(self, varied: Varied) -> GpuLaunch:
+        """The captures' tangents must be the last captures, where the other problem has its table."""
+        return self.plain.tangent(varied) if varied.slots else self._after_table(self.inner.tangent(varied), 9, 2)
+
+    def statistics(self) -> GpuLaunch:
+        return self._after_table(self.inner.statistics(), 4, 3)
 
     def _after_table(self, launch: GpuLaunch, arrays: int, results: int) -> GpuLaunch:
         """The launch takes that many arrays before the captures, and gives that many results."""

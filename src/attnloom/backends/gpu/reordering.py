@@ -14,7 +14,7 @@ from attnloom.backends.gpu.order_kernels import Rows, Table, move_rows
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.backends.gpu.wrapped import GpuKernels, Wrapped
-from attnloom.backends.protocol import Given
+from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem, Spec
 from attnloom.schedule.order import Ordering, ordering
 
@@ -55,6 +55,24 @@ class Reordered(Wrapped):
         if not given.has_dlse:
             inputs.append(copier.program.input("float32", aligned=False))
         return copier.finish(inputs, [copier.queries, copier.keys, copier.keys], len(given.slots))
+
+    def tangent(self, varied: Varied) -> GpuLaunch:
+        problem, ordered = self.problem, self.ordering.problem
+        sides = zip(varied[:3], (ordered.q, ordered.k, ordered.v), strict=True)
+        q, k, v = (spec and like for spec, like in sides)
+        copier = _Copier(problem, self.ordering, self.inner.tangent(Varied(q, k, v, varied.slots)))
+        inputs = [*copier.qkv(), *(copier.copied(x, copier.queries) for x in (problem.out, problem.lse, problem.lse))]
+        for spec, side in zip(varied[:3], (copier.queries, copier.keys, copier.keys), strict=True):
+            whole = spec and spec._replace(
+                shape=(1 if side is copier.keys and problem.shares_kv else problem.batch, *spec.shape[1:])
+            )
+            inputs.append(copier.copied(whole, side) if whole else copier.program.input(problem.dtype))
+        return copier.finish(inputs, [copier.queries] * 2, 0)
+
+    def statistics(self) -> GpuLaunch:
+        copier = _Copier(self.problem, self.ordering, self.inner.statistics())
+        inputs = [*copier.qkv(), copier.program.input("float32", aligned=False)]
+        return copier.finish(inputs, [copier.queries, copier.queries, copier.keys], 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from attnloom.backends.gpu.program import GpuLaunch
-from attnloom.backends.protocol import Given, Kernels
+from attnloom.backends.protocol import Given, Kernels, Varied
 from attnloom.call.problem import Problem
 
 
@@ -15,15 +15,16 @@ class GpuKernels(Kernels, Protocol):
 
     def backward(self, given: Given) -> GpuLaunch: ...
 
+    def tangent(self, varied: Varied) -> GpuLaunch: ...
+
+    def statistics(self) -> GpuLaunch: ...
+
 
 @dataclass(frozen=True)
 class Wrapped:
     problem: Problem
     inner: GpuKernels  # of the other problem
-    plain: GpuKernels  # of this one, for any pass but forward and backward
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.plain, name)
+    plain: GpuKernels  # of this one, for a pass that the other cannot serve
 
     @property
     def tile(self) -> tuple[int, int]:
