@@ -58,7 +58,7 @@ _HALF = {
     Pass.FORWARD: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 2)},
     Pass.QUERIES: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 4, 2)},
     Pass.KEYS: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(32, 32, 8, 2)},
-    Pass.TANGENT: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 2), 256: Tiling(64, 32, 4, 2)},
+    Pass.TANGENT: {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 4), 256: Tiling(64, 32, 4, 2)},
     Pass.STATISTICS: {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 32, 4, 2)},
 }
 _HALF_WIDE = Tiling(16, 16, 8, 1)
