@@ -1,7 +1,6 @@
 """Token orders: that the variant on places is the variant on tokens, and that the boxes chosen are good ones."""
 
 import math
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,12 +13,12 @@ from attnloom.schedule.axes import Tree
 from attnloom.schedule.known import Known
 from attnloom.schedule.order import in_boxes, ordering
 from attnloom.schedule.tiles import Grid
+from tests.gpu.support import intercept
 
 
 def problem_of(q_len, kv_len=None, **options):
     q, k = (np.broadcast_to(np.zeros(8, np.float32), (1, 1, length, 8)) for length in (q_len, kv_len or q_len))
-    with mock.patch("attnloom.inspection.explain._count", return_value=(None, None)):
-        return attnloom.explain(q, k, k, backend="portable", **options)._problem
+    return intercept(attnloom.attention, q, k, k, **options)[1]
 
 
 def natten(extent, kernel, dilation, stride, causal):

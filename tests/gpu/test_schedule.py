@@ -109,7 +109,7 @@ def test_runs_cross_chunks_and_the_surplus_is_partial(most_runs):
         return (j // 56 % 2 == 0) & (j < 4400)
 
     lengths = (20, 4800)
-    with mock.patch.object(schedule, "MAX_RUNS", most_runs):
+    with mock.patch.multiple(schedule, MAX_RUNS=most_runs, _SCATTERED=1):
         rows = build(stripes, (32, 16), lengths)
     found, truth = listed_classes(rows, 300), true_classes(stripes, (32, 16), lengths, (1, 1), False)
     assert rows.shape[-1] <= layout.RUNS.value + 4 * most_runs

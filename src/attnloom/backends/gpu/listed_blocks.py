@@ -11,7 +11,7 @@ import math
 
 from attnloom.backends.gpu.arguments import Integer, itemsize
 from attnloom.backends.gpu.program import GpuLaunch, Program
-from attnloom.backends.gpu.schedule_kernels import mark_listed
+from attnloom.backends.gpu.table_kernels import mark_listed
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.backends.gpu.wrapped import Wrapped
 from attnloom.backends.protocol import Given, Varied

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from attnloom.backends.gpu.arguments import ALIGNMENT, Integer, Pointer
 from attnloom.backends.gpu.emitter import Captured
 from attnloom.backends.gpu.program import Program
-from attnloom.backends.gpu.schedule_kernels import class_pairs
+from attnloom.backends.gpu.table_kernels import class_pairs
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.bounds import Reaches
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Array, Axes, Node, Op, Type, const, make, side, size, walk
@@ -59,7 +59,8 @@ class PairArray(NamedTuple):
         strides = tuple(Integer(stride, 64, multiple) for stride in spec.strides[:3])
         sizes = spec.shape[1], spec.shape[2], Integer(spec.shape[3], 32, multiple)
         grid, tables = (math.prod(classes.spec.shape),), (classes.pointer, words or classes.pointer)
-        program.call(class_pairs, grid, array, strides, *sizes, *tables, *self.tile, words is not None, by_keys)
+        constants, warps = (*self.tile, words is not None, by_keys), 1 if words and by_keys and multiple > 1 else 4
+        program.call(class_pairs, grid, array, strides, *sizes, *tables, *constants, num_warps=warps)
         return classes
 
 

@@ -24,6 +24,7 @@ from attnloom.schedule.plan import plan
 
 # The runs of each class that a row holds, which keeps memory linear. Any more become one partial run.
 MAX_RUNS = 256
+_SCATTERED = 16  # blocks and grids leave many gaps, so their rows may be up to this much longer, or as large as q
 
 
 class Schedule(NamedTuple):
@@ -94,8 +95,11 @@ class Scheduler:
         self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
         self._keys = _Side(True, problem.kv_len, tile_kv, _Kinds.of(self._plan.kv_summaries))
         self._own, self._other = (self._keys, self._queries) if by_keys else (self._queries, self._keys)
-        self._capacity = min(self._other.tiles // 2 + 2, MAX_RUNS)
-        self._copies = self._plan.copies(problem.batch, problem.heads)
+        self._copies, most = self._plan.copies(problem.batch, problem.heads), MAX_RUNS
+        if limits or self.pairs or (self._plan.kv_summaries and not self._plan.spans):
+            sharers = problem.batch * problem.heads // math.prod(self._copies)
+            most = min(max(most, sharers * self._own.tile * problem.dim // 8), _SCATTERED * most)
+        self._capacity = min(self._other.tiles // 2 + 2, most)
         rows = (1, self._copies[1], ragged.rows) if ragged else (*self._copies, self._own.tiles)
         self.shape = *rows, kernels.RUNS.value + 4 * self._capacity
 
