@@ -12,15 +12,15 @@ from tests.models.support import SMOLLM, decoder
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
-PROMPTS = [torch.randint(3, 64, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 40, 9, 21, 15)]
+PROMPTS = [torch.randint(3, 64, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 150, 9, 61, 15)]
 
 
 def in_batch(model, prompts, count):
     """The batches are small, so that prompts come in chunks beside other requests' decoding."""
     fields = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
-    sizes = {"page_size": 8, "num_sectors": 64} if "num_sectors" in fields else {"block_size": 8, "num_blocks": 64}
+    sizes = {"page_size": 8, "num_sectors": 128} if "num_sectors" in fields else {"block_size": 8, "num_blocks": 128}
     on_host = {} if model.device.type == "cuda" else {"use_cuda_graph": False}
-    config = ContinuousBatchingConfig(max_batch_tokens=16, **sizes, **on_host)
+    config = ContinuousBatchingConfig(max_batch_tokens=96, **sizes, **on_host)
     generation = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
     results = model.generate_batch(prompts, generation, continuous_batching_config=config, progress_bar=False)
     assert model.config._attn_implementation == "attnloom"

@@ -21,6 +21,8 @@ from attnloom.errors import UnsupportedError
 from attnloom.transformers.custom import custom_of
 from attnloom.transformers.wrapping import NAME, wrap
 
+_PADDING = 64  # under CUDA graphs, transformers rounds a step's queries up to a multiple of this
+
 
 def install() -> None:
     wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_implementation)
@@ -88,7 +90,7 @@ def attend_in_batch(
         for pages, new in zip(pool, (k, v), strict=True):
             pages.flatten(0, 1).index_copy_(0, slots, new.index_select(0, rows))
         return paged_attention(q, *pool, table, lengths, mask=mask, **options)[None]
-    if custom is not None or len(q) < len(q_edges):  # few queries, with many keys each: pages of one token
+    if custom is not None or len(q) < len(q_edges) + _PADDING:  # few queries, with many keys each: pages of one token
         table, lengths, q_lengths = once(("pages", window), lambda: _as_pages(q_edges, kv_edges, step["max_length_k"]))
         out = paged_attention(q, k[:, None], v[:, None], table, lengths, q_lengths=q_lengths, mask=mask, **options)
         return out[None]
