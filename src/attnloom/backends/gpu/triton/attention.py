@@ -130,10 +130,9 @@ class Attention:
         config = configure(problem, self._chip, tiling.resident, tiling.streamed, tiling.planes)
         schedule = self._schedule(program, captures, config)
         destinations = tuple(output_view(program, problem, spec) for spec in (problem.out, problem.lse))
-        has = HasTangent(*map(bool, (*varied[:3], varied.q or varied.k or varied.slots)))
         grid = (problem.batch * problem.heads * -(-problem.q_len // config.tile_q),)
         arguments = q, k, v, results, tangents, destinations, schedule, code.operands(problem, captures), self._sizes
-        program.call(attention_tangent, grid, *arguments, code, config, has, **tiling.options)
+        program.call(attention_tangent, grid, *arguments, code, config, HasTangent.of(varied), **tiling.options)
         return program.finish().load()
 
     def _compile_statistics(self, tiling: Tiling) -> GpuLaunch:

@@ -12,10 +12,49 @@ _LEAST_POWER = tl.constexpr(-200.0)  # of 2. Its weight is 0, as that of -inf is
 
 
 @jit
+def start(CONFIG: tl.constexpr):
+    """A row's maximum; and with powers measured from that, the sums of `2 ** power` and of `power * 2 ** power`."""
+    zeros = tl.zeros([CONFIG.tile_q], tl.float32)
+    return zeros - float("inf"), zeros, zeros
+
+
+@jit
+def take_in(state, values, factor, IS_FINITE: tl.constexpr):
+    """`factor` may vary by row."""
+    old_max, row_sum, moment = state
+    row_max, rate = tl.maximum(old_max, tl.max(values, 1)), factor * LOG2E + tl.zeros_like(row_sum)
+    shift = tl.where(row_max == -float("inf"), 0.0, row_max)
+    powers, drop = (values - shift[:, None]) * rate[:, None], tl.maximum((old_max - shift) * rate, _LEAST_POWER)
+    weights, decay = tl.exp2(powers), tl.exp2(drop)
+    if not IS_FINITE:
+        powers = tl.maximum(powers, _LEAST_POWER)
+    return (
+        row_max,
+        row_sum * decay + tl.sum(weights, 1),
+        (moment + drop * row_sum) * decay + tl.sum(weights * powers, 1),
+    )
+
+
+@jit
+def finish(state, factor, sinks, h, destinations, is_row, CONFIG: tl.constexpr):
+    """Store max_score and entropy. With the results, a weight is `exp2((value - first) * factor * LOG2E - second)`."""
+    row_max, row_sum, moment = state
+    is_empty, top, log_total = row_sum == 0, row_max * factor, tl.log2(row_sum)
+    if CONFIG.has_sinks:
+        excess = tl.minimum((tl.load(sinks + h) - top) * LOG2E, -2 * _LEAST_POWER, tl.PropagateNan.ALL)
+        peak = tl.maximum(excess, 0.0)
+        log_total = peak + tl.log2(row_sum * tl.exp2(-peak) + tl.exp2(excess - peak))
+    nats = (row_sum * log_total - moment) * tl.exp2(-log_total) / LOG2E
+    tl.store(destinations[0], tl.where(row_sum == row_sum, top, row_sum), is_row)
+    tl.store(destinations[1], tl.where(is_empty, 0.0, nats), is_row)
+    return tl.where(is_empty, 0.0, row_max), tl.where(is_empty, 0.0, log_total)
+
+
+@jit
 def row_statistics(
     q, k, sinks, max_score, entropy, row_terms, schedule, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr
 ):
-    """Leaves two `row_terms`, with which a weight is `exp2((value - first) * rate - second)`."""
+    """Leaves what `finish` returns in `row_terms`."""
     TILE_Q: tl.constexpr = CONFIG.tile_q
     TILE_KV: tl.constexpr = CONFIG.tile_kv
     b, h, tile = locate_queries(sizes, TILE_Q)
@@ -26,15 +65,12 @@ def row_statistics(
     shared = V.shared(operands, b, h)
     rows = V.queries(shared, q_idx[:, None])
     factor, _ = V.factors(shared)
-    rate = factor * LOG2E
 
-    # With powers measured from `row_max`, these are the sums of 2 ** power and of power * 2 ** power.
-    row_sum, moment = tl.zeros([TILE_Q], tl.float32), tl.zeros([TILE_Q], tl.float32)
-    row_max = row_sum - float("inf")
+    state = start(CONFIG)
     for is_full in tl.static_range(2):
         for run in range(run_count(schedule, b, h, tile, V, is_full)):
-            start, stop = run_ends(schedule, b, h, tile, run, sizes.kv_len, V, is_full, TILE_KV)
-            for first in range(start, stop, TILE_KV):
+            begin, stop = run_ends(schedule, b, h, tile, run, sizes.kv_len, V, is_full, TILE_KV)
+            for first in range(begin, stop, TILE_KV):
                 kv_idx = first + tl.arange(0, TILE_KV)
                 is_key = within(kv_idx, sizes.kv_len, is_full)
                 keys = planes.load(k, b, kv_head, first, is_key, CONFIG.dim, CONFIG)
@@ -42,27 +78,13 @@ def row_statistics(
                 values = V.score(shared, rows, cols, planes.inner_products(queries, keys, CONFIG))[0]
                 if not is_full:
                     values = tl.where(V.mask(shared, rows, cols) & is_key[None, :], values, -float("inf"))
-                old_max, row_max = row_max, tl.maximum(row_max, tl.max(values, 1))
-                shift = tl.where(row_max == -float("inf"), 0.0, row_max)
-                powers, drop = (values - shift[:, None]) * rate, tl.maximum((old_max - shift) * rate, _LEAST_POWER)
-                weights, decay = tl.exp2(powers), tl.exp2(drop)
-                if not (is_full and V.is_bounded):
-                    powers = tl.maximum(powers, _LEAST_POWER)
-                moment = (moment + drop * row_sum) * decay + tl.sum(weights * powers, 1)
-                row_sum = row_sum * decay + tl.sum(weights, 1)
+                state = take_in(state, values, factor, is_full and V.is_bounded)
 
-    is_empty, top = row_sum == 0, row_max * factor
-    log_total = tl.log2(row_sum)
-    if CONFIG.has_sinks:
-        excess = tl.minimum((tl.load(sinks + h) - top) * LOG2E, -2 * _LEAST_POWER, tl.PropagateNan.ALL)
-        peak = tl.maximum(excess, 0.0)
-        log_total = peak + tl.log2(row_sum * tl.exp2(-peak) + tl.exp2(excess - peak))
-    nats = (row_sum * log_total - moment) * tl.exp2(-log_total) / LOG2E
-    tl.store(token_addresses(max_score, b, h, origin, TILE_Q), tl.where(row_sum == row_sum, top, row_sum), is_query)
-    tl.store(token_addresses(entropy, b, h, origin, TILE_Q), tl.where(is_empty, 0.0, nats), is_query)
+    places = token_addresses(max_score, b, h, origin, TILE_Q), token_addresses(entropy, b, h, origin, TILE_Q)
+    row_max, log_total = finish(state, factor, sinks, h, places, is_query, CONFIG)
     place = (b * sizes.heads + h) * row_terms.room + q_idx
-    tl.store(row_terms.arrays[0] + place, tl.where(is_empty, 0.0, row_max), is_query)
-    tl.store(row_terms.arrays[1] + place, tl.where(is_empty, 0.0, log_total), is_query)
+    tl.store(row_terms.arrays[0] + place, row_max, is_query)
+    tl.store(row_terms.arrays[1] + place, log_total, is_query)
 
 
 @jit
@@ -83,8 +105,8 @@ def column_sums(q, k, key_mass, row_terms, schedule, operands, sizes, V: tl.cons
     mass = tl.zeros([TILE_KV], tl.float32)
     for is_full in tl.static_range(2):
         for run in range(run_count(schedule, b, h, tile, V, is_full)):
-            start, stop = run_ends(schedule, b, h, tile, run, sizes.q_len, V, is_full, TILE_Q)
-            for first in range(start, stop, TILE_Q):
+            begin, stop = run_ends(schedule, b, h, tile, run, sizes.q_len, V, is_full, TILE_Q)
+            for first in range(begin, stop, TILE_Q):
                 q_idx = first + tl.arange(0, TILE_Q)
                 is_query = within(q_idx, sizes.q_len, is_full)
                 queries = planes.load(q, b, h, first, is_query, CONFIG.dim, CONFIG)
