@@ -10,6 +10,7 @@ from attnloom import masks
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE
 from attnloom.schedule.axes import Tree
+from attnloom.schedule.boxes import Boxes
 from attnloom.schedule.known import Known
 from attnloom.schedule.order import in_boxes, ordering
 from attnloom.schedule.tiles import Grid
@@ -61,6 +62,10 @@ def test_neighborhoods_follow_their_definition(seed):
         assert np.array_equal(found, np.pad(expected, (start, 5))), axes
 
 
+def staggered(rng, box):
+    return Boxes(tuple(box), tuple(int(rng.integers(size) * rng.integers(2)) for size in box))
+
+
 def by_hand(rng):
     """A mask, a score that reads the same grid, and how many tokens they are meant for."""
     height, width, text, step = (int(rng.integers(low, 12)) for low in (3, 3, 0, 2))
@@ -108,7 +113,7 @@ def test_a_variant_on_places_is_the_variant_on_their_tokens(seed):
         box = [1] * len(tree.leaves)
         for axis in rng.integers(len(box), size=rng.integers(1, 5)):
             box[axis] *= 2
-        order = in_boxes(problem.variant, problem.scalars, lengths, tree, tuple(box))
+        order = in_boxes(problem.variant, problem.scalars, lengths, tree, staggered(rng, box))
 
         def values(variant, queries, keys, scalars=(*problem.scalars, *order.scalars)):
             known = {BATCH: np.int32(0), HEAD: np.int32(1), SCORE: np.float32(1)}
@@ -142,12 +147,13 @@ VIDEO = 30 * 48 * 80
 # The tokens, and the most tiles that a tile of queries may visit.
 GOOD = {
     "image": (masks.neighborhood((256, 256), 33), 2**16, 15),
-    "video": (masks.neighborhood((30, 48, 80), (19, 25, 25)), VIDEO, 190),
+    "video": (masks.neighborhood((30, 48, 80), (19, 25, 25)), VIDEO, 165),
     "sliding tiles": (masks.neighborhood((30, 48, 80), (18, 24, 24), stride=(6, 8, 8)), VIDEO, 81),
     "dilated": (masks.neighborhood((128, 128), 9, dilation=4), 2**14, 6),
+    "small window": (masks.neighborhood((128, 128), 7), 2**14, 4),
     "strided": (lambda b, h, i, j: (i - j) % 16 == 0, 2**14, 8),
     "columns": (lambda b, h, i, j: i % 100 == j % 100, 12_800, 1),
-    "by hand": (lambda b, h, i, j: (abs(i // 200 - j // 200) < 5) & (abs(i % 200 - j % 200) < 5), 200 * 96, 9),
+    "by hand": (lambda b, h, i, j: (abs(i // 200 - j // 200) < 5) & (abs(i % 200 - j % 200) < 5), 200 * 96, 4.5),
 }
 
 
@@ -170,6 +176,6 @@ def test_grids_of_other_sizes_share_a_variant():
     def variant(shape, kernel):
         problem, lengths = problem_of(math.prod(shape), mask=masks.neighborhood(shape, kernel)), (math.prod(shape),) * 2
         tree = Tree(problem.variant.mask, Known(problem.scalars))
-        return in_boxes(problem.variant, problem.scalars, lengths, tree, (8, 16)).variant
+        return in_boxes(problem.variant, problem.scalars, lengths, tree, Boxes((8, 16), (0, 0))).variant
 
     assert variant((96, 320), 33) == variant((128, 256), 7)

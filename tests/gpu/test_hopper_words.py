@@ -15,6 +15,7 @@ from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX
 from attnloom.schedule.axes import Tree
 from attnloom.schedule.known import Known
 from attnloom.schedule.order import in_boxes
+from tests.core.test_order import staggered
 from tests.gpu.support import problem_of
 
 LENGTH = 256
@@ -107,7 +108,7 @@ def test_a_grid_in_boxes_of_any_shape_has_words(name):
     tree = Tree(problem.variant.mask, Known.of(problem))
     for _ in range(4):
         box = tuple(1 << int(bits) for bits in rng.multinomial(7, rng.dirichlet([1] * len(tree.leaves))))
-        order = in_boxes(problem.variant, problem.scalars, (500, 500), tree, box)
+        order = in_boxes(problem.variant, problem.scalars, (500, 500), tree, staggered(rng, box))
         q, k = (problem.q._replace(shape=(2, 2, places, 16)) for places in order.places)
         ordered = dataclasses.replace(problem, q=q, k=k, variant=order.variant, scalars=problem.scalars + order.scalars)
         assert has_right_word(ordered, [], KV_INDEX, 128, True) and has_right_word(ordered, [], Q_INDEX, 64, True)

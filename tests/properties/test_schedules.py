@@ -13,6 +13,7 @@ from attnloom.schedule.axes import Tree
 from attnloom.schedule.known import Known
 from attnloom.schedule.order import in_boxes
 from attnloom.schedule.tiles import grids
+from tests.core.test_order import staggered
 from tests.gpu.support import intercept
 from tests.gpu.test_hopper_words import has_right_word
 
@@ -90,7 +91,7 @@ def test_any_box_keeps_a_masks_meaning(seeds):
         (problem, _), rng = lowered(seed, (70, 90), reads=False), np.random.default_rng(seed)
         tree = Tree(problem.variant.mask, Known.of(problem))
         box = tuple(1 << int(bits) for bits in rng.multinomial(6, rng.dirichlet([1] * len(tree.leaves))))
-        order = in_boxes(problem.variant, problem.scalars, (70, 90), tree, box)
+        order = in_boxes(problem.variant, problem.scalars, (70, 90), tree, staggered(rng, box))
         if max(order.places) > 2048:
             continue
         evaluate, outer = Evaluator((*problem.scalars, *order.scalars), ()), {BATCH: np.int32(0), HEAD: np.int32(1)}

@@ -27,13 +27,14 @@ from attnloom.expr.nodes import (
     const,
     make,
     maximum,
+    minimum,
     rebuild,
     substitute,
     walk,
     where,
 )
 from attnloom.schedule.axes import LEAVES, TOKENS, Axis, Sum, Tree, divisions
-from attnloom.schedule.boxes import Box, Cover, best_box, strip_axis, without_arrays
+from attnloom.schedule.boxes import Box, Boxes, best_boxes, strip_axis, without_arrays
 from attnloom.schedule.known import Known
 
 _NARROW = 2 * SMALL - 1  # an integer that is known to lie below this is anded with it, which proves that 32 bits do
@@ -145,16 +146,16 @@ def _tree(mask: Node, scalars: Sequence[int | float]) -> tuple[Tree, Node]:
 @functools.lru_cache(maxsize=64)
 def _box(
     mask: Node, scalars: tuple[int | float, ...], lengths: tuple[int, int], volume: int, strip: int
-) -> tuple[Box, float] | None:
-    return best_box(mask, scalars, _tree(mask, scalars)[0], dict(zip(LEAVES, lengths, strict=True)), volume, strip)
+) -> tuple[Boxes, float] | None:
+    return best_boxes(mask, scalars, _tree(mask, scalars)[0], dict(zip(LEAVES, lengths, strict=True)), volume, strip)
 
 
 def in_boxes(
-    variant: Lowered, scalars: Sequence[int | float], lengths: tuple[int, int], tree: Tree, box: Box
+    variant: Lowered, scalars: Sequence[int | float], lengths: tuple[int, int], tree: Tree, boxes: Boxes
 ) -> Order | None:
-    """The order with that box; None if it would have too many places."""
+    """The order with those boxes; None if it would have too many places."""
     numbers = _Numbers(len(scalars))
-    sides = {side: _Side(tree, box, side, length, numbers) for side, length in zip(LEAVES, lengths, strict=True)}
+    sides = {side: _Side(tree, boxes, side, length, numbers) for side, length in zip(LEAVES, lengths, strict=True)}
     queries, keys = sides.values()
     if max(queries.places, keys.places) > SMALL:
         return None
@@ -163,7 +164,7 @@ def in_boxes(
     keep = substitute(variant.keep, {LEAVES[side]: own.token for side, own in sides.items()})
     return Order(
         axes=tree.leaves,
-        box=box,
+        box=boxes.box,
         places=(queries.places, keys.places),
         variant=Lowered(mask & (queries.has_token & keys.has_token), score, keep),
         tokens=(where(queries.has_token, queries.token, -1), where(keys.has_token, keys.token, -1)),
@@ -188,35 +189,42 @@ class _Numbers:
 class _Side:
     """The coordinates of the token at a place. Those of the outermost axes count from the first box."""
 
-    def __init__(self, tree: Tree, box: Box, side: Axes, length: int, numbers: _Numbers) -> None:
+    def __init__(self, tree: Tree, boxes: Boxes, side: Axes, length: int, numbers: _Numbers) -> None:
         self._tree, self._number = tree, numbers
         leaves, shift, place = tree.leaves, tree.shift[side], LEAVES[side]
-        cover = Cover.of(leaves, box, shift, length)
-        self._origin = cover.first * leaves[0].stride  # on TOKENS
-        self.places = math.prod(cover.counts) * math.prod(box)
+        (box, stagger), (first, counts) = boxes.of(side), boxes.cover(tree, side, length)
+        self._origin = first * leaves[0].stride  # on TOKENS
+        self.places, self.has_token = math.prod(counts) * math.prod(box), TRUE
         self._coordinates: dict[Axis, Node] = {}
 
         # Axes that a box does not extend along change slowest. Then the boxes that see each other form few runs.
         slowest, *others = sorted(range(len(box)), key=lambda number: box[number] > 1 or number == 0)
-        rest, boxes = place >> _log2(math.prod(box)), {}
+        rest, which = place >> _log2(math.prod(box)), {}
         for number in reversed(others):
-            rest, boxes[number] = self._divided(rest, cover.counts[number])
-        boxes[slowest] = rest
+            rest, which[number] = self._divided(rest, counts[number])
+        which[slowest] = rest
         for number, (axis, size) in enumerate(zip(leaves, box, strict=True)):
-            digit = place >> _log2(math.prod(box[number + 1 :])) & size - 1
-            self._coordinates[axis] = boxes[number] * size + digit if size > 1 else boxes[number]
+            start = which[number] * size
+            digit = place >> _log2(math.prod(box[number + 1 :])) & size - 1 if size > 1 else const(0)
+            if number and stagger[number]:
+                start -= numbers(stagger[number]) & size - 1
+                coordinate, stop = maximum(start, 0) + digit, minimum(start + size, numbers(axis.extent))
+                self._coordinates[axis] = minimum(coordinate, maximum(stop - 1, 0))  # so its extremes are the tokens'
+                self.has_token &= coordinate < stop
+            else:
+                self._coordinates[axis] = start + digit
+                self.has_token &= self.is_below(axis, axis.extent) if axis.extent % size else TRUE
 
         self.token = self.total(Sum({TOKENS: 1}, -shift))
-        self.has_token = TRUE
         for axis in tree.below():
-            period = parts[1].extent if (parts := tree.parts(axis)) else box[leaves.index(axis)]
-            if axis.extent % period:
+            if (parts := tree.parts(axis)) and axis.extent % parts[1].extent:
                 self.has_token &= self.is_below(axis, axis.extent)
         if shift != self._origin:
             self.has_token &= ~self.is_below(TOKENS, shift)
-        if shift + length != self._origin + cover.counts[0] * box[0] * leaves[0].stride:
+        if shift + length != self._origin + counts[0] * box[0] * leaves[0].stride:
             self.has_token &= self.is_below(TOKENS, shift + length)
-        self.has_strips = self._begins_strip(shift, leaves[strip_axis(box)], box[strip_axis(box)])
+        along = strip_axis(box)
+        self.has_strips = self._begins_strip(shift, leaves[along], box[along], stagger[along])
 
     def _divided(self, value: Node, divisor: int) -> tuple[Node, Node]:
         """The quotient and remainder, by a multiplication that is exact below 2**27."""
@@ -255,7 +263,7 @@ class _Side:
         before = self.is_below(outer, whole)
         return before | self.is_below(outer, whole + 1) & self.is_below(inner, rest) if rest else before
 
-    def _begins_strip(self, first_token: int, along: Axis, strip: int) -> bool:
+    def _begins_strip(self, first_token: int, along: Axis, strip: int, stagger: int) -> bool:
         """Whether no strip has a place before the first token and another from it on."""
         axis, value = TOKENS, first_token
         while parts := self._tree.parts(axis):
@@ -266,7 +274,7 @@ class _Side:
                 return False
             else:
                 axis, value = parts[0], outer
-        return value % strip == 0
+        return (value + stagger) % strip == 0 or (value == 0 and along.extent > 0)
 
 
 def _log2(power: int) -> int:
