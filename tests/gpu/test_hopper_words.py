@@ -52,8 +52,8 @@ MASKS = {
     "chunked": ({"mask": masks.chunked(37), "q_offset": -5}, True, True),
     "line": ({"mask": masks.neighborhood(LENGTH, 41, stride=6)}, None, None),
     "clamped": ({"mask": lambda b, h, q, k: torch.where(q < 70, 200 - q, q.clamp(90, 150)) > k}, True, True),
-    **{f"blocks-{size}": ({"mask": blocks(size)}, True, True) for size in (16, 24, 64, 96, 100, 128, (32, 200))},
-    "blocks-8": ({"mask": blocks(8)}, False, False),
+    **{f"blocks-{size}": ({"mask": blocks(size)}, True, True) for size in (8, 11, 16, 24, 64, 96, 100, 128, (32, 200))},
+    "blocks-7": ({"mask": blocks(7)}, False, False),
     "blocks-and-causal": ({"mask": blocks(32) & masks.causal() | blocks(64)}, True, True),
     "blocks-by-position": (
         {"mask": lambda b, h, q, k: TABLE[q // 32, k // 32], "q_offset": 32, "kv_offset": 5},

@@ -30,7 +30,7 @@ from attnloom.expr.simplify import separate
 from attnloom.schedule.known import Known
 
 _ZERO, _ALL = const(0), const(-1)
-_FINEST, _COARSEST = 4, 7  # the log2 of a block. Finer ones would take nearly as many reads as there are pairs
+_FINEST, _COARSEST = 3, 7  # the log2 of a block. A finer one would take a read for each pair
 _MOST_STEPS = 200  # in solving one mask's comparisons; parts that are shared could make it exponential
 
 
