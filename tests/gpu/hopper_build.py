@@ -17,7 +17,6 @@ from attnloom.backends.gpu.hopper.backward_program import backward_launch
 from attnloom.backends.gpu.hopper.backward_tiles import backward_tiles
 from attnloom.backends.gpu.hopper.forward_program import forward_launch
 from attnloom.backends.gpu.hopper.forward_tiles import forward_tiles
-from attnloom.backends.gpu.hopper.programs import Pass
 from attnloom.backends.protocol import Given
 
 CHIP, LENGTH, HEADS = KNOWN["sm_90"], 512, 2
@@ -41,7 +40,7 @@ def reports(name):
     forward = forward_launch(problem, CHIP, forward_tiles(problem))
     slots = tuple(slot for slot, spec in enumerate(problem.captures) if spec.dtype == "float32")
     given = Given(problem.out, True, slots)
-    backward = backward_launch(Pass(problem, CHIP, backward_tiles(problem), slots), given)
+    backward = backward_launch(problem, CHIP, backward_tiles(problem), given)
     for signature in (*forward.signatures, *backward.signatures):
         if signature.function.__module__.startswith("attnloom.backends.gpu.hopper"):
             with contextlib.redirect_stdout(io.StringIO()) as log:

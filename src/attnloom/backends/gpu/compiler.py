@@ -25,9 +25,11 @@ from attnloom.version import __version__
 T = TypeVar("T")
 R = TypeVar("R")
 
+_TENSOR_MEMORY, _THREADS = 512, 1024  # the most that one program may have
+
 
 class TilingError(KernelError):
-    """A kernel is too large for the chip's shared memory, or would be assembled wrongly. Smaller tiles may do."""
+    """A kernel is too large for the chip, or would be assembled wrongly. Smaller tiles may do."""
 
 
 class Signature(NamedTuple):
@@ -91,12 +93,21 @@ def compile_all(signatures: Sequence[Signature], chip: Chip) -> list[Any]:
     for kernel in kernels:
         if isinstance(kernel, KernelError):
             raise type(kernel)(*kernel.args)  # a new one, as a traceback would keep the caller's arrays alive
-        if kernel is not None and kernel.metadata.shared > chip.shared_memory:
-            raise TilingError(
-                f"the kernel {kernel.name} needs {kernel.metadata.shared} bytes of shared memory, "
-                f"and {chip.name} has {chip.shared_memory}"
-            )
+        if kernel is not None:
+            _check_limits(kernel, chip)
     return kernels
+
+
+def _check_limits(kernel: Any, chip: Chip) -> None:
+    """Triton's own launcher would check these, and for a chip that is not present nothing else does."""
+    found = kernel.metadata
+    for what, needed, limit in (
+        ("bytes of shared memory", found.shared, chip.shared_memory),
+        ("columns of tensor memory", getattr(found, "tmem_size", None) or 0, _TENSOR_MEMORY),
+        ("threads", found.num_warps * chip.warp_size, _THREADS),
+    ):
+        if needed > limit:
+            raise TilingError(f"the kernel {kernel.name} needs {needed} {what}, and {chip.name} has {limit}")
 
 
 def first_fitting(choices: Sequence[T], build: Callable[[T], R]) -> R:

@@ -3,7 +3,7 @@
 A stream is one query head of one batch entry, and the streams that share a KV head are its members. An item that took
 them all would often be too long: too few items would fill the chip unevenly, and those at work would be so far apart in
 Q, dO and the sums of dQ that none found another's reads in L2. So an item takes a span of the members, and of their
-tiles of queries only one in every `cuts`. Each such part leaves a dK and a dV of its own, which `sum_parts` adds up.
+tiles of queries only one in every `cuts`. Each such part leaves a dK and a dV of its own, for `gpu.parts` to add.
 
 That costs memory traffic, which short items never repay. Their length depends on the mask, so the device decides.
 """
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import await_predecessor
 from attnloom.backends.gpu.schedule_kernels import ALL_TILES
 
 _SAMPLES = tl.constexpr(256)  # rows of the schedule
@@ -34,12 +33,12 @@ class Streams(NamedTuple):
     is_batch_inner: Any
     members: Any
     kv_heads: Any
-    division: Any  # in memory: the span, and the log2 of `cuts`
+    division: Any  # in memory: the span, the log2 of `cuts`, and the parts of a KV head
 
 
 class Workload(NamedTuple):
     schedule_rows: Any
-    kv_tiles: Any
+    items: Any  # of one part
     q_tiles: Any
     tail: Any  # see `items.Work`
     step_bytes: Any
@@ -67,11 +66,12 @@ def divide(streams, schedule, workload):
     is_best = candidate == tl.argmin(tl.where(parts <= workload.most_parts, cost, float("inf")), 0)
     tl.store(streams.division, tl.max(tl.where(is_best, span, 0)))
     tl.store(streams.division + 1, tl.max(tl.where(is_best, cut_bits, 0)))
+    tl.store(streams.division + 2, tl.max(tl.where(is_best, parts, 0)).to(tl.int32))
 
 
 @triton.jit
 def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps):
-    tiles, cuts = (streams.count // streams.members * workload.kv_tiles).to(tl.float32), (1 << cut_bits).to(tl.float32)
+    tiles, cuts = (streams.count // streams.members * workload.items).to(tl.float32), (1 << cut_bits).to(tl.float32)
     longest = span * tl.ceil(most_steps / cuts) + _ITEM
     time = tl.maximum(tiles * (streams.members * mean_steps + parts * _ITEM) / workload.multiprocessors, longest)
     # Unequal items go longest first and end together, but equal ones go in waves.
@@ -82,20 +82,3 @@ def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps):
     exposed = tl.minimum(workload.tail / cuts * span, streams.count) * workload.q_tiles / workload.multiprocessors
     summing = tl.where(parts > 1, _SUM_LAUNCH + tiles * parts * _SUM_ITEM, 0.0)
     return time * (1 + misses) + exposed * _EXPOSED_TILE + summing
-
-
-@triton.jit
-def sum_parts(totals, others, sizes, streams, BLOCK: tl.constexpr):
-    """Add to the first part's dK and dV the others', which are laid out alike. Each argument is a pair."""
-    await_predecessor(True)
-    parts = tl.cdiv(streams.members, tl.load(streams.division)) << tl.load(streams.division + 1)
-    is_k = tl.program_id(1) == 0
-    total, other = tl.where(is_k, totals[0], totals[1]), tl.where(is_k, others[0], others[1])
-    size = tl.where(is_k, sizes[0], sizes[1])
-    if parts > 1:
-        for first in range(tl.program_id(0).to(tl.int64) * BLOCK, size, tl.num_programs(0) * BLOCK):
-            at = first + tl.arange(0, BLOCK)
-            values = tl.load(total + at, at < size).to(tl.float32)
-            for part in tl.range(parts - 1, loop_unroll_factor=4):
-                values += tl.load(other + part * size + at, at < size).to(tl.float32)
-            tl.store(total + at, values, at < size)

@@ -82,3 +82,9 @@ def count_steps(work, division, part, tile):
 @gluon.jit
 def is_in_cut(q_tile, part, cut_bits):
     return (q_tile - part) & ((1 << cut_bits) - 1) == 0
+
+
+@gluon.jit
+def tile_and_section(share, C: gl.constexpr):
+    """An item's tile of keys and its section of the columns, which it posts as one number."""
+    return share // C.tiles.sections, share % C.tiles.sections

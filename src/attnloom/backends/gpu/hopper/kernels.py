@@ -32,7 +32,7 @@ class HopperKernels:
 
     def backward(self, given: Given) -> GpuLaunch:
         def load(shape: BackwardTiles) -> GpuLaunch:
-            return backward_launch(Pass(self._problem, self._chip, shape, given.slots), given).load()
+            return backward_launch(self._problem, self._chip, shape, given).load()
 
         if not has_backward(self._problem):
             return Attention(self._problem, self._chip).backward(given)

@@ -28,7 +28,7 @@ def gather_statistics(
     out, do, lse, lse_error, dlse, statistics, counters, counter_count, streams, schedule, workload, q_len, dim,
     QUERIES: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, HAS_DLSE: tl.constexpr,
 ):  # fmt: skip
-    """Write `COUNT` vectors for each tile of queries, zero the main kernel's counters, and divide its work.
+    """Write `COUNT` arrays of `[stream, query]`, zero the main kernel's counters, and divide its work.
 
     The first is lse, in the units of `softmax`; it is +inf for an empty row, whose weights are then 0. The second is
     delta, what the softmax takes from each weight's gradient. An unbounded score has a third: what rounding took from
@@ -47,12 +47,12 @@ def gather_statistics(
         delta -= tl.load(_rows(dlse, b, h, q_idx), q_idx < q_len, 0.0)
     log_sum = tl.load(_rows(lse, b, h, q_idx), q_idx < q_len, -float("inf"))
     is_empty = log_sum == -float("inf")
-    vectors = statistics + program * (COUNT * QUERIES) + tl.arange(0, QUERIES)
+    vectors, size = statistics + program * QUERIES + tl.arange(0, QUERIES), tl.num_programs(0) * QUERIES
     tl.store(vectors, tl.where(is_empty, float("inf"), log_sum * (LOG2E if COUNT == 2 else 1.0)))
-    tl.store(vectors + QUERIES, tl.where(is_empty, 0.0, delta))
+    tl.store(vectors + size, tl.where(is_empty, 0.0, delta))
     if COUNT == 3:
         error = tl.load(_rows(lse_error, b, h, q_idx), ~is_empty, 0.0)
-        tl.store(vectors + 2 * QUERIES, error * LOG2E)
+        tl.store(vectors + 2 * size, error * LOG2E)
     for counter in range(program, counter_count, tl.num_programs(0)):
         tl.store(counters + counter, 0)
     # This may run beside `fill_pool`. The next kernel waits for this one alone, so this must not finish first.

@@ -1,11 +1,12 @@
 """How the backward pass sums dQ, which gets a share from every tile of keys.
 
-The shares are added in float32 by bulk copies. A spare warp zeroes the sums ahead of the work, and rounds each unit's
-once it is finished, so dQ needs no kernel before the main one and none after. In deterministic mode each share waits
+The shares are added in float32 by bulk copies. Spare warps zero the sums ahead of the work, and round each unit's once
+it is finished, so dQ needs no kernel before the main one and none after. With short rows the sums never leave L2.
+In deterministic mode each share waits
 for its turn, which `Ranks` gives, and the first is stored instead of added.
 
-The sums lie as `[stream, token // 64, dim // 8, token % 64, dim % 8]`. In that order a warp writes its part of
-an accumulator to shared memory without a bank conflict.
+The sums lie as `[stream, tile, dim // 8, query, dim % 8]`. In that order a warp writes its part of an
+ accumulator to shared memory without a bank conflict.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attnloom.backends.gpu.hopper.division import batch_and_head
-from attnloom.backends.gpu.hopper.items import division_of, queue_of, streams_of, unit_of
+from attnloom.backends.gpu.hopper.items import division_of, queue_of, streams_of, tile_and_section, unit_of
 from attnloom.backends.gpu.hopper.registers import PART, opaque, uniform
 from attnloom.backends.gpu.hopper.rings import (
     instruction,
     read,
+    reinterpret,
     release,
     tma_add,
     tma_store,
@@ -29,11 +31,12 @@ from attnloom.backends.gpu.hopper.rings import (
 from attnloom.backends.gpu.hopper.work import STOP, draw, take_item
 
 LINE = gl.constexpr(256)  # bulk copies see the sums as lines of this many
+_LEAD = gl.constexpr(4)  # zeroing starts one item early for this many of a unit's tiles
 _EARLY, _LATE, _ZEROED = (gl.constexpr(i) for i in range(3))
 
 
 class Sums(NamedTuple):
-    lines: Any  # a descriptor, whose block is one warpgroup's piece of a share
+    lines: Any  # two descriptors, whose blocks are the even and the odd pieces of a share
     added: Any  # if deterministic, the shares that each tile of queries has so far
     zeroed: Any  # if not, the tiles of queries that are ready, for each unit
     finished: Any  # for each unit, the items whose shares are all in place
@@ -65,25 +68,40 @@ def slope_factor(operands, C: gl.constexpr):
 
 @gluon.jit
 def wait_for_staging(staging, n, condition):
-    """Until piece n of dQ may be staged. The warpgroups take turns, each with one buffer, whatever the ring's size."""
-    wait_empty(staging, n + (staging.full.shape[0] - 2), condition)
+    """Until piece n of dQ may be staged. The ring may have more barriers than buffers, for two adding warps."""
+    wait_empty(staging, n + (staging.full.shape[0] - staging.buffers.shape[0]), condition)
 
 
 @gluon.jit
-def stage(staging, piece, condition, OWN: gl.constexpr):
+def _buffer(staging, index, LINES: gl.constexpr):
+    buffers = staging.buffers
+    RATIO: gl.constexpr = buffers.shape[1] // LINES
+    if RATIO == 1:
+        buffer = buffers.index(index)
+    else:
+        buffer = reinterpret(buffers, gl.float32, [buffers.shape[0] * RATIO, LINES, LINE], buffers.layout).index(
+            index * RATIO
+        )
+    return buffer
+
+
+@gluon.jit
+def stage(staging, piece, condition, index):
     if condition:
-        lines = piece.reshape([PART, piece.shape[1] // 8, 8]).permute((1, 0, 2))
-        staging.buffers.index(OWN).store(lines.reshape([staging.buffers.shape[1], LINE]))
+        lines = piece.reshape([piece.shape[0], piece.shape[1] // 8, 8]).permute((1, 0, 2))
+        LINES: gl.constexpr = piece.shape[0] * piece.shape[1] // LINE
+        _buffer(staging, index, LINES).store(lines.reshape([LINES, LINE]))
 
 
 @gluon.jit
 def add_shares(items, messages, staging, sums, ranks, work, C: gl.constexpr, ADDER: gl.constexpr):
     """A share that has a fixed turn takes longer than a step to land and be announced, so then two warps alternate."""
-    PIECES: gl.constexpr = C.tiles.pieces
+    PIECES: gl.constexpr = C.tiles.dq_pieces
     item, first_step, division = 0, 0, division_of(work.streams)
-    _, part, kv_tile, steps = take_item(items, item)
+    _, part, share, steps = take_item(items, item)
     while steps != STOP:
         unit = part >> division.cut_bits
+        kv_tile, section = tile_and_section(share, C)
         if C.measures:
             steps = 0
         if not C.is_deterministic:
@@ -93,7 +111,7 @@ def add_shares(items, messages, staging, sums, ranks, work, C: gl.constexpr, ADD
         for step in range(first_step + (first_step + ADDER) % C.adders, first_step + steps, C.adders):
             wait_full(staging, PIECES * step)
             stream, q_tile = read(messages, step, 0), read(messages, step, 1)
-            tile, rank = stream * sums.q_tiles + q_tile, 1
+            tile, rank = (stream * sums.q_tiles + q_tile) * C.tiles.sections + section, 1
             if C.is_deterministic:
                 b, h = batch_and_head(work.streams, stream)
                 copy = ranks.table + (b * ranks.batch_stride + h * ranks.head_stride)
@@ -102,19 +120,19 @@ def add_shares(items, messages, staging, sums, ranks, work, C: gl.constexpr, ADD
             for piece in gl.static_range(PIECES):
                 n = PIECES * step + piece
                 wait_full(staging, n)
-                line = (PIECES * tile + piece) * sums.lines.block_shape[0]
-                if piece < C.used_pieces:
-                    if rank == 0:
-                        tma_store(sums.lines, [line, 0], staging.buffers.index(piece % 2))
-                    else:
-                        tma_add(sums.lines, [line, 0], staging.buffers.index(piece % 2))
-                    tma.store_wait(0)
+                line = (tile * (C.tiles.dq_width // 8) + piece * C.tiles.dq_piece // 8) * (C.tiles.queries * 8 // LINE)
+                buffer = _buffer(staging, n & (C.tiles.staged - 1), sums.lines[piece % 2].block_shape[0])
+                if rank == 0:
+                    tma_store(sums.lines[piece % 2], [line, 0], buffer)
+                else:
+                    tma_add(sums.lines[piece % 2], [line, 0], buffer)
+                tma.store_wait(0)
                 release(staging, n)
             if C.is_deterministic:
                 _announce(sums.added + tile)
         _announce(sums.finished + unit)
         item, first_step = item + 1, first_step + steps
-        _, part, kv_tile, steps = take_item(items, item)
+        _, part, share, steps = take_item(items, item)
 
 
 @gluon.jit
@@ -144,22 +162,41 @@ def _early_tiles(sums, work, division, C: gl.constexpr):
 
 
 @gluon.jit
-def zero_and_round(sums, rounding, work, operands, C: gl.constexpr):
-    """The spare warp's chores. It is slow, so it stops when the items run out, and leaves the rest to `round_rest`."""
-    SIZE: gl.constexpr = C.tiles.queries * C.width
-    tile, division = draw(rounding.counters + _ZEROED), division_of(work.streams)
+def zero_ahead(sums, rounding, work, C: gl.constexpr):
+    """Just before they are needed, so that the zeros are still in L2."""
+    SIZE: gl.constexpr = C.tiles.queries * C.tiles.sums_width
+    tile, division, drawn = draw(rounding.counters + _ZEROED), division_of(work.streams), 0
+    queue = queue_of(work, division, C)
+    body = queue.all_heads - queue.tail
     while tile < work.streams.count * sums.q_tiles:
+        unit = unit_of(work.streams, division, tile // sums.q_tiles)
+        if C.tiles.rounding_registers:  # otherwise this warp has rounding still to do
+            due = gl.minimum(unit << division.cut_bits, body) * work.kv_tiles * C.tiles.sections
+            while drawn < due - division.span * sums.q_tiles // _LEAD:
+                instruction("nanosleep.u32 100;")
+                drawn = _peek(work.counter)
         for start in range(0, SIZE, 1024):
             offsets = start + gl.arange(0, 1024, gl.BlockedLayout([4], [32], [1], [0]))
             gl.store(rounding.sums + tile.to(gl.int64) * SIZE + offsets, 0.0)
-        _announce(sums.zeroed + unit_of(work.streams, division, tile // sums.q_tiles))
         tile = draw(rounding.counters + _ZEROED)
+        _announce(sums.zeroed + unit)
+
+
+@gluon.jit
+def round_early(sums, rounding, work, operands, C: gl.constexpr):
+    """A single warp is slow at this, so it stops when the items run out, and leaves the rest to `round_rest`."""
+    division = division_of(work.streams)
     early, items = _early_tiles(sums, work, division, C), queue_of(work, division, C).all_heads * work.kv_tiles
+    if C.measures:
+        early = 0
+    ROWS: gl.constexpr = PART if C.tiles.rounding_registers > 48 else 4 * gl.num_warps()
     tile = draw(rounding.counters + _EARLY)
     while tile < early:
-        _round(sums, rounding, work, division, operands, tile, C, 4, 64)
+        _round(sums, rounding, work, division, operands, tile, C, ROWS, min(C.tiles.dq_block, 64))
         tile = early
-        if _peek(work.counter) < items:
+        if (
+            gl.num_warps() > 1 or _peek(work.counter) < items * C.tiles.sections
+        ):  # several warps could disagree, and a draw is a barrier
             tile = draw(rounding.counters + _EARLY)
 
 
@@ -172,28 +209,40 @@ def round_rest(sums, rounding, work, operands, C: gl.constexpr):
         stop = gl.where(counter == _LATE, work.streams.count * sums.q_tiles, early)
         tile = first + draw(rounding.counters + counter)
         while tile < stop:
-            _round(sums, rounding, work, division, operands, tile, C, PART, C.width)
+            _round(sums, rounding, work, division, operands, tile, C, C.tiles.queries, C.tiles.dq_block)
             tile = first + draw(rounding.counters + counter)
 
 
 @gluon.jit
 def _round(sums, rounding, work, division, operands, tile, C: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """Write one tile of dQ once its unit is finished, in blocks that the registers hold."""
-    WIDTH: gl.constexpr = C.width
+    WIDTH: gl.constexpr = C.tiles.sums_width
+    BLOCKS: gl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0])
     stream, first_query = tile // sums.q_tiles, tile % sums.q_tiles * C.tiles.queries
-    items = work.kv_tiles << division.cut_bits
+    items = work.kv_tiles * C.tiles.sections << division.cut_bits
     _wait_for(sums.finished + unit_of(work.streams, division, stream), items * C.adders, 500)
-    has_sum = _peek(sums.added + tile) != 0 if C.is_deterministic else True
+    has_sum = _peek(sums.added + tile * C.tiles.sections) != 0 if C.is_deterministic else True
     scale = slope_factor(operands, C)
     source = rounding.sums + tile.to(gl.int64) * (C.tiles.queries * WIDTH)
     b, h = batch_and_head(work.streams, stream)
     target = rounding.dq + (b * rounding.strides[0] + h * rounding.strides[1])
-    for block in range(opaque(gl.to_tensor(C.tiles.queries // ROWS * (WIDTH // COLUMNS)))):
-        rows = opaque(block // (WIDTH // COLUMNS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
-        columns = block % (WIDTH // COLUMNS) * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-        lines = source + ((rows >> 6) * (PART * WIDTH) + (rows & (PART - 1)) * 8)
-        values = gl.load(lines + (columns // 8 * (PART * 8) + columns % 8), has_sum, 0.0, cache_modifier=".cg")
-        is_inside = (first_query + rows < rounding.q_len) & (columns < rounding.dim)
-        addresses = target + (first_query + rows) * rounding.strides[2] + columns
+    for block in range(opaque(gl.to_tensor(C.tiles.queries // ROWS * BLOCKS))):
+        rows = opaque(block // BLOCKS * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
+        dims = block % BLOCKS * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+        lines = source + rows * 8
+        values = gl.load(
+            lines + (dims // 8 * (C.tiles.queries * 8) + dims % 8), has_sum & (dims < WIDTH), 0.0, cache_modifier=".cg"
+        )
+        is_inside = (first_query + rows < rounding.q_len) & (dims < rounding.dim)
+        addresses = target + (first_query + rows) * rounding.strides[2] + dims
         gl.store(addresses, (values * scale).to(rounding.dq.dtype.element_ty), is_inside)
+        _discard(lines + dims // 8 * (C.tiles.queries * 8), (rows % 4 == 0) & (dims % 8 == 0) & (dims < WIDTH))
+
+
+@gluon.jit
+def _discard(addresses, is_first):
+    """Drop lines of 128 bytes from L2 unwritten. One instruction of this warp has read all of each."""
+    code: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $8, 0; @p discard.global.L2 [$4], 128; }"
+    wide, flags = addresses.to(gl.int64), is_first.to(gl.int32)
+    gl.inline_asm_elementwise(code, "=r,=r,=r,=r,l,l,l,l,r,r,r,r", [wide, flags], gl.int32, False, 4)

@@ -14,6 +14,7 @@ PART = gl.constexpr(tiles.PART)
 QUADS = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
 )
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.constexpr_function
@@ -72,6 +73,15 @@ def column_indices(first, COLUMNS: gl.constexpr):
     columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator(COLUMNS)))
     base = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [first + (columns & 6)], gl.int32, True, 1)
     return (base + (columns & ~6))[None, :]
+
+
+@gluon.jit
+def as_columns(vectors):
+    """From the layout `ONE_EACH` and through shared memory, ready to broadcast against a tile."""
+    spread_out = ()
+    for i in gl.static_range(len(vectors)):
+        spread_out += (gl.convert_layout(vectors[i], gl.SliceLayout(0, accumulator(vectors[i].shape[0])))[None, :],)
+    return spread_out
 
 
 @gluon.jit

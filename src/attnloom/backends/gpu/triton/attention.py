@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.gradients import CaptureGradients
+from attnloom.backends.gpu.parts import Parts, add_up, members_of
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
-from attnloom.backends.gpu.triton.backward import RowTerms, backward_keys, backward_queries
-from attnloom.backends.gpu.triton.blocks import input_view, output_view, result_views
+from attnloom.backends.gpu.triton import batch_sums
+from attnloom.backends.gpu.triton.backward import KeyGradients, RowTerms, backward_keys, backward_queries
+from attnloom.backends.gpu.triton.blocks import View, input_view, output_view, result_views, view
 from attnloom.backends.gpu.triton.forward import attention_forward
 from attnloom.backends.gpu.triton.planes import operand
 from attnloom.backends.gpu.triton.statistics import column_sums, row_statistics
@@ -23,6 +27,7 @@ from attnloom.call.problem import Problem
 from attnloom.expr.derivative import score_tangent
 
 _ROW_ALIGNMENT = 16
+_WAVES = 8  # of programs for dK and dV, up to which a KV head's members are shared out
 
 
 class Sizes(NamedTuple):
@@ -86,7 +91,8 @@ class Attention:
 
     def _compile_backward(self, of_q: Tiling, of_kv: Tiling, given: Given) -> GpuLaunch:
         problem, chip, program = self._problem, self._chip, Program(self._chip)
-        code = variant_code(problem, chip, given.slots)
+        slots = () if batch_sums.are_summed(problem, chip, given.slots) else given.slots
+        code = variant_code(problem, chip, slots)
         specs = problem.q, problem.k, problem.v
         q, k, v = (operand(program, input_view(program, spec), spec, of_q.planes) for spec in specs)
         results = tuple(input_view(program, spec) for spec in (problem.out, problem.lse, problem.lse))
@@ -103,16 +109,28 @@ class Attention:
         q_schedule = self._schedule(program, captures, first)
         kv_schedule = self._schedule(program, captures, second, by_keys=True)
 
-        dq, dk, dv = (output_view(program, problem, problem.result(spec.shape, spec.dtype)) for spec in specs)
+        dq = output_view(program, problem, problem.result(problem.q.shape, problem.dtype))
         q_programs = problem.batch * problem.heads * -(-problem.q_len // first.tile_q)
-        kv_programs = problem.batch * problem.kv_heads * -(-problem.kv_len // second.tile_kv)
-        gradients = CaptureGradients(program, problem, given.slots, q_programs * -(-problem.kv_len // first.tile_kv))
-        common = self._row_terms(program, len(results)), gradients.targets, operands, self._sizes, code
+        members = members_of(problem)
+        kv_tiles = problem.batch * problem.heads // members * -(-problem.kv_len // second.tile_kv)
+        parts = max(1, min(members, _WAVES * chip.multiprocessors // kv_tiles))
+        dk, dv = (Parts(program, problem, spec, parts) for spec in specs[1:])
+        firsts = view(dk.first, dk.spec), view(dv.first, dv.spec)
+        of_keys = KeyGradients(firsts, (dk.others, dv.others), (dk.size, dv.size), members, parts)
+        gradients = CaptureGradients(program, problem, slots, q_programs * -(-problem.kv_len // first.tile_kv))
+        terms = self._row_terms(program, len(results))
+        common = terms, gradients.targets, operands, self._sizes, code
         for_queries = q, k, v, dout, results, cotangents, dq, q_schedule, *common, first
-        for_keys = q, k, v, dout, dk, dv, kv_schedule, *common, second
+        for_keys = q, k, v, dout, of_keys, kv_schedule, *common, second
         program.call(backward_queries, (q_programs,), *for_queries, **of_q.options)
-        program.call(backward_keys, (kv_programs,), *for_keys, **of_kv.options)
+        program.call(backward_keys, (kv_tiles * parts,), *for_keys, **of_kv.options)
+        if parts > 1:
+            add_up(program, dk, dv, parts)
         gradients.finish()
+        if slots != given.slots:
+            strides = replace(terms.room, value=problem.heads * terms.room.value), terms.room, Integer(1, 32)
+            of_queries = batch_sums.Terms(*(View(array, *strides) for array in terms.arrays), math.log2(math.e))
+            batch_sums.add_to(program, problem, given.slots, (q, k, v, dout), of_queries, captures, of_q.planes)
         return program.finish().load()
 
     def _compile_tangent(self, tiling: Tiling, varied: Varied) -> GpuLaunch:

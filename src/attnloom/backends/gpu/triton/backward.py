@@ -7,7 +7,7 @@ import triton.language as tl
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.operations import LOG2E, jit
 from attnloom.backends.gpu.triton import blocks, planes
-from attnloom.backends.gpu.triton.blocks import token_addresses
+from attnloom.backends.gpu.triton.blocks import View, token_addresses
 from attnloom.backends.gpu.triton.forward import locate_queries
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
 
@@ -21,6 +21,16 @@ class RowTerms(NamedTuple):
 
     arrays: tuple[Pointer, ...]
     room: Integer
+
+
+class KeyGradients(NamedTuple):
+    """A KV head's members are shared among `parts` programs for each tile; see `gpu.parts`. Pairs are for dK and dV."""
+
+    firsts: tuple[View, ...]
+    others: tuple[Pointer, ...]
+    sizes: tuple[Integer, ...]
+    members: int
+    parts: int
 
 
 @jit
@@ -122,22 +132,23 @@ def backward_queries(
 
 @jit
 def backward_keys(
-    q, k, v, dout, dk, dv, schedule, row_terms, targets, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr
+    q, k, v, dout, gradients, schedule, row_terms, targets, operands, sizes, V: tl.constexpr, CONFIG: tl.constexpr
 ):
     """Tiles are transposed here, keys by queries."""
     TILE_Q: tl.constexpr = CONFIG.tile_q
     TILE_KV: tl.constexpr = CONFIG.tile_kv
     tiles, kv_heads = tl.cdiv(sizes.kv_len, TILE_KV), sizes.heads // sizes.group
     outer, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    b, kv_head, origin = outer // kv_heads, outer % kv_heads, tile * TILE_KV
+    outer, part = outer // gradients.parts, outer % gradients.parts
+    kv_b, kv_head, origin = outer // kv_heads, outer % kv_heads, tile * TILE_KV
     kv_idx = origin + tl.arange(0, TILE_KV)
     is_key = kv_idx < sizes.kv_len
-    keys = planes.load(k, b, kv_head, origin, is_key, CONFIG.dim, CONFIG)
-    values = planes.load(v, b, kv_head, origin, is_key, CONFIG.v_dim, CONFIG)
+    keys = planes.load(k, kv_b, kv_head, origin, is_key, CONFIG.dim, CONFIG)
+    values = planes.load(v, kv_b, kv_head, origin, is_key, CONFIG.v_dim, CONFIG)
 
     dkeys, dvalues = blocks.zeros(TILE_KV, CONFIG.dim), blocks.zeros(TILE_KV, CONFIG.v_dim)
-    for member in range(sizes.group):
-        h = kv_head * sizes.group + member
+    for member in range(part, gradients.members, gradients.parts):
+        b, h = kv_b + member // sizes.group, kv_head * sizes.group + member % sizes.group
         shared = V.shared(operands, b, h)
         cols = V.keys(shared, kv_idx[:, None])
         for is_full in tl.static_range(2):
@@ -164,6 +175,10 @@ def backward_keys(
                     dvalues = planes.add_weighted(dvalues, weights, douts, CONFIG)
                     dkeys = planes.add_weighted(dkeys, dscores, queries, CONFIG)
 
-    slope_factor = V.factors(V.shared(operands, b, kv_head * sizes.group))[1]
-    blocks.store(token_addresses(dk, b, kv_head, origin, TILE_KV), is_key, dkeys, slope_factor, CONFIG.dim)
-    blocks.store(token_addresses(dv, b, kv_head, origin, TILE_KV), is_key, dvalues, sizes.keep_scale, CONFIG.v_dim)
+    factors = V.factors(V.shared(operands, kv_b, kv_head * sizes.group))[1], sizes.keep_scale
+    for i in tl.static_range(2):
+        own = gradients.firsts[i]
+        if part > 0:
+            own = View(gradients.others[i] + (part - 1) * gradients.sizes[i], own[1], own[2], own[3])
+        starts = token_addresses(own, kv_b, kv_head, origin, TILE_KV)
+        blocks.store(starts, is_key, dvalues if i else dkeys, factors[i], CONFIG.v_dim if i else CONFIG.dim)

@@ -1,0 +1,106 @@
+"""From a step's products Q.K and dO.V to its weights and the gradient of its scores.
+
+Scores are transposed, keys on the rows, so that P and dS enter the products for dV and dK straight from registers.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from attnloom.backends.gpu.hopper import columns
+from attnloom.backends.gpu.hopper.registers import (
+    ONE_EACH,
+    accumulator,
+    as_columns,
+    column_indices,
+    opaque,
+    pack,
+    row_indices,
+)
+from attnloom.backends.gpu.hopper.rings import read, slot
+from attnloom.backends.gpu.hopper.visibility import FULL, hide, pooled_words
+from attnloom.backends.gpu.operations import LOG2E
+
+
+@gluon.jit
+def _statistic(channels, step, WHICH: gl.constexpr, C: gl.constexpr):
+    values = channels.statistics.index(slot(channels.q, step) * C.statistics + WHICH)
+    return values.load(gl.SliceLayout(0, accumulator(C.tiles.queries)))[None, :]
+
+
+@gluon.jit
+def begin_step(channels, masking, first_key, step, part, C: gl.constexpr):
+    """Read what a step needs before its products start: they keep shared memory so busy that a load waits for them."""
+    first_query, kind = read(channels.steps, step, 0), read(channels.steps, step, 1)
+    b, h = read(channels.steps, step, 2), read(channels.steps, step, 3)
+    words = pooled_words(masking, b, h, kind, first_key, first_query, part, C)
+    lse = _statistic(channels, step, 0, C)
+    return first_key, first_query, C.variant.shared(masking.operands, b, h), kind, words, lse
+
+
+@gluon.jit
+def _sides(place, C: gl.constexpr, IS_FULL: gl.constexpr):
+    """What the variant needs of a step's queries and keys. On a uniform tile, one of each stands for all."""
+    V: gl.constexpr = C.variant
+    kv_idx, q_idx, shared = place
+    if C.uniform_test is None or not IS_FULL:
+        q_idx, kv_idx = column_indices(q_idx, C.tiles.queries), row_indices(kv_idx, accumulator(C.tiles.queries))
+    return V.queries(shared, q_idx), V.keys(shared, kv_idx)
+
+
+@gluon.jit
+def _weigh(channels, masking, place, words, lse, dots, step, C: gl.constexpr, IS_PARTIAL: gl.constexpr):
+    """P, and P times the score's slope. Both are exactly 0 on a hidden pair, whatever the score gives there."""
+    V: gl.constexpr = C.variant
+    first_key, first_query, shared = place
+    queries, keys = _sides(place, C, not IS_PARTIAL)
+    values, slopes = V.score(shared, queries, keys, dots)
+    if V.is_bounded:
+        weights = gl.exp2(values * (V.factors(shared)[0] * LOG2E) - lse)
+    else:
+        weights = gl.exp2((values - lse) * LOG2E - _statistic(channels, step, 2, C))
+    if IS_PARTIAL:
+        weights = hide(weights, 0.0, words, masking, shared, first_key, first_query, C)
+    sloped = weights
+    if V.has_slope:
+        sloped = weights * slopes
+        if IS_PARTIAL or not V.is_bounded:
+            sloped = gl.where(weights == 0, 0.0, sloped)
+        if not (V.has_dropout or V.has_gradients):  # only the product reads P again, so this spares registers
+            weights = pack(weights, channels.ds.buffers.dtype)
+    return weights, sloped
+
+
+@gluon.jit
+def differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, scatters, C: gl.constexpr):
+    """From the two products in flight, the packed P that dropout keeps and the packed gradient of the dots."""
+    V: gl.constexpr = C.variant
+    DTYPE: gl.constexpr = channels.ds.buffers.dtype
+    first_key, first_query, shared, kind, words, lse = tile
+    place = first_key, first_query, shared
+    dots = warpgroup_mma_wait(C.tiles.sections * columns.count(C.tiles.v), deps=[dots])
+    # The branch also keeps ptxas from hoisting the wait for dP over the exponentials, which should overlap with it.
+    if kind == FULL:
+        weights, sloped = _weigh(channels, masking, place, words, lse, dots, step, C, False)
+    else:
+        weights, sloped = _weigh(channels, masking, place, words, lse, dots, step, C, True)
+    delta = _statistic(channels, step, 1, C)
+    dp = warpgroup_mma_wait(0, deps=[dp])
+    if V.has_dropout:
+        # Each query is hashed by one thread, and not by all the 32 that have its column.
+        queries = V.queries(shared, first_query + gl.arange(0, C.tiles.queries, ONE_EACH))
+        kept = V.keep(shared, as_columns(queries), _sides(place, C, False)[1])
+        dp = gl.where(kept, dp * keep_scale, 0.0)
+    if V.has_gradients and scatters:
+        dscore = weights * (dp - delta)
+        if C.uniform_test is not None and kind == FULL:
+            V.scatter(targets, shared, *_sides(place, C, True), dots, dscore, weights != 0, C.measures)
+        else:  # with indices of its own, or the score's offsets would stay in registers until here
+            sides = _sides((opaque(first_key), opaque(first_query), shared), C, False)
+            V.scatter(targets, shared, *sides, dots, dscore, weights != 0, C.measures)
+    ds = pack(sloped * (dp - delta), DTYPE)
+    if V.has_dropout:
+        weights = gl.where(kept, weights, 0.0)
+    if weights.dtype.is_floating():
+        weights = pack(weights, DTYPE)
+    return weights, ds

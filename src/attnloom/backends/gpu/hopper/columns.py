@@ -1,0 +1,131 @@
+"""Tiles whose width is no power of two, as tuples of pieces that are.
+
+In shared memory a tile is one buffer, which is padded with zeros, or else several of one width. Its pieces cover the
+dim and little more, so 96 is 64 + 32 of a buffer of 128, and products skip the rest.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from attnloom.backends.gpu.hopper import registers
+from attnloom.backends.gpu.hopper.registers import PART, accumulator, product
+from attnloom.backends.gpu.hopper.rings import matrix, tma_load, tma_store
+
+
+@gluon.constexpr_function
+def _widths(total, most):
+    """192 is three buffers of 64, and no piece may straddle two."""
+    first = min(most, 64 if total == 192 else 1 << (total.bit_length() - 1))
+    return [min(first, total - start) for start in range(0, total, first)]
+
+
+@gluon.constexpr_function
+def count(total, most=256):
+    return len(_widths(total, most))
+
+
+@gluon.constexpr_function
+def width(total, piece, most=256):
+    return _widths(total, most)[piece]
+
+
+@gluon.constexpr_function
+def buffer_count(total, buffer_width):
+    return -(-total // buffer_width)
+
+
+@gluon.jit
+def tile(buffers, slot, WIDTH: gl.constexpr, MOST: gl.constexpr = 256):
+    WHOLE: gl.constexpr = buffers.shape[4]
+    STEP: gl.constexpr = width(WIDTH, 0, MOST)
+    pieces = ()
+    for i in gl.static_range(count(WIDTH, MOST)):
+        piece = matrix(buffers, slot * buffer_count(WIDTH, WHOLE) + i * STEP // WHOLE)
+        if width(WIDTH, i, MOST) < WHOLE:
+            pieces += (piece.slice(i * STEP % WHOLE, width(WIDTH, i, MOST), dim=1),)
+        else:
+            pieces += (piece,)
+    return pieces
+
+
+@gluon.jit
+def rows_of(pieces, WHICH: gl.constexpr):
+    """The 64 that a wgmma takes."""
+    rows = ()
+    for i in gl.static_range(len(pieces)):
+        rows += (pieces[i].slice(WHICH * PART, PART),)
+    return rows
+
+
+@gluon.jit
+def in_registers(pieces):
+    held = ()
+    for i in gl.static_range(len(pieces)):
+        held += (pieces[i].load(gl.DotOperandLayout(0, accumulator(PART), 2)),)
+    return held
+
+
+@gluon.jit
+def zeros(WIDTH: gl.constexpr):
+    pieces = ()
+    for i in gl.static_range(count(WIDTH)):
+        pieces += (registers.zeros(width(WIDTH, i)),)
+    return pieces
+
+
+@gluon.jit
+def inner_products(a, b):
+    """Start those of a's rows with b's. Each piece counts as a product in flight."""
+    pending = product(a[0], b[0].permute((1, 0)))
+    for i in gl.static_range(1, len(a)):
+        pending = warpgroup_mma(a[i], b[i].permute((1, 0)), pending, is_async=True)
+    return pending
+
+
+@gluon.jit
+def add_products(acc, a, b, IS_PACKED: gl.constexpr = True):
+    """Start acc + a . b. Unless it is packed in registers, `a` is in shared memory."""
+    pending = ()
+    for i in gl.static_range(len(acc)):
+        if IS_PACKED:
+            pending += (registers.add_product(acc[i], a, b[i]),)
+        else:
+            pending += (warpgroup_mma(a, b[i], acc[i], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def settle(pending):
+    """Wait for every product in flight."""
+    pieces = ()
+    for i in gl.static_range(len(pending)):
+        pieces += (warpgroup_mma_wait(0, deps=[pending[i]]),)
+    return pieces
+
+
+@gluon.jit
+def put(pieces, values, factor):
+    for i in gl.static_range(len(pieces)):
+        pieces[i].store((values[i] * factor).to(pieces[i].dtype))
+
+
+@gluon.jit
+def load(array, b, h, first, barrier, buffers, slot, WIDTH: gl.constexpr):
+    """The barrier must expect `size` bytes."""
+    COUNT: gl.constexpr = buffer_count(WIDTH, buffers.shape[4])
+    for i in gl.static_range(COUNT):
+        tma_load(array, [b, h, first, i * buffers.shape[4]], barrier, buffers.index(slot * COUNT + i))
+
+
+@gluon.jit
+def store(array, b, h, first, first_column, buffers, slot, WIDTH: gl.constexpr):
+    COUNT: gl.constexpr = buffer_count(WIDTH, buffers.shape[4])
+    for i in gl.static_range(COUNT):
+        tma_store(array, [b, h, first, first_column + i * buffers.shape[4]], buffers.index(slot * COUNT + i))
+
+
+@gluon.constexpr_function
+def size(shape, total):
+    """The bytes of one tile in buffers of this shape."""
+    return 2 * shape[3] * shape[4] * buffer_count(total, shape[4])
