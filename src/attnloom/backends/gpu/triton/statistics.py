@@ -14,7 +14,7 @@ _LEAST_POWER = tl.constexpr(-200.0)  # of 2. Its weight is 0, as that of -inf is
 @jit
 def start(CONFIG: tl.constexpr):
     """A row's maximum; and with powers measured from that, the sums of `2 ** power` and of `power * 2 ** power`."""
-    zeros = tl.zeros([CONFIG.tile_q], tl.float32)
+    zeros = tl.full([CONFIG.tile_q], 0.0, tl.float32)
     return zeros - float("inf"), zeros, zeros
 
 

@@ -81,7 +81,7 @@ def row_terms(lse, lse_error, is_row):
 
 @jit
 def start(CONFIG: tl.constexpr):
-    return blocks.zeros(CONFIG.tile_q, CONFIG.v_dim), tl.zeros([CONFIG.tile_q], tl.float32)
+    return blocks.zeros(CONFIG.tile_q, CONFIG.v_dim), tl.full([CONFIG.tile_q], 0.0, tl.float32)
 
 
 @jit
