@@ -67,7 +67,7 @@ def attention(
     return (out.transpose(1, 2), lse.transpose(1, 2)) if layout == "bshd" else (out, lse)
 
 
-def assert_as_good_as_plain(name, got, truth, plain, dtype):
+def assert_as_good_as_plain(name, got, truth, plain, dtype, slack=0.0):
     """At most twice the error of plain torch in `dtype`, plus one rounding of the largest value (16 in wide types)."""
     assert got.shape == truth.shape, f"{name}: shape {got.shape}, not {truth.shape}"
     got, plain, is_finite = got.double(), plain.double(), truth.isfinite()
@@ -75,7 +75,7 @@ def assert_as_good_as_plain(name, got, truth, plain, dtype):
     if is_finite.any():
         error, plain_error = ((x - truth)[is_finite].abs().max().item() for x in (got, plain))
         roundings = 0.5 if dtype.itemsize == 2 else 16
-        floor = roundings * torch.finfo(dtype).eps * max(1.0, truth[is_finite].abs().max().item())
+        floor = roundings * torch.finfo(dtype).eps * max(1.0, truth[is_finite].abs().max().item()) + slack
         assert error <= 2 * plain_error + floor, (
             f"{name}: error {error:.3g}; plain {plain_error:.3g}, floor {floor:.3g}"
         )

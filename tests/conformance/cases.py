@@ -25,6 +25,7 @@ class Case:
     layout: str = "bhsd"
     spread: float = 1.0
     is_required: bool = True  # if not, a back end may refuse it
+    lse_slack: float = 0.0  # on a GPU, whose tanh for 16-bit inputs is off by 2**-11 of the cap
 
     def arrays(self):
         torch.manual_seed(0)
@@ -191,6 +192,7 @@ SCORES = [
         lambda a, xp: {"mask": causal, "score": scores.softcap(5.0)},
         lambda a: {"mask": causal, "score": lambda s, *_: 5 * torch.tanh(s / 5)},
         spread=3,
+        lse_slack=5 * 2**-11,
     ),
     Case(
         "softcap-f32",
@@ -220,6 +222,7 @@ SCORES = [
         lambda a: {"score": lambda s, b, h, i, j: 4 * torch.tanh((s + a.table[h, (j - i).clamp(-9, 9) + 9]) / 4)},
         lambda case: {"table": torch.randn(4, 19)},
         heads=(4, 2),
+        lse_slack=4 * 2**-11,
         batches=(1, 1),
         is_required=False,
     ),

@@ -10,8 +10,8 @@ import pytest
 import torch
 import triton  # noqa: F401  (if first imported under TRITON_INTERPRET, it could compile nothing for other tests)
 
-import attnloom
 from tests.conformance.jax_targets import JAX_HAS_GPU, JaxTarget
+from tests.conformance.routes import by_route
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
@@ -35,8 +35,9 @@ def differentiate(function, arrays, cotangents):
 
 @dataclass(frozen=True)
 class TorchTarget:
-    backend: str
+    backend: str | None
     device: str = "cpu"
+    route: str = "eager"
 
     def session(self):
         """Without a GPU, Triton's kernels run in its interpreter."""
@@ -45,10 +46,7 @@ class TorchTarget:
 
     def run(self, options, arrays, cotangents):
         """`options(namespace of arrays, xp)` gives the call's keyword arguments. `arrays` includes q, k and v."""
-
-        def function(a):
-            return attnloom.attention(a.q, a.k, a.v, **options(a, torch), return_lse=True, backend=self.backend)
-
+        function = by_route(self.route, options, self.backend)
         return differentiate(function, {name: x.to(self.device) for name, x in arrays.items()}, cotangents)
 
     def must_accept(self, dtype, dim, v_dim):

@@ -1,6 +1,7 @@
 """Every back end against dense float64 attention: outputs, lse and all gradients."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import attnloom
 from tests import oracle
 from tests.conformance.cases import CASES
-from tests.conformance.targets import differentiate
+from tests.conformance.targets import HAS_GPU, differentiate
 
 
 @functools.lru_cache(maxsize=8)
@@ -21,7 +22,11 @@ def expected(case):
         return oracle.attention(a.q, a.k, a.v, **options, layout=case.layout)
 
     wide = {name: x.double() if x.is_floating_point() else x for name, x in arrays.items()}
-    return differentiate(dense, wide, cotangents), differentiate(dense, arrays, cotangents)
+    plain = differentiate(dense, arrays, cotangents)
+    if case.dtype.itemsize == 2:  # lse is computed in float32, so rounding the inputs is all that excuses it
+        single = {name: x.float() if x.is_floating_point() else x for name, x in arrays.items()}
+        plain["lse"] = dense(SimpleNamespace(**single))[1]
+    return differentiate(dense, wide, cotangents), plain
 
 
 def run(target, case, **more):
@@ -39,9 +44,9 @@ def check(case, got):
     truth, plain = expected(case)
     assert got.keys() == truth.keys()
     for name in got:
-        wanted = torch.promote_types(case.dtype, torch.float32) if name == "lse" else plain[name].dtype
-        assert got[name].dtype == wanted, name
-        oracle.assert_as_good_as_plain(name, got[name], truth[name], plain[name], case.dtype)
+        assert got[name].dtype == plain[name].dtype, name
+        dtype, slack = (got[name].dtype, case.lse_slack * HAS_GPU) if name == "lse" else (case.dtype, 0.0)
+        oracle.assert_as_good_as_plain(name, got[name], truth[name], plain[name], dtype, slack)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

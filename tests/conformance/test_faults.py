@@ -9,6 +9,7 @@ import attnloom
 from attnloom import masks
 from tests import oracle
 from tests.conformance.cases import causal
+from tests.conformance.targets import differentiate
 
 DTYPE = torch.bfloat16  # the one that every back end takes
 
@@ -32,8 +33,16 @@ def corner(b, h, i, j):
     return (i < 4) & (j < 4)
 
 
-def gradients_are_finite(got):
-    return all(x.isfinite().all() for name, x in got.items() if name.startswith("d_"))
+def assert_gradients(got, arrays, cotangents, **options):
+    """Against the oracle with these options."""
+
+    def dense(dtype):
+        qkv = {name: arrays[name].to(dtype) for name in "qkv"}
+        return differentiate(lambda a: oracle.attention(a.q, a.k, a.v, **options), qkv, cotangents)
+
+    truth, plain = dense(torch.float64), dense(DTYPE)
+    for name in ("d_q", "d_k", "d_v"):
+        oracle.assert_as_good_as_plain(name, got[name], truth[name], plain[name], DTYPE)
 
 
 @pytest.mark.parametrize("by", ["mask", "score"])
@@ -44,7 +53,7 @@ def test_fully_masked_rows(target, by):
     got = target.run(lambda a, xp: {**options(a, xp), "layout": "bhsd"}, *ramp(8, 8))
     assert got["out"][0, 0, :, 0].tolist() == [2.5] * 4 + [0.0] * 4
     assert got["lse"][0, 0, 4:].tolist() == [-math.inf] * 4
-    assert gradients_are_finite(got)
+    assert_gradients(got, *ramp(8, 8), mask=corner)
     assert not any(got[name][0, 0, 4:].any() for name in ("d_q", "d_k", "d_v"))
 
 
@@ -55,7 +64,8 @@ def test_a_finite_bias_hides_nothing(target, lowest):
 
     got = target.run(options, *ramp(8, 8))
     assert got["out"][0, 0, :, 0].tolist() == [2.5] * 4 + [4.5] * 4
-    assert gradients_are_finite(got)
+    assert got["d_v"][0, 0, :, 0].tolist() == [1.5] * 4 + [0.5] * 4
+    assert_gradients(got, *ramp(8, 8), mask=lambda b, h, i, j: (i >= 4) | (j < 4))
 
 
 def test_very_negative_scores_are_not_mistaken_for_hidden(target):
@@ -86,7 +96,8 @@ def test_one_key_documents_and_padding(target):
     got = target.run(
         lambda a, xp: {"mask": masks.documents(a.ids) & masks.causal(), "layout": "bhsd"}, arrays, cotangents
     )
-    assert gradients_are_finite(got)
+    ids = arrays["ids"]
+    assert_gradients(got, arrays, cotangents, mask=lambda b, h, i, j: (ids[i] == ids[j]) & (ids[i] >= 0) & (j <= i))
     assert torch.equal(got["out"][:, :, :20], arrays["v"][:, :, :20])
     assert not any(got[name][:, :, 80:].any() for name in ("out", "d_q", "d_k", "d_v"))
 
@@ -104,7 +115,11 @@ def test_nan_in_a_visible_input_shows(target, name):
     out = target.run(lambda a, xp: {"mask": causal, "layout": "bhsd"}, arrays, cotangents)["out"]
     assert out[0, 1, 30, 5].isnan()
     assert name == "q" or out[0, 1, 69, 5].isnan()
-    assert out[0, 0].isfinite().all()
+    truth, plain = (
+        oracle.attention(*(x[:, :1].to(dtype) for x in arrays.values()), mask=causal)[0]
+        for dtype in (torch.float64, DTYPE)
+    )
+    oracle.assert_as_good_as_plain("the other head", out[:, :1], truth, plain, DTYPE)
 
 
 def test_strides_of_the_output_gradient(torch_target):

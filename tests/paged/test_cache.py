@@ -125,3 +125,21 @@ def test_mistakes_raise_and_change_nothing(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(cache)
     assert (cache.lengths, cache.free_pages) == ({"a": 3}, 2)
+
+
+@pytest.mark.parametrize("kind", ["read-only", "inference"])
+def test_an_append_whose_write_fails_changes_nothing(kind):
+    with torch.inference_mode(kind == "inference"):
+        pools = torch.zeros(2, 4, 4, 1) if kind == "inference" else np.zeros((2, 4, 4, 1), np.float32)
+        cache, new = attnloom.PagedCache(pools[0], locked := pools[1]), pools[0, 0, :3] + 1
+        cache.append({"a": 3}, new, new)
+    cache.fork("a", "b")
+    if kind == "read-only":
+        locked.flags.writeable = False
+    for counts in {"a": 3}, {"c": 3}:
+        with pytest.raises((ValueError, RuntimeError), match=r"read-only|InferenceMode"):
+            cache.append(counts, new * 2, new * 2)
+        assert (cache.lengths, cache.free_pages) == ({"a": 3, "b": 3}, 3)
+    assert (pools[:, 0, :3] == 1).all()
+    cache.free("a"), cache.free("b")
+    assert cache.free_pages == 4

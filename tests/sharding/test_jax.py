@@ -112,7 +112,7 @@ SHARDINGS = {
     "explicit, scattered blocks": (STRIPES, (4, 2), "hs", {}),
     "explicit, balanced window": (WINDOW.but(layout="bshd"), (2, 4), "bs", {"order": "known"}),
     "explicit, huge bias": (PADDED, (2, 4), "bs", {}),
-    "auto, huge bias, only KV sharded": (PADDED, (2, 4), "h-", {"kv": "hs"}),
+    "auto, huge bias, only KV sharded": (PADDED.but(length=8, kv_length=40), (2, 4), "h-", {"kv": "hs"}),
     "manual, ring": (EVERYTHING, (2, 4), "hs", {"order": "traced"}),
     "manual, unchecked": (EVERYTHING, (2, 2, 2), "bhs", CAPTURES | {"check_vma": False}),
     "manual, by heads": (GROUPED, (4, 2), "hs", BY_HEADS | {"kv": "-s", "order": "known"}),

@@ -16,9 +16,13 @@ from torch.utils.checkpoint import checkpoint
 import attnloom
 from attnloom import Parallel, masks, scores
 from attnloom.backends.cpu import prepare as prepare_on_cpu
+from tests.conformance import test_cases
+from tests.conformance.cases import CASES
+from tests.conformance.targets import differentiate
 from tests.sharding import cases
 from tests.sharding.cases import AT_END, BIASED, CAUSAL, EVERYTHING, LATE_START, PACKED, PADDED, STRIPES, WINDOW
 from tests.sharding.workers import Workers, on
+from tests.support import sample
 
 DEVICE = "cpu"
 
@@ -135,6 +139,24 @@ SHARDINGS = {
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_same_as_one_device(groups, name):
     groups[np.prod(SHARDINGS[name][1])].run(same_as_one_device, *SHARDINGS[name])
+
+
+def conforms(name):
+    case, mesh = next(case for case in CASES if case.name == name), mesh_of(2)
+
+    def attend(a):
+        rows = Shard(case.layout.index("s"))
+        q, k, v = (DTensor.from_local(x, mesh).redistribute(placements=[rows]) for x in (a.q, a.k, a.v))
+        results = attnloom.attention(q, k, v, **case.options(a, torch), layout=case.layout, return_lse=True)
+        return [x.full_tensor() for x in results]
+
+    arrays, cotangents = case.arrays()
+    test_cases.check(case, differentiate(attend, {name: x.to(DEVICE) for name, x in arrays.items()}, cotangents))
+
+
+@pytest.mark.parametrize("case", sample(CASES, 4, "sharded"), ids=lambda case: case.name)
+def test_conforms(groups, case):
+    groups[2].run(conforms, case.name)
 
 
 def qkv(letters="s", length=32, mesh=None):

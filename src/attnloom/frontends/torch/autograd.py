@@ -15,7 +15,7 @@ from attnloom.call.pages import NO_GRADIENT
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import Node, Op, walk
 from attnloom.frontends.torch import internals
-from attnloom.frontends.torch.tensors import has_values
+from attnloom.frontends.torch.tensors import PLAIN_TYPES, has_values
 
 _ALWAYS_COPIED = 2**20  # elements
 
@@ -58,11 +58,11 @@ def _kept(array: Tensor, q: Tensor, is_frozen: bool = False) -> Tensor:
     """
     count = internals.example_size(array.numel())
     is_small = count <= _ALWAYS_COPIED or count <= internals.example_size(q.numel())
-    if not has_values([array]):
-        return snapshot(array) if is_small else array
-    if is_frozen:
-        return array.clone() if array.is_inference() else array
-    return array.clone() if is_small or array.is_inference() or not array.untyped_storage().resizable() else array
+    is_plain = type(array) in PLAIN_TYPES and internals.has_storage(array)
+    is_unseen = is_plain and (array.is_inference() or not (is_frozen or array.untyped_storage().resizable()))
+    if not (is_unseen or (is_small and not is_frozen)):
+        return array
+    return array.clone() if has_values([array]) else snapshot(array)
 
 
 def snapshot(array: Tensor) -> Tensor:

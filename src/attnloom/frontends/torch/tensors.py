@@ -32,7 +32,7 @@ from attnloom.frontends.torch.internals import (
 _GPU_KIND = "hip" if torch.version.hip else "cuda"
 _WITH_OPENMP = Context(openmp=torch.backends.openmp.is_available())
 _on_stream = functools.lru_cache(maxsize=64)(Context)
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 class Tensors(Frontend):
@@ -164,7 +164,7 @@ def _setting(device: torch.device, threads: int, deterministic: bool, allow_tf32
 def has_values(arrays: Sequence[Tensor | None]) -> bool:
     """Whether these are ordinary tensors with memory, and nothing records or wraps the operations on them."""
     for array in arrays:
-        if array is not None and (type(array) not in _PLAIN_TYPES or not has_storage(array) or array.is_meta):
+        if array is not None and (type(array) not in PLAIN_TYPES or not has_storage(array) or array.is_meta):
             return False
     return not (dispatch_modes() or is_transforming() or is_jit_tracing())
 
@@ -198,7 +198,7 @@ def _resolved(array: Tensor, role: str) -> Tensor:
         raise TypeError(
             f"{role} must be an ordinary dense tensor, but is {'nested' if array.is_nested else array.layout}."
         )
-    if type(array) in _PLAIN_TYPES and has_storage(array) and not array.untyped_storage().nbytes() and array.numel():
+    if type(array) in PLAIN_TYPES and has_storage(array) and not array.untyped_storage().nbytes() and array.numel():
         raise ValueError(
             f"{role} has shape {tuple(array.shape)}, but its memory has been freed, as FSDP does to a parameter "
             "between uses. Build the mask or score inside `forward`, from the tensors as they are then."
@@ -207,7 +207,9 @@ def _resolved(array: Tensor, role: str) -> Tensor:
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:
-    if not array.flags.writeable or not array.flags.aligned or any(stride < 0 for stride in array.strides):
+    """A transform wraps the result, and `autograd.attend` could then not tell that NumPy may write to it."""
+    is_shareable = array.flags.writeable and array.flags.aligned and min(array.strides, default=0) >= 0
+    if not is_shareable or is_transforming():
         array = array.copy()
     if dtype_name(array.dtype) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
