@@ -5,11 +5,12 @@ import re
 import sys
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import attnloom
-from attnloom import masks
-from attnloom.frontends.jax import frames
+from attnloom import masks, scores
+from attnloom.frontends.jax import frames, native, recipes
 from tests.jax_frontend.support import assert_close, attend, dense, qkv, run_script, with_gradients
 from tests.support import forget_choices
 
@@ -21,7 +22,7 @@ def causal(b, h, i, j):
 def test_a_compiled_call_runs_no_python_and_copies_nothing():
     args = qkv()
     compiled = jax.jit(lambda *x: attend(*x, mask=causal)).lower(*args).compile()
-    assert set(re.findall(r'custom_call_target="(\w+)"', compiled.as_text())) == {"attnloom_cpu"}
+    assert set(re.findall(r'custom_call_target="(\w+)"', compiled.as_text())) == {"attnloom_on_cpu"}
     assert not re.search(r" (copy|fusion|transpose)\(", compiled.as_text())
     forget_choices()
     jax.clear_caches()
@@ -50,10 +51,7 @@ v = numpy.arange(1, 5, dtype="float32").reshape(1, 1, 4, 1)
 call = jax.jit(lambda v, mask: attnloom.attention(0 * v, v, v, mask=mask, layout="bhsd"))
 if not is_first:
     call(v, attnloom.masks.band(1, 1))  # another kernel comes first this time
-    try:
-        stored.deserialize_and_load(*pickle.load(open(folder + "/program", "rb")))(v).block_until_ready()
-    except jax.errors.JaxRuntimeError as error:
-        print("refused" if "built in another process" in str(error) else error)
+    print(stored.deserialize_and_load(*pickle.load(open(folder + "/program", "rb")))(v).ravel().tolist())
 hits.clear()
 print(numpy.asarray(call(v, mask)).ravel().tolist(), sum(hits), "torch" in sys.modules)
 if is_first:
@@ -67,7 +65,83 @@ def test_programs_in_another_process_and_either_order_of_imports(tmp_path):
     first = SCRIPT.format(imports=f"import attnloom, numpy\n{make_mask}\nassert 'jax' not in sys.modules\nimport jax")
     second = SCRIPT.format(imports=f"import jax, numpy, attnloom\n{make_mask}")
     assert run_script(first, tmp_path, "first") == "[1.5, 1.5, 3.5, 3.5] 0 False\n"
-    assert run_script(second, tmp_path, "second") == "refused\n[1.5, 1.5, 3.5, 3.5] 1 False\n"
+    assert run_script(second, tmp_path, "second") == "[1.5, 1.5, 3.5, 3.5]\n[1.5, 1.5, 3.5, 3.5] 1 False\n"
+
+
+SHARDED = """
+import sys, jax, numpy, attnloom
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+hits = []
+jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("/cache_hits")))
+for kind, size in (AxisType.Auto, 2), (AxisType.Auto, 1), (AxisType.Explicit, 2):
+    sharding = NamedSharding(jax.make_mesh((2,), ("x",), (kind,)), PartitionSpec(None, None, "x"))
+    v = jax.device_put(numpy.arange(1, 5, dtype="float32").reshape(1, 1, 4, 1), sharding)
+    call = jax.jit(lambda v: attnloom.attention(0 * v, v, v, mask=attnloom.masks.sliding_window(size), layout="bhsd"))
+    hits.clear()
+    print(numpy.asarray(call(v)).ravel().tolist(), sum(hits))
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", size == 2)
+"""
+
+
+def test_sharded_programs_come_from_the_persistent_cache(tmp_path):
+    pairs, alone = "[1.0, 1.5, 2.5, 3.5]", "[1.0, 2.0, 3.0, 4.0]"
+    for hits in 0, 1:
+        assert run_script(SHARDED, tmp_path).splitlines() == [f"{values} {hits}" for values in (pairs, alone, pairs)]
+
+
+def test_a_program_of_another_release_is_refused(monkeypatch):
+    args = qkv(length=29)
+    monkeypatch.setattr(native, "enrol", lambda launch: 1)  # as if it had been lowered elsewhere
+    compiled = jax.jit(attend).lower(*args).compile()
+    monkeypatch.setattr(recipes, "__version__", "0.0.0")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="another release"):
+        compiled(*args).block_until_ready()
+
+
+def test_an_eager_call_compiles_nothing_for_a_new_number():
+    args, compilations = qkv(), []
+
+    def step(number):
+        options = {"mask": masks.sliding_window(number), "score": scores.softcap(number / 3), "scale": number / 20}
+        return with_gradients(lambda *x: attend(*x, **options, q_offset=number - 4, kv_offset=4 - number // 2))
+
+    def listener(name, *_, **__):
+        compilations.append("compile" in name)
+
+    step(4)(*args)
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        found = {number: step(number)(*args) for number in (5, 8, 11)}
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert not any(compilations)
+    assert_close(found[11], jax.jit(step(11))(*args))
+    with pytest.raises(IndexError, match="from 900"):
+        attend(*args, mask=masks.documents(jnp.zeros(args[0].shape[2], int)), q_offset=900)
+
+
+def test_export_with_a_symbolic_batch():
+    def function(q, k, v, ids):
+        options = {"mask": masks.documents(ids), "score": lambda s, b, h, i, j: s * (1 + b), "dropout": 0.2, "seed": 3}
+        return with_gradients(lambda *x: attend(*x, **options))(q, k, v)
+
+    def exported(*shapes):
+        kinds = jax.export.symbolic_args_specs(args, shapes)
+        unchecked = [jax.export.DisabledSafetyCheck.custom_call("attnloom_on_cpu")]
+        return jax.export.export(jax.jit(function), disabled_checks=unchecked)(*kinds)
+
+    q, k, v = (jnp.concatenate([x, -x[:1]]) for x in qkv())
+    args = q, k, v, jnp.arange(len(q) * q.shape[2]).reshape(len(q), -1) // 7
+    program = exported(*["b, ..."] * 4)
+    for some in args, [x[:1] for x in args]:
+        assert_close(program.call(*some), jax.jit(function)(*some))
+    with pytest.raises(attnloom.UnsupportedError, match="batch may have a symbolic size"):
+        exported(*["_, _, n, _"] * 3, "_, n")
 
 
 def test_an_unknown_interface_falls_back_with_a_warning(monkeypatch):

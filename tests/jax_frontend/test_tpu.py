@@ -89,6 +89,19 @@ def test_lowers_for_tpu(case):
         assert text.count("@tpu_custom_call") == 3
 
 
+def test_what_exceeds_a_memory_runs_on_portable():
+    def many_tables(s, b, h, i, j):
+        return sum((table[i] * (j - n) for n, table in enumerate(tables)), s)
+
+    tables, q = [jnp.ones(128)] * 300, jax.ShapeDtypeStruct((4096, 16, 128, 8), "float32")
+    by_entry = {"mask": lambda b, h, i, j: j < i + b + h}
+    for options, memory in (by_entry, "scalar"), ({"score": many_tables}, "vector"):
+        with pytest.raises(attnloom.UnsupportedError, match=f"{memory} memory"):
+            lowered_for_tpu(lambda q, options=options: attend(q, q, q, **options, backend="tpu"), q)
+    with pytest.warns(RuntimeWarning, match='slower "portable".*scalar memory'):
+        assert "tpu_custom_call" not in lowered_for_tpu(lambda q: attend(q, q, q, **by_entry), q)
+
+
 def test_what_mosaic_cannot_lower_runs_on_portable(monkeypatch):
     registry.warn_once.cache_clear()
     q, table = normal(1, 2, 200, 8), normal(2, 9)

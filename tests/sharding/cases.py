@@ -127,7 +127,10 @@ def _biased(arrays):
 def _padded(arrays):
     """Half of the rows have a bias that rounds all of their scores, and lse, to one number."""
     lowest = float(np.finfo(np.float32).min)
-    return {"score": lambda score, b, h, q_idx, kv_idx: score * (q_idx % 2) + (1 - q_idx % 2) * 1.0 * lowest, "q_offset": 0}
+    return {
+        "score": lambda score, b, h, i, j: score * (i % 2) + (1 - i % 2) * 1.0 * lowest,
+        "q_offset": 0,
+    }
 
 
 def _at_end(arrays):

@@ -1,5 +1,6 @@
 """Eight host devices, against the dense result of one. The checks run in a process of their own."""
 
+import functools
 import re
 from collections import Counter
 
@@ -172,6 +173,20 @@ def pages_stay_on_their_heads():
         assert not collectives(compiled)
         assert found.sharding.is_equivalent_to(arrays["q"].sharding, 3)
         assert_close(found, wanted)
+
+
+@on(1)
+def tpu_kernels_lower_on_a_mesh():
+    def loss(q, k, v, **options):
+        return attention(q, k, v, mask=masks.causal(), backend="tpu", **options).sum((2, 3))
+
+    mesh, spec = mesh_of((2, 4), AxisType.Explicit), spec_for("bs")
+    inside = functools.partial(loss, parallel=Parallel(batch="x", sequence="y"))
+    mapped = jax.shard_map(lambda *x: jax.lax.psum(inside(*x), "y"), mesh=mesh, in_specs=spec, out_specs=spec_for("b"))
+    for function in loss, mapped:
+        with jax.set_mesh(mesh):
+            step = jax.jit(jax.grad(lambda *x, function=function: function(*x).sum(), (0, 1, 2)))
+            assert "@tpu_custom_call" in jax.export.export(step, platforms=["tpu"])(*qkv(mesh, "bs")).mlir_module()
 
 
 @on(1)

@@ -58,10 +58,13 @@ class Stored:
             floats, integers = (*floats, None), [0]
         return Stored(integers, _write(call.variant, floats, call.options))
 
-    def call(self, captures: Sequence[AnyArray]) -> Call:
-        variant, floats, options = read(self.text, len(self.integers), len(captures))
+    def unchecked(self, capture_count: int) -> Call:
+        variant, floats, options = read(self.text, len(self.integers), capture_count)
         integers = iter(self.integers)
-        call = Call(variant, tuple([next(integers) if x is None else x for x in floats]), options)
+        return Call(variant, tuple([next(integers) if x is None else x for x in floats]), options)
+
+    def call(self, captures: Sequence[AnyArray]) -> Call:
+        call = self.unchecked(len(captures))
         if call.options.paging is not None:
             _check_page_arrays(call.options.paging, captures)
         return call

@@ -127,8 +127,9 @@ class Frontend(Library, abc.ABC):
             d_q, d_k, d_v, d_captures = found.q, found.k, found.v, [*found.captures]
         else:
             d_q, d_k, d_v, *d_captures = map(self.xp.zeros_like, (q, k, v, *(captures[slot] for slot in slots)))
-        d_k, d_v = (x if x.shape[0] == y.shape[0] else x.sum(0)[None] for x, y in ((d_k, k), (d_v, v)))
-        casts = (self.cast(x, dtype_name(captures[slot].dtype)) for x, slot in zip(d_captures, slots, strict=False))
+        d_k = d_k if d_k.shape[0] == k.shape[0] else d_k.sum(0)[None]
+        d_v = d_v if d_v.shape[0] == v.shape[0] else d_v.sum(0)[None]
+        casts = [self.cast(d_captures[place], dtype_name(captures[slot].dtype)) for place, slot in enumerate(slots)]
         return Gradients(d_q, d_k, d_v, tuple(casts))
 
     def gradients(
@@ -208,7 +209,7 @@ class Frontend(Library, abc.ABC):
         q, k, v, sinks, captures, memo = inputs
         arrays = (q, k, v, *captures, *own) if sinks is None else (q, k, v, sinks, *captures, *own)
         forms, sizes, shares_memory = self.measure(arrays)
-        dims = (*sizes[0][0],)[3:], (*sizes[2][0],)[3:]
+        dims = (sizes[0][0][3], sizes[2][0][3]) if forms[0][1] == forms[2][1] == 4 else ()
         flags = (*map(type, call.scalars),), len(captures), sinks is not None, memo is not None, shares_memory
         return (call.variant, call.options, self.setting(q), forms, *flags, dims, task), sizes
 

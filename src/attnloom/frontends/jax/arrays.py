@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from attnloom.arrays import AnyArray
-from attnloom.backends.prepared import Bound, Forms, Sizes
-from attnloom.call.arguments import Setting
+from attnloom.backends.prepared import Bound, Forms, Sizes, Structure
+from attnloom.call.arguments import Call, Inputs, Setting
 from attnloom.call.problem import Device, Spec
 from attnloom.frontends.base import Frontend
 from attnloom.frontends.cores import usable_cores
-from attnloom.frontends.jax import ffi
+from attnloom.frontends.jax import ffi, recipes
 
 # The values of `jax_default_matmul_precision` that ask for less than float32.
 _REDUCED_PRECISIONS = ("default", "bfloat16", "high", "tensorfloat32")
@@ -122,9 +122,16 @@ class Arrays(Frontend):
     def context(self, like: AnyArray) -> None:
         return None
 
+    def bind(self, call: Call, inputs: Inputs, task: tuple[Any, ...], *own: AnyArray) -> Bound | str:
+        """The constants are followed by the launch's recipe."""
+        if isinstance(bound := super().bind(call, inputs, task, *own), str):
+            return bound
+        structure, sizes = self._structure(call, inputs, task, own)
+        return bound[0], bound[1] + recipes.write(Structure(*structure), sizes, call.scalars), *bound[2:]
+
     def run(self, bound: Bound, inputs: Sequence[Array]) -> Sequence[Array]:
-        launch, constants, allocations, _ = bound
-        return ffi.stage(launch, constants, inputs, [jax.ShapeDtypeStruct(x[0], x[2]) for x in allocations])
+        launch, words, allocations, _ = bound
+        return ffi.stage(launch, words, inputs, [jax.ShapeDtypeStruct(x[0], x[2]) for x in allocations])
 
 
 ARRAYS = Arrays()

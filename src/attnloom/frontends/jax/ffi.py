@@ -1,14 +1,15 @@
 """Stages a launch as an XLA custom call.
 
 A compiled program outlives our caches, and JAX's persistent cache takes it into other processes. So a call holds no
-address: it names its code by a digest, and lowering it enters that digest, for good, into this process's table.
+address: it names its code by a digest, and lowering it enters that digest, for good, into this process's table. Where
+the table lacks it, the call's recipe gives the code.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import jax
@@ -16,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from attnloom.backends.protocol import Context, Launch
-from attnloom.frontends.jax import frames
+from attnloom.frontends.jax import frames, recipes
 
 if TYPE_CHECKING:
     from attnloom.backends.gpu.program import GpuLaunch
@@ -35,28 +36,34 @@ def obstacle() -> str | None:
 
 
 def stage(
-    launch: Launch, constants: bytes, inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]
+    launch: Launch, words: bytes, inputs: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
-    """The call's one attribute is the digest followed by the constants, so a new shape adds nothing to the table."""
+    """`words` are the constants and the recipe. They go into the call's attribute, so the table holds no shape."""
     if hasattr(launch, "entry"):
         from attnloom.frontends.jax import native
 
-        target, key = native.enrol(cast(Any, launch))
+        target, key = register("cpu"), native.enrol(cast(Any, launch))
     else:
-        target, key = _enrol(cast("GpuLaunch", launch))
-    words = np.array([key, *np.frombuffer(constants, np.int64)], np.int64)
-    return jax.ffi.ffi_call(target, outputs)(*inputs, words=words)
+        launch = cast("GpuLaunch", launch)
+        target, key = register(launch.chip.kind), frames.digest(launch.identity)
+        _gpu_launches.setdefault(key, launch)
+    attribute = np.array([key, len(launch.constants), *np.frombuffer(words, np.int64)], np.int64)
+    return jax.ffi.ffi_call(target, outputs)(*inputs, words=attribute)
 
 
-def _enrol(launch: GpuLaunch) -> tuple[str, int]:
-    _gpu_launches.setdefault(key := frames.digest(launch.identity), launch)
-    return _gpu_target(_PLATFORMS[launch.chip.kind]), key
+def register(kind: str) -> str:
+    """Give XLA the handler for a kind of device. The result is its name."""
+    if kind != "cpu":
+        return _gpu_target(_PLATFORMS[kind])
+    from attnloom.frontends.jax import native
+
+    return native.register(_REBUILDER)
 
 
 @functools.cache
 def _gpu_target(platform: str) -> str:
-    jax.ffi.register_ffi_target("attnloom_gpu", jax.ffi.pycapsule(_HANDLER), platform=platform)
-    return "attnloom_gpu"
+    jax.ffi.register_ffi_target("attnloom_on_gpu", jax.ffi.pycapsule(_HANDLER), platform=platform)
+    return "attnloom_on_gpu"
 
 
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
@@ -82,6 +89,32 @@ def _handle(address: int) -> int | None:
 _HANDLER = _Function(_handle)
 
 
+def _words(frame: Any) -> tuple[int, bytes, Callable[[], Launch | None]]:
+    """A call's digest, its constants, and a function that builds its launch."""
+    attribute = _at(_at(frame[frames.ATTRIBUTES[1]])[0])
+    start, count = attribute[frames.ARRAY_DATA], attribute[frames.ARRAY_COUNT]
+    words = _at(start)
+    stop = frames.CONSTANTS + words[frames.CONSTANT_COUNT]
+    constants = ctypes.string_at(start + 8 * frames.CONSTANTS, 8 * words[frames.CONSTANT_COUNT])
+
+    def build() -> Launch | None:
+        return recipes.build(ctypes.string_at(start + 8 * stop, 8 * (count - stop)), constants)
+
+    return words[frames.DIGEST], constants, build
+
+
+def _rebuild(address: int) -> None:
+    """For the CPU's handler, which then looks again, and reports it if the kernel is still missing."""
+    from attnloom.frontends.jax import native
+
+    key, _, build = _words(_at(address))
+    if launch := build():
+        native.enrol(cast(Any, launch), key)
+
+
+_REBUILDER = _Function(_rebuild)
+
+
 def _request(frame: Any, function: int, first: int, second: int = 0) -> tuple[int | None, int]:
     """Call one of XLA's functions. Gives the error that it returns, and the last field, where it puts an answer."""
     fields = (ctypes.c_int64 * 4)(frames.REQUEST_BYTES, 0, first, second)
@@ -101,11 +134,11 @@ def _launch_on(key: int, number: int) -> GpuLaunch:
 
 
 def _start(frame: Any) -> None:
-    attribute = _at(_at(frame[frames.ATTRIBUTES[1]])[0])
-    key = _at(attribute[frames.ARRAY_DATA])[0]
+    key, constants, build = _words(frame)
     if key not in _gpu_launches:
-        raise LookupError(frames.NOT_LOWERED_HERE)
-    constants = ctypes.string_at(attribute[frames.ARRAY_DATA] + 8, 8 * (attribute[frames.ARRAY_COUNT] - 1))
+        if (built := build()) is None:
+            raise LookupError(frames.OTHER_RELEASE)
+        _gpu_launches[key] = cast("GpuLaunch", built)
     addresses = [
         _at(buffer)[frames.BUFFER_DATA]
         for count, buffers in (frames.ARGUMENTS, frames.RESULTS)

@@ -18,6 +18,7 @@ EXTENSION, API, CONTEXT = 1, 2, 3
 ARGUMENTS, RESULTS, ATTRIBUTES = (7, 9), (12, 14), (17, 20)
 BUFFER_DATA = 3
 ARRAY_COUNT, ARRAY_DATA = 1, 2
+DIGEST, CONSTANT_COUNT, CONSTANTS = range(3)  # our one attribute; the recipe follows the constants
 
 # When a handler is registered, XLA calls it with an extension that asks for its version. The kind has 32 bits.
 EXTENSION_KIND, EXTENSION_METADATA, ASKS_FOR_METADATA = 1, 3, 1
@@ -27,9 +28,9 @@ METADATA_VERSION = 3  # major, minor and traits, of 32 bits each
 CREATE_ERROR, GET_STREAM, GET_DEVICE = 6, 10, 23
 REQUEST_BYTES, INTERNAL_ERROR = 32, 13
 
-NOT_LOWERED_HERE = (
-    "this program calls an attnloom kernel that was built in another process. "
-    'Lower the function again in this one, or pass backend="portable", which needs no kernel.'
+OTHER_RELEASE = (
+    "this program was compiled with another release of attnloom, or for another machine, and its kernel cannot be "
+    "built here. Lower the function again, or clear JAX's compilation cache."
 )
 
 

@@ -20,9 +20,10 @@ from attnloom.call.parallel import DEFAULT, Parallel
 from attnloom.expr import nodes
 from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rewrite
 from attnloom.expr.variant import Traced, Variant
-from attnloom.frontends.jax import sharding
+from attnloom.frontends.jax import numbers, sharding, symbolic
 from attnloom.frontends.jax.arrays import Arrays, allows_tf32, is_traced
 from attnloom.frontends.jax.primitives import Static
+from attnloom.sharding.parts import check_whole
 
 
 class JaxFrontend(Arrays):
@@ -40,7 +41,7 @@ class JaxFrontend(Arrays):
         return self.attend_parallel(call, inputs, DEFAULT)
 
     def attend_parallel(self, call: Call, inputs: Inputs, parallel: Parallel) -> Result:
-        static, inputs = self.staging(call, inputs)
+        static, inputs = self.staging(call, inputs, parallel)
         order = parallel.order
         if is_traced(order):
             parallel = dataclasses.replace(parallel, order=None)
@@ -53,18 +54,27 @@ class JaxFrontend(Arrays):
     def _summarised(self, static: Static, inputs: Inputs) -> Sequence[Array]:
         return sharding.statistics(sharding.Staged(static, DEFAULT, None), jax.lax.stop_gradient(self.gather(inputs)))
 
-    def staging(self, call: Call, inputs: Inputs) -> tuple[Static, Inputs]:
+    def staging(self, call: Call, inputs: Inputs, parallel: Parallel = DEFAULT) -> tuple[Static, Inputs]:
         for array in (inputs.sinks, *inputs.captures):
             if not (array is None or isinstance(array, np.ndarray)):
                 self.adopt(array, inputs.q, "sinks, or an array that a mask, score, offset or seed reads,")
         if call.options.paging is not None:
             check_values(self.problem(call, inputs), self, inputs.captures)
+        if parallel is DEFAULT and numbers.is_eager_on_one_device(inputs):
+            if call.options.paging is None:
+                check_whole(call, inputs, parallel)
+            call, inputs = numbers.in_arrays(call, inputs)
         call, captures = _narrowed(call, inputs.captures)
         return Static.now(call, allows_tf32(inputs.q)), inputs._replace(captures=captures, memo=None)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _staged(self, static: Static, parallel: Parallel, inputs: Inputs, order: Array | None) -> Result:
-        return sharding.forward(sharding.Staged(static, parallel, order), self.gather(inputs))
+        def attend(call: Call, inputs: Inputs) -> Result:
+            return sharding.forward(sharding.Staged(static._replace(call=call), parallel, order), inputs)
+
+        if symbolic.has_symbolic_size(inputs):
+            return symbolic.entry_by_entry(static.call, self.gather(inputs), parallel, attend)
+        return attend(static.call, self.gather(inputs))
 
 
 def _is_key(seed: Array) -> bool:

@@ -16,24 +16,36 @@ from attnloom.backends.cpu.target import available
 from attnloom.backends.cpu.vector import I32, I64, Value, Variable, emit, loop, when, while_
 from attnloom.frontends.jax import frames
 
-_TARGET = "attnloom_cpu"
+_TARGET = "attnloom_on_cpu"
 # The table is a list that only grows at its head, so a handler needs no lock. These are the words of an entry.
 _KEY, _ENTRY, _NEXT = range(3)
-_HEAD, _RUNNER = range(2)
-_entries: dict[Kernel[Any], Any] = {}
+_HEAD, _RUNNER, _REBUILDER = range(3)
+_entries: dict[int, Any] = {}
 
 
-def enrol(launch: NativeLaunch) -> tuple[str, int]:
-    """The name of the custom call's target, and the kernel's digest."""
+def register(rebuilder: Any) -> str:
+    """The name of the custom call's target. The handler calls `rebuilder(frame)` for a digest that it does not know."""
+    with jit.LOCK:
+        _registered()[_REBUILDER] = jit.address_of(rebuilder)
+    return _TARGET
+
+
+def enrol(launch: NativeLaunch, key: int | None = None) -> int:
+    """Enter a kernel under its digest, or under the one that another process gave it."""
+    key = _digest(launch.identity) if key is None else key
     with jit.LOCK:
         state = _registered()
         if launch.threads > 1:
             state[_RUNNER] = threads.runner(launch.threads)
-        if launch.identity not in _entries:
-            key = frames.digest(str(launch.identity.program.module))
-            _entries[launch.identity] = (ctypes.c_int64 * 3)(key, launch.entry, state[_HEAD])
-            state[_HEAD] = ctypes.addressof(_entries[launch.identity])
-    return _TARGET, _entries[launch.identity][_KEY]
+        if key not in _entries:
+            _entries[key] = (ctypes.c_int64 * 3)(key, launch.entry, state[_HEAD])
+            state[_HEAD] = ctypes.addressof(_entries[key])
+    return key
+
+
+@functools.lru_cache(maxsize=256)
+def _digest(kernel: Kernel[Any]) -> int:
+    return frames.digest(str(kernel.program.module))
 
 
 @functools.cache
@@ -42,7 +54,7 @@ def _registered() -> Any:
         _write_handler(module)
     state, handler = jit.load(module, ("state", "handler"))
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(ctypes.c_void_p(handler)), platform="cpu")
-    return (ctypes.c_int64 * 2).from_address(state)
+    return (ctypes.c_int64 * 3).from_address(state)
 
 
 def _follow(pointer: Pointer, word: Value | int) -> Pointer:
@@ -50,7 +62,7 @@ def _follow(pointer: Pointer, word: Value | int) -> Pointer:
 
 
 def _write_handler(module: Module) -> None:
-    declare("@state = global [2 x i64] zeroinitializer")
+    declare("@state = global [3 x i64] zeroinitializer")
     frame = Pointer("%frame", I64)
     with function("handle", "ptr %frame, ptr %error"):
         asks = Variable(0)
@@ -73,26 +85,34 @@ def _write_handler(module: Module) -> None:
 def _write_call(frame: Pointer, error: Pointer) -> None:
     state = Pointer("@state", I64)
     attribute = _follow(_follow(frame, frames.ATTRIBUTES[1]), 0)
-    given, given_count = _follow(attribute, frames.ARRAY_DATA), attribute.load(frames.ARRAY_COUNT)
-    candidate, entry = Variable(state.atomic_load(_HEAD)), Variable(0)
-    with while_(lambda: candidate.value.differs(0) & entry.value.equals(0)):
-        words = Pointer.at(candidate.value, I64)
-        with when(words.load(_KEY).equals(given.load(0))):
-            entry.value = words.load(_ENTRY)
-        candidate.value = words.load(_NEXT)
+    given, entry = _follow(attribute, frames.ARRAY_DATA), Variable(0)
+    constant_count = given.load(frames.CONSTANT_COUNT)
+
+    def look_up() -> None:
+        candidate = Variable(state.atomic_load(_HEAD))
+        with while_(lambda: candidate.value.differs(0) & entry.value.equals(0)):
+            words = Pointer.at(candidate.value, I64)
+            with when(words.load(_KEY).equals(given.load(frames.DIGEST))):
+                entry.value = words.load(_ENTRY)
+            candidate.value = words.load(_NEXT)
+
+    look_up()
     with when(entry.value.equals(0)):
-        error.store(0, _new_error(frame, frames.NOT_LOWERED_HERE))
+        statement(f"call void {_follow(state, _REBUILDER).name}({frame.argument})")
+        look_up()
+    with when(entry.value.equals(0)):
+        error.store(0, _new_error(frame, frames.OTHER_RELEASE))
     with when(entry.value.differs(0)):
         array_count = frame.load(frames.ARGUMENTS[0]) + frame.load(frames.RESULTS[0])
-        block = Pointer(instruction(f"alloca i64, {array_count + given_count}"), I64)
+        block = Pointer(instruction(f"alloca i64, {array_count + constant_count + 1}"), I64)
         block.store(0, state.load(_RUNNER))
         rest = block.offset(1)
         for count, buffers in (frames.ARGUMENTS, frames.RESULTS):
             with loop(0, frame.load(count)) as number:
                 rest.store(number, _follow(_follow(frame, buffers), number).load(frames.BUFFER_DATA))
             rest = rest.offset(frame.load(count))
-        with loop(1, given_count) as number:
-            rest.store(number - 1, given.load(number))
+        with loop(0, constant_count) as number:
+            rest.store(number, given.load(number + frames.CONSTANTS))
         statement(f"call void {Pointer.at(entry.value, I64).name}({block.argument})")
 
 

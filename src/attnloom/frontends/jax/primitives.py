@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
@@ -163,8 +164,10 @@ def define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., Se
         inner = context.replace(avals_in=_plain(context.avals_in), avals_out=_plain(context.avals_out))
         interpreted = static.interpreter.mode() if static.interpreter else contextlib.nullcontext()
         # Integers in expressions have 64 bits. Lowering is the one place where JAX allows that to a part of a program.
-        with enable_x64(True), numpy_rules(), jax.disable_jit(False), interpreted:
+        with enable_x64(True), numpy_rules(), jax.disable_jit(False), _check_vma(False), interpreted:
             results = rule(inner, *values)
+        if partitioned:
+            static.partitioner.name(results[0].owner, primitive, context, static, tree, slots, runtime.setting(None))
         context.set_tokens_out(inner.tokens_out)
         return results
 

@@ -17,7 +17,7 @@ from attnloom.expr.nodes import Array, Op, Type, make
 from attnloom.expr.variant import Traced
 from attnloom.frontends.torch import autograd, duals, operators, sharding
 from attnloom.frontends.torch.internals import is_autocasting, is_only_jvp
-from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, needs_gradient
+from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, is_ready, needs_gradient
 
 _DRAWN_SEED = make(Op.READ, Type.INT, (), Array(0, "int64"))
 
@@ -38,14 +38,17 @@ class TorchFrontend(Tensors):
         return Traced(_DRAWN_SEED, (), (drawn,))
 
     def attend(self, call: Call, inputs: Inputs) -> Result:
-        q, k, v, sinks, captures, _ = inputs = self.gather(self.autocast(call, inputs) if is_autocasting() else inputs)
-        if not is_direct(arrays := (q, k, v, sinks, *captures)) or q.is_xla:
-            if sharding.is_sharded(inputs):
-                return sharding.attend(self, call, inputs, DEFAULT)
-            if is_only_jvp():
-                return duals.attend(operators.OneDevice(call, inputs.memo), inputs)
-            return operators.attend(call, inputs)
-        if needs_gradient(arrays):
+        if is_autocasting():
+            inputs = self.autocast(call, inputs)
+        if not is_ready(inputs):
+            inputs = self.gather(inputs)
+            if not is_direct((*inputs[:4], *inputs.captures)) or inputs.q.is_xla:
+                if sharding.is_sharded(inputs):
+                    return sharding.attend(self, call, inputs, DEFAULT)
+                if is_only_jvp():
+                    return duals.attend(operators.OneDevice(call, inputs.memo), inputs)
+                return operators.attend(call, inputs)
+        if needs_gradient((*inputs[:4], *inputs.captures)):
             return autograd.attend(operators.OneDevice(call, inputs.memo), inputs)
         return self.forward(call, inputs)
 

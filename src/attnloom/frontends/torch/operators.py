@@ -23,7 +23,7 @@ from attnloom.call.stored import Stored, read
 from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
 from attnloom.frontends.imports import import_after
 from attnloom.frontends.torch import autograd, derivatives, internals
-from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, needs_gradient
+from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, is_ready, needs_gradient
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor[] captures, SymInt[] integers, str call"
 _RUNTIME = Tensors()
@@ -230,8 +230,10 @@ class OneDevice:
         self.call = Call(self.call.variant, self.call.scalars, _for_backward(self.call.options))
 
     def forward(self, inputs: Inputs) -> Result:
+        if is_ready(inputs := Inputs(*inputs[:5], self.memo)):
+            return _RUNTIME.forward(self.call, inputs)
         if has_values((*inputs[:4], *inputs.captures)):
-            return _RUNTIME.forward(self.call, _RUNTIME.gather(Inputs(*inputs[:5], self.memo)))
+            return _RUNTIME.forward(self.call, _RUNTIME.gather(inputs))
         with internals.below_autograd():
             return Result(*attention(*_joined(Stored.of(self.call), inputs)))
 
@@ -243,7 +245,7 @@ class OneDevice:
         if any(map(internals.is_batched_cotangent, cotangents)):
             return _each_cotangent(functools.partial(self.backward, inputs, result, wanted=wanted), cotangents)
         if not torch.is_grad_enabled() and is_direct(arrays) and not any(map(internals.is_symbolic_zero, cotangents)):
-            inputs = _RUNTIME.gather(Inputs(*inputs[:5], self.memo))
+            inputs = inputs if is_ready(inputs := Inputs(*inputs[:5], self.memo)) else _RUNTIME.gather(inputs)
             return _RUNTIME.gradients(self.call, inputs, result, cotangents, wanted)
         if internals.is_forward_mode():
             return derivatives.backward(self.call, inputs, result, cotangents, wanted)

@@ -114,7 +114,7 @@ class Tensors(Frontend):
         return array if not array.ndim or array.stride()[-1] == 1 else array.contiguous()
 
     def aligned(self, array: Tensor) -> Tensor:
-        *steps, last = (array := _resolved(array, "A gradient")).stride()
+        *steps, last = (array := array.resolve_neg()).stride()
         if not array.data_ptr() % 16 and (array.is_contiguous() or (last == 1 and not math.gcd(*steps) % 8)):
             return array
         return array.clone(memory_format=torch.contiguous_format)
@@ -122,11 +122,10 @@ class Tensors(Frontend):
     def measure(self, arrays: Sequence[Tensor]) -> tuple[Forms, Sizes, bool]:
         forms: Forms = ()
         sizes: Sizes = ()
-        addresses = [*map(Tensor.data_ptr, arrays)]
-        for array, address in zip(arrays, addresses, strict=True):
-            forms += ((array.dtype, array.ndim, not address & 15),)
+        for array in arrays:
+            forms += ((array.dtype, array.ndim, not array.data_ptr() & 15),)
             sizes += ((array.shape, array.stride()),)
-        return forms, sizes, addresses[1] == addresses[2]
+        return forms, sizes, arrays[1].data_ptr() == arrays[2].data_ptr()
 
     def setting(self, like: Tensor) -> Setting:
         allow_tf32 = (
@@ -167,6 +166,25 @@ def has_values(arrays: Sequence[Tensor | None]) -> bool:
         if array is not None and (type(array) not in PLAIN_TYPES or not has_storage(array) or array.is_meta):
             return False
     return not (dispatch_modes() or is_transforming() or is_jit_tracing())
+
+
+def is_ready(inputs: Inputs) -> bool:
+    """Whether `gather` would change nothing and `is_direct` holds, as is usual. It takes a third of their time."""
+    q, k, v, sinks, captures, _ = inputs
+    try:
+        device = q.device
+        for x in (q, k, v, *captures) if sinks is None else (q, k, v, sinks, *captures):
+            if type(x) not in PLAIN_TYPES or x.device != device or x.is_neg() or not x.untyped_storage().nbytes():
+                return False
+        if not (q.stride()[3] == k.stride()[3] == v.stride()[3] == 1 and (q.is_cuda or q.is_cpu)):
+            return False
+    except (RuntimeError, IndexError):  # a tensor with no storage or strides of its own, or of a wrong rank
+        return False
+    if sinks is not None and not (
+        sinks.dtype is torch.float32 and q.dtype is not torch.float64 and sinks.is_contiguous()
+    ):
+        return False
+    return not (dispatch_modes() or is_transforming() or is_jit_tracing() or is_forward_mode())
 
 
 def is_direct(arrays: Sequence[Tensor | None]) -> bool:

@@ -7,25 +7,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax._src.custom_partitioning import _sharding_callbacks
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from attnloom.call.arguments import Inputs
+from attnloom.call.arguments import Inputs, Setting
 from attnloom.call.checks import Extent
 from attnloom.call.parallel import ByAxis, MeshAxes
+from attnloom.call.stored import Stored
 from attnloom.errors import UnsupportedError
+from attnloom.frontends.jax import ffi
 from attnloom.frontends.jax.primitives import BACKWARD, FORWARD, STATISTICS, TANGENT, Static
 from attnloom.frontends.jax.sharding import gathered, specs, transpose
 from attnloom.frontends.jax.sharding.device import OnDevice, show
 from attnloom.sharding.parts import Survey, within
+from attnloom.version import __version__
 
 # A lowering is otherwise shared between sets of devices, and is not told which; `custom_partitioning` needs them.
 prim_requires_devices_during_lowering.update((FORWARD, BACKWARD, TANGENT, STATISTICS))
@@ -45,6 +51,34 @@ class Partitioner(NamedTuple):
         function = custom_partitioning(lambda *x: tuple(primitive.bind(*x, static=static, tree=tree, slots=slots)))
         function.def_partition(rule.partition, rule.infer, sharding_rule=rule.factors(context.avals_in))
         return function
+
+    def name(
+        self,
+        operation: Any,
+        primitive: Primitive,
+        context: Any,
+        static: Static,
+        tree: Any,
+        slots: Any,
+        setting: Setting,
+    ) -> None:
+        """Name the rule of a lowered call by all that it depends on, so that JAX's persistent cache can serve it.
+
+        JAX names it by an address. With the option that leaves that out, nothing would tell two masks apart, so the
+        name is an attribute too.
+        """
+        axes, survey = context.module_context.axis_context, self.survey
+        calls = [(stored.text, stored.integers) for stored in map(Stored.of, (static.call, survey.call))]
+        order = survey.parallel.order
+        places = [device.id for device in axes.device_assignment], axes.abstract_mesh, context.avals_in
+        facts = calls, primitive.name, tree, slots, setting, survey.parallel.exchange, order is None or order.tobytes()
+        name = hashlib.sha256(repr((__version__, places, facts)).encode()).hexdigest()
+        by_address = _sharding_callbacks[operation.attributes["backend_config"].value.encode()]
+        context.module_context.add_keepalive(_sharding_callbacks.setdefault(name.encode(), by_address))
+        operation.attributes["backend_config"] = text = mlir.ir.StringAttr.get(name)
+        operation.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get({"attnloom": text})
+        if setting.device.kind in ("cpu", "cuda", "hip") and not setting.obstacle:
+            ffi.register(setting.device.kind)
 
 
 def _is_partitioned(axis_context: Any) -> bool:
