@@ -128,7 +128,7 @@ def test_an_eager_call_compiles_nothing_for_a_new_number():
 def test_export_with_a_symbolic_batch():
     def function(q, k, v, ids):
         options = {"mask": masks.documents(ids), "score": lambda s, b, h, i, j: s * (1 + b), "dropout": 0.2, "seed": 3}
-        return with_gradients(lambda *x: attend(*x, **options))(q, k, v)
+        return jax.value_and_grad(lambda *x: jnp.sin(attend(*x, **options)).mean(), (0, 1, 2))(q, k, v)
 
     def exported(*shapes):
         kinds = jax.export.symbolic_args_specs(args, shapes)

@@ -24,13 +24,11 @@ from tests.sharding.cases import AT_END, BIASED, CAUSAL, EVERYTHING, LATE_START,
 from tests.sharding.workers import Workers, on
 from tests.support import sample
 
-DEVICE = "cpu"
 
-
-def join(rank, count, path):
+def join(rank, count, path, backend="gloo"):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=dist.FileStore(path, count), rank=rank, world_size=count, timeout=timeout)
+    dist.init_process_group(backend, store=dist.FileStore(path, count), rank=rank, world_size=count, timeout=timeout)
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +40,8 @@ def groups():
 
 
 @functools.cache
-def mesh_of(*shape):
-    return init_device_mesh(DEVICE, shape, mesh_dim_names=tuple("xyz"[: len(shape)]))
+def mesh_of(*shape, device="cpu"):
+    return init_device_mesh(device, shape, mesh_dim_names=tuple("xyz"[: len(shape)]))
 
 
 def put(array, mesh, letters, axes="bhsd"):
@@ -141,17 +139,21 @@ def test_same_as_one_device(groups, name):
     groups[np.prod(SHARDINGS[name][1])].run(same_as_one_device, *SHARDINGS[name])
 
 
-def conforms(name):
-    case, mesh = next(case for case in CASES if case.name == name), mesh_of(2)
+def conforms(name, device="cpu", of_q="s", of_kv="s", exchange="blocks"):
+    case, mesh = next(case for case in CASES if case.name == name), mesh_of(dist.get_world_size(), device=device)
+
+    def sharded(array, letter):
+        placement = Shard(case.layout.index(letter)) if letter in case.layout else Replicate()
+        return DTensor.from_local(array, mesh).redistribute(placements=[placement])
 
     def attend(a):
-        rows = Shard(case.layout.index("s"))
-        q, k, v = (DTensor.from_local(x, mesh).redistribute(placements=[rows]) for x in (a.q, a.k, a.v))
-        results = attnloom.attention(q, k, v, **case.options(a, torch), layout=case.layout, return_lse=True)
+        qkv, options = (sharded(a.q, of_q), sharded(a.k, of_kv), sharded(a.v, of_kv)), case.options(a, torch)
+        results = attnloom.attention(*qkv, **options, layout=case.layout, return_lse=True, parallel=parallel)
         return [x.full_tensor() for x in results]
 
+    parallel = Parallel(exchange=exchange)
     arrays, cotangents = case.arrays()
-    test_cases.check(case, differentiate(attend, {name: x.to(DEVICE) for name, x in arrays.items()}, cotangents))
+    test_cases.check(case, differentiate(attend, {name: x.to(device) for name, x in arrays.items()}, cotangents))
 
 
 @pytest.mark.parametrize("case", sample(CASES, 4, "sharded"), ids=lambda case: case.name)
@@ -294,7 +296,7 @@ def what_cannot_be_sharded_raises():
     mesh = mesh_of(2, 2)
     q, k, v = qkv("bs", mesh=mesh)
     partial = DTensor.from_local(q.to_local(), mesh, [Shard(0), Partial()])
-    descending = DeviceMesh(DEVICE, [[1, 0], [3, 2]])
+    descending = DeviceMesh("cpu", [[1, 0], [3, 2]])
     by_keys = put(torch.zeros(32, 32), mesh, "-k", "qk")
     for arrays, options, error, message in [
         (qkv("bd", mesh=mesh), {}, ValueError, r"head dim \(axis 3\) sharded over mesh axis 'y'"),

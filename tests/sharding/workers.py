@@ -70,7 +70,7 @@ class Workers:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch.distributed.tensor", "attnloom", "jax", "triton", "pytest"])  # just once
+        context.set_forkserver_preload(["torch.distributed.tensor", "attnloom", "pytest"])  # to import them just once
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.count):
             ours, theirs = context.Pipe()

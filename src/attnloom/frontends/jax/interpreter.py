@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+from jax._src.config import _check_vma
 
 
 class Interpreter(NamedTuple):
@@ -22,7 +23,8 @@ def tpu_interpreter() -> Interpreter | None:
     """The setting has no public reader, but a kernel that is traced under it records it."""
     from jax.experimental import pallas
 
-    probe = jax.make_jaxpr(pallas.pallas_call(lambda out: None, jax.ShapeDtypeStruct((8, 128), "float32")))()
+    with _check_vma(False):  # inside shard_map, a kernel would have to say how its result varies
+        probe = jax.make_jaxpr(pallas.pallas_call(lambda out: None, jax.ShapeDtypeStruct((8, 128), "float32")))()
     (equation,) = probe.eqns
     while "interpret" not in equation.params:
         (equation,) = equation.params["jaxpr"].eqns

@@ -51,11 +51,12 @@ class Transfer(NamedTuple):
     requests: Sequence[Any]
     sent: Pair | None  # held until the transfer is over
     received: Pair | None
+    device: torch.device | None = None
 
     def wait(self) -> Pair | None:
         for request in self.requests:
             request.wait()
-        return self.received
+        return self.received and tuple(x.to(self.device) for x in self.received)
 
 
 def attend(shard: Shard, frontend: Tensors, inputs: Inputs, group: ProcessGroup) -> Result:
@@ -181,15 +182,18 @@ class Exchange:
 
     def _post(self, inputs: Inputs, pair: Pair | None, to: Route | None, source: Route | None) -> Transfer:
         sent = received = None
-        operations = []
+        operations, device = [], inputs.k.device
+        wire = (
+            "cpu" if dist.get_backend(self.group) == "gloo" else device
+        )  # gloo would read a GPU's addresses as its own
         if to and pair:
-            sent = tuple(x.contiguous() for x in pair)
+            sent = tuple(x.contiguous().to(wire) for x in pair)
             operations += [dist.P2POp(dist.isend, x, group=self.group, group_peer=to.peer) for x in sent]
         if source:
             sizes = {self.shard.axes.sequence: sum(map(len, source.runs))}
-            received = tuple(x.new_empty(resized(x, sizes)) for x in inputs[1:3])
+            received = tuple(x.new_empty(resized(x, sizes), device=wire) for x in inputs[1:3])
             operations += [dist.P2POp(dist.irecv, x, group=self.group, group_peer=source.peer) for x in received]
-        return Transfer(dist.batch_isend_irecv(operations) if operations else (), sent, received)
+        return Transfer(dist.batch_isend_irecv(operations) if operations else (), sent, received, device)
 
     def _block(self, step: Step, pair: Pair) -> Block:
         assert step.incoming is not None
