@@ -182,7 +182,9 @@ def tpu_kernels_lower_on_a_mesh():
 
     mesh, spec = mesh_of((2, 4), AxisType.Explicit), spec_for("bs")
     inside = functools.partial(loss, parallel=Parallel(batch="x", sequence="y"))
-    mapped = jax.shard_map(lambda *x: jax.lax.psum(inside(*x), "y"), mesh=mesh, in_specs=spec, out_specs=spec_for("b"))
+    mapped = jax.shard_map(
+        lambda *x: jax.lax.psum(inside(*x), "y"), mesh=mesh, in_specs=spec, out_specs=spec_for("b", "b")
+    )
     for function in loss, mapped:
         with jax.set_mesh(mesh):
             step = jax.jit(jax.grad(lambda *x, function=function: function(*x).sum(), (0, 1, 2)))

@@ -183,9 +183,7 @@ class Exchange:
     def _post(self, inputs: Inputs, pair: Pair | None, to: Route | None, source: Route | None) -> Transfer:
         sent = received = None
         operations, device = [], inputs.k.device
-        wire = (
-            "cpu" if dist.get_backend(self.group) == "gloo" else device
-        )  # gloo would read a GPU's addresses as its own
+        wire = "cpu" if dist.get_backend(self.group) == "gloo" else device  # gloo sends only the host's memory
         if to and pair:
             sent = tuple(x.contiguous().to(wire) for x in pair)
             operations += [dist.P2POp(dist.isend, x, group=self.group, group_peer=to.peer) for x in sent]
