@@ -80,6 +80,14 @@ class Arrays(Frontend):
     def add_at(self, target: Array, index: tuple[AnyArray, ...], values: Array) -> Array:
         return target.at[index].add(values, mode="promise_in_bounds")
 
+    def rounded(self, array: Array, dtype: str) -> Array:
+        """XLA may drop a pair of casts. Its own way to round knows no subnormal numbers."""
+        info = jnp.finfo(self.dtype(dtype))
+        result: Array = jax.lax.reduce_precision(array, info.nexp, info.nmant)
+        if dtype != "float16":
+            return result
+        return jnp.where(abs(array) < 2.0**-14, jnp.round(array * 2.0**24) * 2.0**-24, result)
+
     def fold(self, start: int, stop: int, step: Callable[[Any, Array], Array], total: Array) -> Any:
         return jax.lax.fori_loop(start, stop, step, total)
 

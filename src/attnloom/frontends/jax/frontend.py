@@ -18,7 +18,8 @@ from attnloom.call.arguments import Call, Inputs
 from attnloom.call.pages import check_values
 from attnloom.call.parallel import DEFAULT, Parallel
 from attnloom.expr import nodes
-from attnloom.expr.nodes import Node, Op, Type, apply, const, make, rewrite
+from attnloom.expr.nodes import Node, Op, Type, apply, bitcast, cast, const, make, rewrite, walk
+from attnloom.expr.precision import resolved
 from attnloom.expr.variant import Traced, Variant
 from attnloom.frontends.jax import numbers, sharding, symbolic
 from attnloom.frontends.jax.arrays import Arrays, allows_tf32, is_traced
@@ -96,22 +97,29 @@ def _read_words(slot: int, index: tuple[Node, ...]) -> Node:
 
 
 def _narrowed(call: Call, captures: tuple[Any, ...]) -> tuple[Call, tuple[Any, ...]]:
-    """NumPy captures in dtypes that JAX keeps. Without `jax_enable_x64` it would cut large integers short."""
+    """NumPy captures in dtypes that JAX keeps. Without `jax_enable_x64` it would cut 64-bit numbers short."""
     arrays, dtypes = list(captures), {}
     paging = call.options.paging
     of_cache = () if paging is None else (paging.kv_lengths, paging.q_lengths, paging.table)
     for slot, array in enumerate(captures):
         if isinstance(array, np.ndarray) and (kept := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
             arrays[slot] = array.astype(kept)
-            is_cut = kept == np.int32 and slot not in of_cache and not np.array_equal(arrays[slot], array)
+            is_exact = slot in _read_as_doubles(call.variant) or (kept == np.int32 and slot not in of_cache)
+            is_cut = is_exact and not np.array_equal(arrays[slot], array)
             dtypes[slot] = None if is_cut else dtype_name(kept)
             if is_cut:
-                arrays[slot] = _words(array)
+                arrays[slot] = _words(array.view(np.int64))
         elif isinstance(array, np.ndarray):
             arrays[slot] = array.copy()  # JAX may share a NumPy array's memory, and reads it some time later
     if dtypes:
         call = call._replace(variant=_retyped(call.variant, tuple(dtypes.items())))
     return call, tuple(arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_as_doubles(variant: Variant) -> frozenset[int]:
+    reads = (node for node in walk(*map(resolved, variant)) if node.op is Op.READ)
+    return frozenset(node.attr.slot for node in reads if node.type is Type.DOUBLE)
 
 
 @functools.lru_cache(maxsize=256)
@@ -123,7 +131,9 @@ def _retyped(variant: Variant, dtypes: tuple[tuple[int, str | None], ...]) -> Va
         if node.op is not Op.READ or node.attr.slot not in by_slot:
             return node
         if dtype := by_slot[node.attr.slot]:
-            return make(Op.READ, node.type, node.args, node.attr._replace(dtype=dtype))
-        return _read_words(node.attr.slot, node.args)
+            type = Type.FLOAT if node.type.is_float else node.type
+            return cast(make(Op.READ, type, node.args, node.attr._replace(dtype=dtype)), node.type)
+        words = _read_words(node.attr.slot, node.args)
+        return cast(bitcast(words), node.type) if node.type.is_float else words
 
     return Variant(*(rewrite(root, rule) for root in variant))

@@ -20,7 +20,7 @@ from attnloom.call.arguments import Call, Inputs, Options
 from attnloom.call.checks import check_arrays
 from attnloom.call.problem import Spec
 from attnloom.call.stored import Stored, read
-from attnloom.expr.nodes import Array, Op, Type, make, substitute, walk
+from attnloom.expr.nodes import Array, Op, make, substitute, walk
 from attnloom.frontends.imports import import_after
 from attnloom.frontends.torch import autograd, derivatives, internals
 from attnloom.frontends.torch.tensors import Tensors, autocast, has_values, is_direct, is_ready, needs_gradient
@@ -187,7 +187,7 @@ def _with_floats_in_arrays(call: Call, inputs: Inputs) -> tuple[Call, Inputs]:
     dtype, reads = torch.promote_types(inputs.q.dtype, torch.float32), {}
     for node in walk(score):
         if node.op is Op.SCALAR and isinstance(number := scalars[node.attr.slot], torch.SymFloat):
-            reads[node] = make(Op.READ, Type.FLOAT, (), Array(len(captures), dtype_name(dtype)))
+            reads[node] = make(Op.READ, node.type, (), Array(len(captures), dtype_name(dtype)))
             captures.append(torch.scalar_tensor(cast(float, number), dtype=dtype, device=inputs.q.device))
             scalars[node.attr.slot] = 0.0
     variant = call.variant._replace(score=substitute(score, reads))
