@@ -1,4 +1,7 @@
+import functools
 import math
+import operator
+import weakref
 
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ import torch.nn.functional as F
 
 import attnloom
 from attnloom import TraceError, masks, scores
-from attnloom.expr.nodes import MAX_DEPTH, MAX_NODES
+from attnloom.expr.nodes import MAX_DEPTH, MAX_NODES, SCORE, const
 from attnloom.expr.stock import apply_to_arrays
 from attnloom.expr.tracing import Role, trace
 from tests.oracle import grid
@@ -246,3 +249,31 @@ def test_masks_combine_with_functions_of_other_spellings_and_stay_callable():
     assert scores.softcap(2.0)(np.float32(100), 0, 0, 0, 0) == pytest.approx(2)
     with pytest.raises(TypeError, match="no truth value"):
         _ = masks.causal() and masks.chunked(2)
+
+
+def test_hundreds_of_masks_join():
+    stripes = [masks.Mask(lambda b, h, i, j, n=n: i - j == 3 * n) for n in range(300)]
+    _, _, i, j = INDICES
+    for joined in functools.reduce(operator.or_, stripes), functools.reduce(lambda a, b: b | a, stripes):
+        assert torch.equal(apply_to_arrays(trace(joined, Role.MASK), Role.MASK, INDICES), (i >= j) & ((i - j) % 3 == 0))
+        assert repr(joined).count("|") == 299
+    with pytest.raises(TraceError, match="nested more deeply"):
+        run(mask=functools.reduce(lambda a, b: ~a | b, stripes * 2))
+
+
+def test_a_list_of_another_length_is_the_same_expression():
+    def root(count):
+        starts = torch.arange(count)
+        return trace(lambda b, h, i, j: (starts <= i).sum() == (starts <= j).sum(), Role.MASK).root
+
+    assert root(3) is root(1000)
+
+
+def test_nodes_that_nothing_uses_are_freed():
+    node = weakref.ref(const(1234567.5) * SCORE)
+    assert node() is None
+
+
+def test_a_block_of_indices_is_not_taken_for_a_tuple():
+    found = traced_score(lambda s, b, h, i, j: TABLE[0, 0][torch.stack([i, j])].sum())
+    torch.testing.assert_close(found, TABLE[0, 0].sum(-1)[INDICES[2]] + TABLE[0, 0].sum(-1)[INDICES[3]])

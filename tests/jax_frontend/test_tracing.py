@@ -170,3 +170,56 @@ def test_errors_point_at_the_line(function, words):
 def test_a_mask_must_be_boolean():
     with pytest.raises(TraceError, match="must be boolean"):
         trace(lambda b, h, i, j: jnp.abs(i - j), Role.MASK)
+
+
+HALVES, OCTETS = (jnp.arange(11) / 10).astype(jnp.bfloat16), (jnp.arange(11) * 37).astype(jnp.uint8)
+CASTS = {
+    "wraps": lambda b, h, i, j: jnp.greater_equal(((KIND[i] + j) * 1103515245).astype(jnp.int32), 0),
+    "narrows": lambda b, h, i, j: jnp.int8(i * 50) > jnp.asarray(j * 40.0, jnp.int8) - 100,
+    "rounds": lambda b, h, i, j: jax.lax.convert_element_type(j + 256.0, jnp.bfloat16).astype(float) == i + 256,
+    "own-dtype": lambda b, h, i, j: (HALVES[j] == 0.1) | (~OCTETS[i] > 200),
+    "powers": lambda b, h, i, j: jnp.power(10.0, j % 8).astype(int) == 10 ** (i % 8),
+}
+
+
+@pytest.mark.parametrize("name", CASTS)
+def test_casts_round_and_wrap(name):
+    np.testing.assert_array_equal(evaluated(CASTS[name], Role.MASK), on_each_pair(CASTS[name], SHAPE))
+
+
+def test_promotion_does_not_round():
+    found = evaluated(lambda s, b, h, i, j: HALVES[10] * (j + 256), Role.SCORE, np.float32(0))
+    np.testing.assert_array_equal(found[0, 0, 0], np.arange(11) + 256)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_a_float64_table_keeps_its_digits_without_x64(backend):
+    times = attnloom.table(1.7e9 + 10.0 * np.arange(40))
+    got = attend(*qkv(), mask=lambda b, h, i, j: jnp.abs(times[i] - times[j]) < 60, backend=backend)
+    assert_close(got, dense(*qkv(), lambda b, h, i, j: abs(i - j) < 6))
+
+
+through = jax.custom_jvp(jnp.floor)
+through.defjvps(lambda tangent, result, x: tangent * x)
+doubled = jax.custom_vjp(lambda x, y: x * y)
+doubled.defvjp(lambda x, y: (x * y, (x, y)), lambda saved, gradient: (2 * gradient * saved[1], -gradient))
+clipped = jax.custom_vjp(lambda x: 2 * x)
+clipped.defvjp(lambda x: (2 * x, None), lambda _, gradient: (jnp.clip(gradient, -1, 1),))
+
+
+def test_gradients_follow_stop_gradient_and_custom_rules():
+    def run(attention):
+        def call(q, gain):
+            def score(s, b, h, i, j):
+                return doubled(s, gain[h]) * jax.lax.stop_gradient(jnp.tanh(s)) + through(gain[h] * j)
+
+            return attention(q, *qkv()[1:], score=score)
+
+        return jax.jit(with_gradients(call))(qkv()[0], jnp.asarray([0.37, -0.61]))
+
+    assert_close(run(attend), run(dense))
+
+
+def test_a_rule_that_cannot_be_honoured_warns():
+    with pytest.warns(UserWarning, match="its forward is differentiated"):
+        trace(lambda s, b, h, i, j: clipped(s), Role.SCORE)

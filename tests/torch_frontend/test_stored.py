@@ -18,7 +18,7 @@ from attnloom.expr.nodes import MAX_DEPTH, Type
 from attnloom.expr.tracing import Role, trace
 from attnloom.frontends.torch import operators
 from tests.properties.expressions import ALL_OPERATIONS, Sample
-from tests.torch_frontend.support import dense, operands
+from tests.torch_frontend.support import assert_same, dense, operands
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSIONS = range(1, stored.VERSION + 1)
@@ -31,6 +31,9 @@ ARRAYS = {
     "kv_lengths": torch.tensor([7, 5]),
     "q_lengths": torch.tensor([2, 3]).int(),
     "k_scale": torch.tensor([0.5, 1.0, 2.0]),
+    "times": 1.7e9 + 0.7 * torch.arange(19, dtype=torch.float64),
+    "spots": torch.sin(torch.arange(19 * 10.0)).view(19, 10),
+    "lists": (torch.arange(3 * 19 * 3) * 5 % 7).view(1, 3, 19, 3),
 }
 CODE = "__import__('pathlib').Path('evaluated').touch()"
 
@@ -101,11 +104,33 @@ def test_a_saved_model_still_runs(version):
     assert_close(torch.export.load(FIXTURES / f"version_{version}.pt2").module()(q, k, v, ids), expected)
 
 
+def mask_of_version_2(b, h, i, j):
+    gap = ARRAYS["times"][i] - ARRAYS["times"][j]
+    return (gap % 2.1 < 1.3) & (((i + j) * 1103515245).int() > -(2**30)) | (j == 0)
+
+
+def score_of_version_2(s, b, h, i, j):
+    rounded = (j + 256.0).bfloat16().float() - 256 + (10.0 ** (j % 3)).long()
+    return s * s.detach() + rounded / 99 + (ARRAYS["spots"][i] * ARRAYS["spots"][j]).sum(-1)
+
+
+def test_what_version_2_added_keeps_its_meaning():
+    """The call is also invariant, and made for a backward pass."""
+    q, k, v, *_ = operands(19)
+
+    def mask(b, h, i, j):
+        return mask_of_version_2(b, h, i, j) & (ARRAYS["lists"][0, h // 2, i] == (j // 3)[..., None]).any(-1)
+
+    assert_same(run(calls(2)["added"], q, k, v), dense(q, k, v, mask=mask, score=score_of_version_2), (q, k, v), 1e-4)
+
+
 def test_the_newest_fixture_holds_all_that_can_be_stored():
-    """So an operation cannot be added without a new version."""
-    text = calls(stored.VERSION)["dense"]["text"]
-    assert text["version"] == stored.VERSION
-    assert {row[0] for row in text["nodes"]} == set(serial._STORED_OPS)
+    """So an operation, a type or an option cannot be added without a new version."""
+    texts = [call["text"] for call in calls(stored.VERSION).values()]
+    assert {text["version"] for text in texts} == {stored.VERSION}
+    assert {row[0] for text in texts for row in text["nodes"]} == set(serial._STORED_OPS)
+    assert {row[1] for text in texts for row in text["nodes"]} == {kind.value for kind in Type}
+    assert all(any(text[name] for text in texts) for name in stored._OPTIONS)
 
 
 def test_whatever_is_traced_is_read_back():

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from attnloom import masks
 from attnloom.compat.sdpa import attend_like_q
-from attnloom.expr.derivative import read_slopes
+from attnloom.expr.derivative import looped_slopes
 from attnloom.expr.lowering import lower
 from attnloom.expr.nodes import TRUE, const
 from attnloom.expr.tracing import Function, Role, Traceable, trace
@@ -77,12 +77,12 @@ class _Pruned(Traceable):
     def __call__(self, *args: Any) -> Any:
         return self.score(*args)
 
-    def _trace(self, role: Role, device: Any) -> Traced:
-        traced = trace(self.score, role, device)
+    def _trace(self, role: Role, like: Any) -> Traced:
+        traced = trace(self.score, role, like)
         if not any(getattr(x, "requires_grad", False) for x in traced.arrays):
             return traced
         lowered = lower(Variant(TRUE, traced.root, TRUE, const(0), const(0)), frozenset())
-        live = {read.load.attr.slot for read in read_slopes(lowered.score, tuple(range(len(traced.arrays))))}
+        live = {read.load.attr.slot for read in looped_slopes(lowered.score, tuple(range(len(traced.arrays))))}
         arrays = (
             x.detach() if isinstance(x, Tensor) and slot not in live else x for slot, x in enumerate(traced.arrays)
         )
@@ -124,7 +124,7 @@ def mask_of(block_mask: BlockMask, query: Tensor, key: Tensor) -> Function:
             f"block_mask was created for shape {block_mask.shape}, but the call's [batch, head, query, key] is "
             f"{(*query.shape[:2], *lengths)}. Create one of that shape."
         )
-    if isinstance(block_mask, _Deferred) and block_mask.mask_mod is block_mask.recipe["mask_mod"]:
+    if isinstance(block_mask, _Deferred) and block_mask.has_own_mask_mod:
         return masks.Mask(block_mask.mask_mod)
     sizes = block_mask.BLOCK_SIZE
     rows, columns = (-(-length // size) for length, size in zip(lengths, sizes, strict=True))
@@ -171,12 +171,24 @@ def create_block_mask(
 
 
 class _Deferred(BlockMask):
+    # What torch builds from tables is an ordinary BlockMask.
     from_kv_blocks = staticmethod(BlockMask.from_kv_blocks)  # type: ignore[assignment]
+    _unflatten = staticmethod(BlockMask._unflatten)  # type: ignore[assignment]
 
     def __init__(self, recipe: dict[str, Any]) -> None:
         size = recipe["BLOCK_SIZE"]
-        self.recipe, self.mask_mod, self.seq_lengths = recipe, recipe["mask_mod"], (recipe["Q_LEN"], recipe["KV_LEN"])
+        self.recipe, self.seq_lengths = recipe, (recipe["Q_LEN"], recipe["KV_LEN"])
+        # A flag, because under torch.compile `is` does not hold between two sights of a partial or a bound method.
+        self._mask_mod, self.has_own_mask_mod = recipe["mask_mod"], True
         self.BLOCK_SIZE = (size, size) if isinstance(size, int) else tuple(size)
+
+    @property
+    def mask_mod(self) -> Any:
+        return self._mask_mod
+
+    @mask_mod.setter
+    def mask_mod(self, function: Function) -> None:
+        self._mask_mod, self.has_own_mask_mod = function, function is self.recipe["mask_mod"]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -184,7 +196,8 @@ class _Deferred(BlockMask):
 
     def to(self, device: torch.device | str) -> BlockMask:
         moved = _Deferred(self.recipe | {"device": device})
-        moved.mask_mod, moved.seq_lengths = self.mask_mod, self.seq_lengths
+        moved._mask_mod, moved.has_own_mask_mod = self._mask_mod, self.has_own_mask_mod
+        moved.seq_lengths = self.seq_lengths
         return moved
 
     def __getattr__(self, name: str) -> Any:
