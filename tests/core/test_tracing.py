@@ -176,7 +176,7 @@ MISTAKES = {
     r"if h == 0:\n.*where\(condition": branching,
     r"torch.where\(h > 0, \(0 <= i - j\) & \(i - j < 4\), torch.minimum\(i, j\) > 2\)": chained,
     "uses `special_zeta`, which cannot": lambda b, h, i, j: torch.special.zeta(i, 2) > 0,
-    "uses `median`, which cannot": lambda b, h, i, j: TABLE[b, h, i].median() > 0,
+    "uses `unique`, which cannot": lambda b, h, i, j: TABLE[b, h, i].unique().any(),
     "uses `spacing`, which cannot": lambda b, h, i, j: np.spacing(i) > 0,
     "uses `frobnicate`, which cannot": lambda b, h, i, j: i.frobnicate() > 0,
     "with `rand`.*\n.*\n.*`dropout`": lambda b, h, i, j: torch.rand(()) < 0.5,

@@ -76,15 +76,15 @@ _TORCH = {
         *("(a + 0).clamp_(min=1)", "a.new_tensor(b)", "torch.tensor(a) + torch.as_tensor(b)", "torch.full_like(a, 3)"),
     ],
     "float": [
-        *_each("torch.{}(a)", "nan_to_num sigmoid erf erfc rsqrt frac lgamma logit sgn"),
+        *_each("torch.{}(a)", "nan_to_num sigmoid erf erfc rsqrt frac lgamma logit sgn erfinv digamma"),
         *_each("F.{}(a)", "silu gelu softplus logsigmoid leaky_relu elu selu celu hardtanh relu6 softsign mish"),
         *_each("F.{}(a)", "hardsigmoid hardswish hardshrink softshrink"),
-        *_each("torch.special.{}(a)", "ndtr expit entr"),
+        *_each("torch.special.{}(a)", "ndtr expit entr erfcx ndtri log_ndtr"),
         *('F.gelu(a, approximate="tanh")', "F.softplus(a, 0.5, 3)", "F.leaky_relu(a, 0.2)", "F.threshold(a, 1, -4)"),
         *("torch.lerp(a, b, 0.25)", "torch.xlogy(a, b)", "torch.round(a, decimals=1)", "torch.sqrt(F.relu(a))"),
         *("a * b.detach()", "torch.addcdiv(a, b, b * b + 1)", "F.huber_loss(a, b, reduction='none')"),
     ],
-    "integer": ["(10.0 ** (a & 7)).long()", "torch.log2(a).floor()", "torch.log10(a).floor()"],
+    "integer": ["torch.gcd(a, b)", "(10.0 ** (a & 7)).long()", "torch.log2(a).floor()", "torch.log10(a).floor()"],
 }
 _NUMPY = {"number": ["np.select([a > 1, b > 1], [a, b], 7)"], "float": ["np.cbrt(a)", "np.rint(a)"], "integer": []}
 _JAX = {
@@ -92,7 +92,7 @@ _JAX = {
     "float": [
         *_each("jax.nn.{}(a)", "sigmoid relu relu6 silu gelu softplus log_sigmoid leaky_relu elu selu celu hard_tanh"),
         *_each("jax.nn.{}(a)", "hard_sigmoid hard_swish soft_sign mish squareplus"),
-        *_each("jax.scipy.special.{}(a)", "erf erfc gammaln logit"),
+        *_each("jax.scipy.special.{}(a)", "erf erfc erfinv gammaln logit"),
         *("xp.cbrt(a)", "lax.rsqrt(a)", "lax.round(a)", "a * lax.stop_gradient(b)", "xp.sqrt(jax.nn.relu(a))"),
         *("jax.nn.gelu(a, approximate=False)", "jax.scipy.special.xlogy(a, b)"),
     ],
@@ -137,7 +137,14 @@ VECTORS = {
             "torch.linalg.vecdot(a, b)",
             "a.unsqueeze(0).size(1)",
         ),
-        *("torch.linalg.cross(a[:3], b[:3])[1]", "F.glu(a * b)[1]", "(a * b).nansum()", "torch.trace(M * a)"),
+        *(
+            "torch.linalg.cross(a[:3], b[:3])[1]",
+            "F.glu(a * b)[1]",
+            "(a * b).nansum()",
+            "(a * b).cummax(0)[0][n]",
+            "(a * b + M[0]).median()",
+            "torch.trace(M * a)",
+        ),
     ],
     "numpy": [
         *_VECTORS,

@@ -186,10 +186,46 @@ def atanh(input: Node) -> Node:
     return (log1p(input) - log1p(-input)) * 0.5
 
 
+def _scaled_tail(x: Node) -> Node:
+    """exp(x * x) erfc(x), for x from 0 to 30."""
+    return polynomial((x - 3.75) / (x + 3.75), _ERFC) / (x * 2 + 1)
+
+
+def erfcx(input: Node) -> Node:
+    x = abs(input)
+    far = polynomial(-0.5 / (x * x), (1, 1, 3, 15, 105, 945, 10395)) / (x * math.sqrt(math.pi))
+    tail = where(x > 30, far, _scaled_tail(x))
+    y = where(input < 0, exp(x * x) * 2 - tail, tail)
+    return ops.with_slopes(y, (input, input * y * 2 - 2 / math.sqrt(math.pi)))
+
+
+def _inverse_erf(value: Node, rest: Node) -> Node:
+    """The x >= 0 whose erf is `value` and whose erfc is `rest`: Winitzki's estimate, then Newton's steps."""
+    size = where(value < 0.5, log1p(-(value * value)), log(rest * (2 - rest)))
+    middle = size * 0.5 + 2 / (math.pi * 0.147)
+    root = sqrt(middle * middle - size / 0.147)
+    x = sqrt(where(middle > 0, size / -0.147 / (root + middle), root - middle))
+    for _ in range(3):
+        tail = _scaled_tail(x)
+        near, far = (value - erf(x)) * exp(x * x), (log(tail / rest) - x * x) * tail
+        x = x + where(value < 0.5, near, far) * (math.sqrt(math.pi) / 2)
+    return where(equal(rest, 0), INF, x)
+
+
+def erfinv(input: Node) -> Node:
+    y = _signed(_inverse_erf(abs(input), 1 - abs(input)), input)
+    return ops.with_slopes(y, (input, exp(y * y) * (math.sqrt(math.pi) / 2)))
+
+
+def ndtri(input: Node) -> Node:
+    y = _signed(_inverse_erf(abs(input * 2 - 1), minimum(input, 1 - input) * 2), input - 0.5) * math.sqrt(2)
+    return ops.with_slopes(y, (input, exp(y * y * 0.5) * math.sqrt(math.tau)))
+
+
 def erfc(input: Node) -> Node:
     x = minimum(abs(input), 30)
     bell = exp(-(x * x))
-    tail = bell * polynomial((x - 3.75) / (x + 3.75), _ERFC) / (x * 2 + 1)
+    tail = bell * _scaled_tail(x)
     return ops.with_slopes(where(input < 0, 2 - tail, tail), (input, bell * (-2 / math.sqrt(math.pi))))
 
 
@@ -203,6 +239,21 @@ def lgamma(input: Node) -> Node:
     y = where(is_small, far - steps, far)
     reflected = math.log(math.pi) - log(abs(sin((input - ops.round_(input)) * math.pi))) - y
     return where(equal(abs(input), INF), INF, where(input < 0, reflected, y))
+
+
+def digamma(input: Node) -> Node:
+    """The derivative of `lgamma`'s series."""
+    x = where(input < 0, 1 - input, input)
+    z = x + 8
+    series = polynomial(1 / (z * z), [term * (2 * n + 1) for n, term in enumerate(_STIRLING)])
+    y = (
+        log(z)
+        - 0.5 / z
+        - series / (z * z)
+        - functools.reduce(Node.__add__, [1 / x, *(1 / (x + n) for n in range(1, 8))])
+    )
+    angle = (input - ops.round_(input)) * math.pi
+    return where(input < 0, where(equal(angle, 0), NAN, y - cos(angle) / sin(angle) * math.pi), y)
 
 
 def sigmoid(input: Node) -> Node:

@@ -334,6 +334,16 @@ def shift_right(input: Node, other: Node) -> Node:
 
 
 @operation
+def gcd(input: Node, other: Node) -> Node:
+    """Euclid's, with the remainder nearest to zero, so that each step takes at least a bit and a quarter off."""
+    a, b = map(abs, _whole("gcd", input, other, at_least=Type.INT))
+    for _ in range(51):
+        rest = a % b
+        a, b = where(equal(b, 0), a, b), minimum(rest, b - rest)
+    return a
+
+
+@operation
 def count_bits(x: Node) -> Node:
     (x,) = _whole("bitwise_count", x, at_least=Type.INT)
     for shift, pattern in (1, 0x5555555555555555), (2, 0x3333333333333333), (4, 0x0F0F0F0F0F0F0F0F):

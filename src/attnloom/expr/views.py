@@ -132,6 +132,8 @@ def reshape(x: View, shape: Sequence[int]) -> View:
     shape = [x.size // max(known, 1) if n == -1 else n for n in shape]
     if math.prod(shape) != x.size or min(shape, default=0) < 0:
         raise trace_error(f"reshapes an array of shape {x.shape} to {tuple(shape)}", "Keep the number of entries.")
+    if not x.size:
+        return x.moved(shape, lambda index: [ZERO] * x.ndim)
     if [n for n in shape if n != 1] == (long := [n for n in x.shape if n != 1]):
         sizes = iter(long)  # they may be Lengths
 

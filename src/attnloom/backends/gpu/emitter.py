@@ -23,7 +23,8 @@ from attnloom.expr.nodes import SCRAMBLE_STEPS, Axes, Node, Op, Type, side
 _HEADER = """\
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import add_gradient, approximate_tanh, floor_divide, jit, modulo, sine, tanh
+from attnloom.backends.gpu.operations import add_gradient, approximate_tanh, erf, floor_divide, jit, modulo
+from attnloom.backends.gpu.operations import sine, sine_of_score, tanh
 """
 
 _FORMS = {
@@ -53,7 +54,7 @@ _FORMS = {
     Op.LOG2: "tl.log2({})",
     Op.SQRT: "tl.sqrt_rn({})",
     Op.TANH: "tanh({})",
-    Op.ERF: "tl.erf({})",
+    Op.ERF: "erf({})",
     Op.SIN: "sine({}, 0.0)",
     Op.COS: "sine({}, 0.25)",
     Op.FLOOR: "tl.floor({})",
@@ -62,6 +63,12 @@ _FLOAT_FORMS = {
     Op.NEG: "{} * -1.0",  # Triton's negation is 0 - x, which loses the sign of a zero
     Op.MIN: "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     Op.MAX: "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+}
+_FORMS_OF_SCORES = {
+    Op.DIV: "{} / {}",
+    Op.SQRT: "tl.sqrt({})",
+    Op.SIN: "sine_of_score({}, 0.0)",
+    Op.COS: "sine_of_score({}, 0.25)",
 }
 _DOUBLE_FORMS = _FLOAT_FORMS | {Op.DIV: "{} / {}", Op.SQRT: "tl.sqrt({})"}  # in float64 both are rounded correctly
 _DTYPES = {Type.BOOL: "tl.int1", Type.FLOAT: "tl.float32", Type.DOUBLE: "tl.float64"}
@@ -225,8 +232,8 @@ class Function:
     def _form(self, node: Node) -> str:
         # What varies with the score is inexact anyway. A mask's floats are not, and decide which keys are seen.
         if Axes.SCORE in node.axes:
-            if node.op is Op.DIV:
-                return "{} / {}"
+            if node.op in _FORMS_OF_SCORES:
+                return _FORMS_OF_SCORES[node.op]
             if node.op is Op.TANH and self._module.approximates_tanh:
                 return "approximate_tanh({})"
         return _form_of(node.op, node.type)

@@ -57,12 +57,38 @@ def approximate_tanh(x):
 
 
 @jit
+def erf(x):
+    """To float32 accuracy, with the CPU's polynomials. Triton's own branches, and is slow to compile for a tile."""
+    z, size = x * x, tl.minimum(tl.abs(x), 4.0)
+    near = ((7.85388143e-05 * z - 0.000801020075) * z + 0.00518832865) * z - 0.0268538126
+    near = ((near * z + 0.112835852) * z - 0.376126258) * z + 1.12837917
+    far = ((0.000222513307 * size - 0.00380731937) * size + 0.0297642316) * size - 0.145196987
+    far = 1.0 - tl.exp2(((far * size - 0.924646151) * size - 1.62369466) * size - 0.00105835712)
+    return tl.where(z >= 1.0, tl.where(x < 0, -far, far), near * x)
+
+
+@jit
 def sine(x, TURNS: tl.constexpr):
     """sin(x + 2 pi TURNS), reduced in float64. Triton's own has a loop, which takes minutes to compile for a tile."""
     turns = x.to(tl.float64) * _TURNS_PER_RADIAN + TURNS
     turns -= tl.floor(turns + 0.5)
     rest = tl.where(turns > 0.25, 0.5 - turns, tl.where(turns < -0.25, -0.5 - turns, turns))
-    angle = (rest * _RADIANS_PER_TURN).to(tl.float32)
+    return _sine_series((rest * _RADIANS_PER_TURN).to(tl.float32))
+
+
+@jit
+def sine_of_score(x, TURNS: tl.constexpr):
+    """The same, reduced in float32. That loses less than the last digit of x, which a score does not have."""
+    magic = 12582912.0  # 1.5 * 2**23: adding it leaves the nearest integer in the low bits
+    shifted = x * (2.0 * _TURNS_PER_RADIAN) + 2.0 * TURNS + magic
+    taken = shifted - magic - 2.0 * TURNS
+    rest = x - taken * 3.140625 - taken * 9.67502593994140625e-4 - taken * 1.509957990978376e-7
+    rest = tl.where(tl.abs(rest) > 2.0, x * 0.0, rest)
+    return _sine_series(tl.where((shifted.to(tl.int32, bitcast=True) & 1) == 0, rest, -rest))
+
+
+@jit
+def _sine_series(angle):
     z = angle * angle
     series = (((z * (1 / 6227020800) - 1 / 39916800) * z + 1 / 362880) * z - 1 / 5040) * z + 1 / 120
     return (series * z - 1 / 6) * z * angle + angle

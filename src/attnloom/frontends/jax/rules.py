@@ -50,8 +50,8 @@ def _round_away(x: Node) -> Node:
 
 _SAME_NAME = (
     "add sub mul neg square lt le gt ge eq ne and or xor pow exp exp2 expm1 log log2 log1p sqrt rsqrt cbrt logistic "
-    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc lgamma floor ceil is_finite "
-    "shift_left shift_right_arithmetic stop_gradient"
+    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma floor ceil "
+    "is_finite shift_left shift_right_arithmetic stop_gradient"
 )
 _ON_NODES: dict[str, Callable[..., Node]] = {
     **{name: ELEMENTWISE[name] for name in _SAME_NAME.split()},
@@ -194,5 +194,5 @@ ON_VIEWS: dict[str, Callable[..., View | list[View] | None]] = {
 # JAX's own functions that expand to something looser for bounds, or slower, or that read a float's bits.
 WHOLE_FUNCTIONS: dict[str, Callable[..., Node]] = {
     name: ELEMENTWISE[name]
-    for name in ("floor_divide", "remainder", "relu", "softplus", "logaddexp", "signbit", "log2", "log10")
+    for name in ("floor_divide", "remainder", "relu", "softplus", "logaddexp", "signbit", "log2", "log10", "gcd")
 } | {"copysign": lambda x, like: ops.select(ops.signbit(like), -_abs(x), _abs(x))}

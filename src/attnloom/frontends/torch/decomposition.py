@@ -117,7 +117,7 @@ class _Traced(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, traced = kwargs or {}, []
         tree_map_only(cls, traced.append, (args, kwargs))
-        recorder, name = traced[0].recorder, op.overloadpacket.__name__
+        recorder, name = traced[0].recorder, op.overloadpacket.__name__.removeprefix("special_")
         if torch.Tag.nondeterministic_seeded in op.tags and name != "dropout":
             raise _UnknownError
         if name.endswith("_") and not name.endswith("__"):
@@ -201,9 +201,7 @@ def _extreme(combine: Op) -> Callable[..., Any]:
             return views.reduce(combine, x)
         if not x.ndim:
             return x, View.single(views.ZERO)
-        index = views.position_of(combine, x, dim, keepdims=True)
-        shape = [n for axis, n in enumerate(index.shape) if keepdim or axis != x.axis(dim)]
-        return views.reshape(views.take_along(x, index, x.axis(dim)), shape), views.reshape(index, shape)
+        return _chosen(x, views.position_of(combine, x, dim, keepdims=True), x.axis(dim), keepdim)
 
     return extreme
 
@@ -220,6 +218,39 @@ def _sorted(recorder: Recorder, x: View, *options: Any) -> tuple[View, View]:
 
 def _top(recorder: Recorder, x: View, k: int, dim: int, largest: bool, _: bool) -> tuple[View, ...]:
     return tuple(views.sliced(part, x.axis(dim), slice(k)) for part in _sorted(recorder, x, dim, largest))
+
+
+def _running(combine: Op) -> Callable[..., tuple[View, View]]:
+    """`cummin` and `cummax`, which name the last entry of a tie."""
+
+    def run(recorder: Recorder, x: View, dim: int) -> tuple[View, View]:
+        if not x.ndim:
+            return x, View.single(views.ZERO)
+        is_record = elementwise(ops.equals, x, views.cumulative(combine, x, dim))
+        places = elementwise(
+            ops.times, elementwise(ops.either, is_record, elementwise(ops.is_nan, x)), views.iota(x.shape, dim)
+        )
+        index = views.cumulative(Op.MAX, places, dim)
+        return views.take_along(x, index, x.axis(dim)), index
+
+    return run
+
+
+def _median(recorder: Recorder, x: View, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two in the middle, or a NaN if there is one: those sort last."""
+    if dim is None or not x.ndim:
+        found = _median(recorder, views.reshape(x, [-1]), 0)
+        return found[0] if dim is None else found
+    axis, count = x.axis(dim), int(x.shape[dim])
+    order = views.argsort(x, axis)
+    middle, last = (views.sliced(order, axis, slice(at, at + 1)) for at in ((count - 1) // 2, count - 1))
+    index = elementwise(ops.select, elementwise(ops.is_nan, views.take_along(x, last, axis)), last, middle)
+    return _chosen(x, index, axis, keepdim)
+
+
+def _chosen(x: View, index: View, axis: int, keepdim: bool) -> tuple[View, View]:
+    shape = [n for place, n in enumerate(index.shape) if keepdim or place != axis]
+    return views.reshape(views.take_along(x, index, axis), shape), views.reshape(index, shape)
 
 
 def _index(recorder: Recorder, x: View, indices: Sequence[View | None]) -> View:
@@ -324,6 +355,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "cumprod": lambda recorder, x, dim: views.cumulative(Op.MUL, x, dim),
     "_softmax": lambda recorder, x, dim, _: _softmax(x, dim, is_log=False),
     "_log_softmax": lambda recorder, x, dim, _: _softmax(x, dim, is_log=True),
+    "cummin": _running(Op.MIN),
+    "cummax": _running(Op.MAX),
+    "median": _median,
     "sort": _sorted,
     "topk": _top,
     "searchsorted": _searchsorted,

@@ -226,9 +226,9 @@ class _Reads(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.__getitem__ or getattr(function, "__name__", None) in ("__getitem__", "getitem"):
             return _read(args[0], args[1], False)
-        if getattr(function, "__name__", None) in ("__setitem__", "setitem") and isinstance(args[1], Tensor):
-            if args[1].dtype is torch.bool and not args[1].ndim:
-                return args[0].masked_fill_(args[1], args[2])
+        is_write = getattr(function, "__name__", None) in ("__setitem__", "setitem")
+        if is_write and isinstance(args[1], Tensor) and args[1].dtype is torch.bool and not args[1].ndim:
+            return args[0].masked_fill_(args[1], args[2])
         if function in _AUGMENTED and not kwargs:
             return _updated(_AUGMENTED[function], args[0], args[1])
         return function(*args, **(kwargs or {}))
