@@ -7,13 +7,13 @@ Calls are queued without waiting, and are too small to keep a GPU busy. On the C
 
 import argparse
 import itertools
-import json
 import statistics
 import sys
 import time
 from pathlib import Path
 
 import torch
+from saving import Row, save
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnloom
@@ -67,11 +67,12 @@ def python_calls(call):
 
 
 def measure(rows, device):
-    results = {}
+    results = []
     for name, calls in rows.items():
         rounds = [[microseconds(call, device) for call in calls] for _ in range(1 + ROUNDS)][1:]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        results[name] = {"attnloom_us": ours, "sdpa_us": theirs, "python_calls": (count := python_calls(calls[0]))}
+        count = python_calls(calls[0])
+        results.append(Row("host", name, f"{count} Python calls", ours / 1e3, "SDPA", theirs / 1e3))
         print(f"{name:24}{ours:7.1f} us, SDPA {theirs:7.1f} us, {ours / theirs:.2f}x; {count} Python calls", flush=True)
     return results
 
@@ -84,4 +85,4 @@ if __name__ == "__main__":
     found = measure(workloads(arguments.device), arguments.device)
     if arguments.save:
         machine = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
-        arguments.save.write_text(json.dumps({"machine": machine, "rows": found}, indent=1))
+        save(arguments.save, f"{machine}, torch {torch.__version__}", found)

@@ -117,7 +117,7 @@ def _library_for(kind: type) -> Library | None:
     return _find_library(kind)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _find_library(kind: type) -> Library | None:
     for base in kind.__mro__:
         if framework := _FRAMEWORKS.get(base.__module__.partition(".")[0]):
@@ -145,7 +145,7 @@ def dtype_name(dtype: Hashable) -> str:
     return _find_name(dtype)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _find_name(dtype: object) -> str:
     return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 from unittest import mock
 
@@ -56,7 +57,7 @@ def planted(owner, name, wrong):
     """Kernels are written afresh, with `wrong(the real method, ...)` in the method's place."""
     real = getattr(owner, name)
     with (
-        mock.patch.dict(kernels._kernels, clear=True),
+        mock.patch.object(kernels, "_built", functools.cache(kernels._built.__wrapped__)),
         mock.patch.object(owner, name, lambda *args: wrong(real, *args)),
     ):
         yield

@@ -4,6 +4,7 @@ It needs Debian's qemu-user and binutils-aarch64-linux-gnu. Each launch becomes 
 maps an image of its arrays and runs the kernel on that.
 """
 
+import functools
 import struct
 import subprocess
 from types import SimpleNamespace
@@ -63,7 +64,7 @@ def test_conforms_under_qemu(name, tmp_path):
 
     with (
         mock.patch.object(kernels, "Kernel", unlinked),
-        mock.patch.dict(kernels._kernels, clear=True),
+        mock.patch.object(kernels, "_built", functools.cache(kernels._built.__wrapped__)),
         running(target.NEON, run=_emulated(tmp_path)),
     ):
         for case in EDGES.get(name) or [NAMED[name]]:

@@ -29,7 +29,7 @@ _MOST_CHILDREN = 16  # each holds a framework in memory, and on a GPU a context
 _ACCELERATOR_COST = 8  # of a case, beside one on the CPU
 
 
-class Target(NamedTuple):
+class Route(NamedTuple):
     framework: str
     device: str
     backend: str
@@ -39,7 +39,7 @@ class Target(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    target: Target
+    target: Route
     case: str
     status: str  # "passed", "failed" or "refused"
     detail: str
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     text = sys.stderr if "-" in (options.json, options.junit) else sys.stdout
     found: dict[str, Any] = {}
     outcomes: list[Outcome] = []
-    targets: list[Target] = []
+    targets: list[Route] = []
 
     def report(outcome: Outcome) -> None:
         outcomes.append(outcome)
@@ -80,13 +80,13 @@ def run(options: argparse.Namespace) -> int:
             try:
                 found[name] = survey.result()
             except ChildError as error:
-                report(Outcome(Target(name, "any device", "import"), "start", "failed", str(error)))
+                report(Outcome(Route(name, "any device", "import"), "start", "failed", str(error)))
                 continue
             for device, (kind, model) in found[name]["devices"].items():
                 backends = [backend for backend, entry in BACKENDS.items() if kind in (entry.devices or (kind,))]
                 place = f"{device} ({model})" if model else device
                 print(f"{name} {found[name]['version']} on {place}: {', '.join(backends)}", file=text, flush=True)
-                targets += [Target(name, device, x) for x in backends if x in (options.backend or BACKENDS)]
+                targets += [Route(name, device, x) for x in backends if x in (options.backend or BACKENDS)]
     if not targets and not outcomes:
         options.parser.error(f"no device here has the back end {' or '.join(options.backend)}")
 
@@ -117,7 +117,7 @@ def _survey(framework: str, seconds: float) -> Any:
 class _Work:
     """The cases still to run. Nearly all their time goes into compiling, so a free core joins the slowest target."""
 
-    def __init__(self, targets: list[Target], seconds: float, report: Callable[[Outcome], None]) -> None:
+    def __init__(self, targets: list[Route], seconds: float, report: Callable[[Outcome], None]) -> None:
         self._seconds, self._report, self._lock = seconds, report, threading.Lock()
         # The frameworks share compiled kernels on disk, so they start from opposite ends.
         self._left = {target: list(CASES)[:: -1 if target.framework == "jax" else 1] for target in targets}
@@ -131,8 +131,8 @@ class _Work:
         for cases in self._left.values():
             cases.clear()
 
-    def _join(self) -> Target | None:
-        def wait(target: Target) -> float:
+    def _join(self) -> Route | None:
+        def wait(target: Route) -> float:
             cost = 1 if target.device == "cpu" else _ACCELERATOR_COST / (2 if target.backend == "portable" else 1)
             return cost * len(self._left[target]) / (self._children[target] + 1)
 
@@ -145,11 +145,11 @@ class _Work:
                 self._children[target] += 1
             return target
 
-    def _next(self, target: Target) -> str | None:
+    def _next(self, target: Route) -> str | None:
         with self._lock:
             return self._left[target].pop(0) if self._left[target] else None
 
-    def _run(self, target: Target) -> None:
+    def _run(self, target: Route) -> None:
         """Until no case is left or the child is lost. A new child then takes up the next case."""
         with Child([*CHILD, *target], only_cpu=target.device == "cpu") as child:
             while case := self._next(target):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,21 +20,21 @@ from attnloom.call.problem import Problem
 from attnloom.expr.nodes import SMALL
 from attnloom.schedule.order import Ordering
 
-_kernels: dict[tuple[Hashable, ...], Kernel[Any]] = {}
+
+@functools.lru_cache(maxsize=2048)
+def _built(write: Callable[..., Program[Any]], *key: Hashable) -> Kernel[Any]:
+    return Kernel(write(*key))
 
 
 def kernel(write: Callable[..., Program[Any]], *key: Hashable) -> Kernel[Any]:
     """The kernel that `write(*key)` writes, built once however many threads ask."""
-    if (write, *key) not in _kernels:
-        with jit.LOCK:
-            if (write, *key) not in _kernels:
-                _kernels[write, *key] = Kernel(write(*key))
-    return _kernels[write, *key]
+    with jit.LOCK:
+        return _built(write, *key)
 
 
 def compilations() -> int:
     """How many kernels this process has compiled or read from the disk cache."""
-    return len(_kernels)
+    return _built.cache_info().misses
 
 
 def refusal(problem: Problem) -> str | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import json
 import re
 import tempfile
@@ -71,20 +73,29 @@ def bind(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tuple[S
     return Signature(function, types, constants, tuple(multiples), settings), leaves
 
 
-_Key = tuple[Signature, str]
-_kernels: dict[_Key, Any] = {}  # a compiled kernel, or the error that says why there is none
-_locks: dict[_Key, threading.Lock] = {}
 _parser_lock, _cache_lock = threading.Lock(), threading.Lock()
+
+
+@dataclasses.dataclass
+class _Entry:
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    is_done: bool = False
+    kernel: Any = None  # or the error that says why there is none
+
+
+@functools.lru_cache(maxsize=2048)
+def _entry(signature: Signature, chip_name: str) -> _Entry:
+    return _Entry()
 
 
 def compilations() -> int:
     """How many kernels this process has compiled, read from Triton's disk cache, or met in the interpreter."""
-    return len(_kernels)
+    return _entry.cache_info().misses
 
 
 def compile_all(signatures: Sequence[Signature], chip: Chip) -> list[Any]:
     """Triton's compiled kernels. Those that are missing compile side by side."""
-    missing = list(dict.fromkeys(signature for signature in signatures if (signature, chip.name) not in _kernels))
+    missing = list(dict.fromkeys(signature for signature in signatures if not _entry(signature, chip.name).is_done))
     if len(missing) > 1 and chip.kind != "interpreter":
         # No thread starts while Python exits; the loop below then does the work.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(missing)) as pool:
@@ -120,11 +131,11 @@ def first_fitting(choices: Sequence[T], build: Callable[[T], R]) -> R:
 
 
 def _ensure(signature: Signature, chip: Chip) -> Any:
-    key = signature, chip.name
-    with _locks.setdefault(key, threading.Lock()):
-        if key not in _kernels:
-            _kernels[key] = None if chip.kind == "interpreter" else _kernel_or_error(signature, chip)
-        return _kernels[key]
+    with (entry := _entry(signature, chip.name)).lock:
+        if not entry.is_done:
+            entry.kernel = None if chip.kind == "interpreter" else _kernel_or_error(signature, chip)
+            entry.is_done = True
+        return entry.kernel
 
 
 def _kernel_or_error(signature: Signature, chip: Chip) -> Any:

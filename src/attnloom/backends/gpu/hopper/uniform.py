@@ -28,7 +28,7 @@ from attnloom.expr.nodes import (
 _LEVELLING = frozenset({Op.MIN, Op.MAX, Op.FLOORDIV, Op.SHR})
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def uniform_tiles(score: Node, tile_q: int, tile_kv: int) -> Node | None:
     """A proof that a tile is uniform, in terms of its first query and key; None if it is not worth asking."""
     if not any(node.op is Op.LOAD and Axes.Q | Axes.KV in node.axes for node in walk(score)):
