@@ -31,9 +31,10 @@ docs: $(VENV)/.ready
 test-long: $(VENV)/.ready
 	PROPERTY_SCALE=20 $(PYTEST) tests/properties --timeout=0
 
-# Every model type of transformers that can be built tiny, against "eager".
+# Every model type of transformers that can be built tiny, against "eager", and the slower tests of whole models.
 test-models: $(VENV)/.ready
 	MODEL_TYPES=all HF_HUB_OFFLINE=1 $(PYTEST) tests/models/test_sweep.py
+	MODEL_TYPES=all $(PYTEST) tests/models tests/compat --ignore tests/models/test_sweep.py
 
 test-oldest: $(VENV)/.ready
 	$(BIN)/uv venv --quiet --allow-existing .venv-oldest

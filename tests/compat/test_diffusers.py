@@ -8,10 +8,12 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanAttentionBlock
 from torch.testing import assert_close
 
 from attnloom import masks
 from attnloom.compat import replace_sdpa
+from tests.compat.marks import thorough, thoroughly
 from tests.compat.support import WithArray
 from tests.torch_frontend.support import gradients
 
@@ -45,12 +47,12 @@ def vae():
 
 def wide_vae():
     """The attention block of Wan 2.2's VAE, which has one head of 1024."""
-    model = diffusers.models.autoencoders.autoencoder_kl_wan.WanAttentionBlock(1024)
+    model = WanAttentionBlock(1024)
     return model, lambda x: [model(x)], (1, 1024, 2, 4, 4)
 
 
 @pytest.mark.parametrize("mask", [None, masks.band(2, 3)], ids=["plain", "masked"])
-@pytest.mark.parametrize("make", [unet, flux, wan, vae, wide_vae])
+@pytest.mark.parametrize("make", [wan, wide_vae, *thoroughly(unet, flux, vae)])
 def test_with_checkpoints(make, mask):
     model, run, shape = make()
     x = torch.randn(shape, requires_grad=True)
@@ -64,6 +66,7 @@ def test_with_checkpoints(make, mask):
     assert_close((got, gradients(got, [x])), (expected, gradients(expected, [x])), atol=2e-4, rtol=2e-4)
 
 
+@thorough
 def test_the_example_makes_a_video_transformer_sparse(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["video", "--grid", "3", "4", "4", "--kernel", "3", "4", "4", "--heads", "1"])
     runpy.run_path(Path(__file__).parents[2] / "examples/video.py", run_name="__main__")

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from attnloom import UnsupportedError, masks
 from attnloom.compat import replace_sdpa
+from tests.compat.marks import DEVICES, NEEDS_GPU
 from tests.compat.support import WithArray
 from tests.torch_frontend.support import Compiled, assert_same, gradients, normal
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 NEAR = masks.band(2, 2)
 
 
@@ -145,7 +145,7 @@ CHECKPOINTS = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_checkpoint_recomputes_with_the_variant_of_its_forward_pass(name, device):
     def through(mask, forward, backward):

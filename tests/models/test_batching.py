@@ -8,10 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatching
 
 from attnloom import masks
 from attnloom.transformers import batching, customize
+from tests.compat.marks import DEVICES, thorough, thoroughly
 from tests.models.support import SMOLLM, decoder
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 PROMPTS = [torch.randint(3, 64, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 150, 9, 61, 15)]
 
 
@@ -33,7 +32,7 @@ def alone(model, prompts, count):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", *thoroughly("gemma2")])
 def test_windows_softcap_and_sinks(name, device, monkeypatch):
     page_sizes, original = set(), batching.paged_attention
     monkeypatch.setattr(batching, "paged_attention", lambda *x, **y: page_sizes.add(x[1].shape[1]) or original(*x, **y))
@@ -45,11 +44,13 @@ def test_windows_softcap_and_sinks(name, device, monkeypatch):
     assert (8 if name == "llama" else 1) in page_sizes
 
 
+@thorough
 def test_a_customised_model():
     model = customize(decoder("llama"), mask=masks.causal() & (lambda b, h, i, j: (j < 2) | (i - j < 3)), layers=1)
     assert in_batch(model, PROMPTS, 6) == alone(model, PROMPTS, 6) != alone(decoder("llama"), PROMPTS, 6)
 
 
+@thorough
 def test_a_real_checkpoint():
     texts = ["The capital of France is", "Once upon a time, in a small village by the sea,"]
     prompts = AutoTokenizer.from_pretrained(SMOLLM)(texts)["input_ids"]

@@ -15,8 +15,8 @@ import attnloom.transformers
 from attnloom.transformers.custom import _calls_interface
 from tests.models import tiny
 
-KNOWN = ["bridgetower", "deepseek_v32", "doge", "gemma4_text", "inkling2", "t5gemma2"]
-SAMPLE = sorted({*KNOWN, *random.Random(0).sample(tiny.MODEL_TYPES, 6)} & {*tiny.MODEL_TYPES})
+KNOWN = ["bridgetower", "deepseek_v32", "gemma4_text", "t5gemma2"]
+SAMPLE = sorted({*KNOWN, *random.Random(0).sample(tiny.MODEL_TYPES, 4)} & {*tiny.MODEL_TYPES})
 CHOSEN = os.environ.get("MODEL_TYPES", "")
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -16,6 +16,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 import attnloom.transformers
 from attnloom import masks
+from tests.compat.marks import thorough, thoroughly
 from tests.models.support import DECODERS, IDS, LEFT, PACKED, SMALL, SMOLLM, compare, decoder, generate, with_gradients
 from tests.torch_frontend.support import Compiled
 
@@ -48,7 +49,7 @@ def test_a_mask_of_four_axes(is_boolean):
     compare(model, lambda model: model(IDS, visible if is_boolean else visible.float().log()).logits, "sdpa")
 
 
-@pytest.mark.parametrize("name", ["t5", "bart"])
+@pytest.mark.parametrize("name", ["t5", *thoroughly("bart")])
 def test_cross_attention_and_position_biases(name):
     sizes = {"d_ff": 32, "d_kv": 8, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
     if name == "bart":
@@ -157,7 +158,7 @@ def test_the_mask_follows_a_layer_to_its_device():
     assert transformers.AttentionInterface()["attnloom"](None, q, q, q, mask.to("meta"))[0].shape == (3, 11, 4, 8)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["gpt_oss", *thoroughly("gemma2")])
 def test_output_attentions(name):
     def run(model):
         result = model(IDS, LEFT.flip(1), output_attentions=True)
@@ -220,7 +221,9 @@ def test_real_checkpoint_gives_the_embeddings_of_sdpa():
     compare(model, lambda model: (model(**batch).last_hidden_state * weights).sum(1), "sdpa", tolerance=1e-5)
 
 
-@pytest.mark.parametrize(("example", "options"), [("finetune", "--text text --output end"), ("custom_mask", "")])
+@pytest.mark.parametrize(
+    ("example", "options"), [("finetune", "--text text --output end"), pytest.param("custom_mask", "", marks=thorough)]
+)
 def test_the_examples_fine_tune(example, options, tmp_path, monkeypatch, capsys):
     tokenizer, examples = AutoTokenizer.from_pretrained(SMOLLM), Path(__file__).parents[2] / "examples"
     tokenizer.save_pretrained(tmp_path / "start")

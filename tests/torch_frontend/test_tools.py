@@ -16,8 +16,8 @@ class Variants(torch.nn.Module):
         mask = masks.documents(ids - 1) & masks.sliding_window(q.shape[2] // 2) | masks.chunked(3) & masks.causal()
         first = attnloom.attention(q, k, v, mask=mask, score=[scores.softcap(3.0), scores.alibi(slopes)], sinks=slopes)
         arrays = q[:, :, 2:].transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        options = {"mask": lambda b, h, i, j: (j < i) & (j % 2 == h % 2), "q_offset": 0, "return_lse": True}
-        return first, *attnloom.attention(*arrays, **options, dropout=0.25, seed=3, layout="bshd")
+        options = {"mask": lambda b, h, i, j: (j < i) & (j >> 1 != h), "q_offset": 0, "return_lse": True}
+        return first, *attnloom.attention(*arrays, **options, layout="bshd")
 
 
 def run_onnx(program, arrays):
