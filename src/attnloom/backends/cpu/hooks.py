@@ -69,7 +69,7 @@ class Hooks:
         # Reads such as bias[h, q, kv], whose address is a row's part plus a key's part, are fetched a tile at a time.
         reads = [node for node in pairwise if node.op is Op.LOAD and not any(map(self.is_pairwise, node.args))]
         self._staged = tables([node for node in reads if kind_of(node) is not I64], Axes.KV, TILE * self._block)
-        self._row_offsets = scratch.array("row offsets", I64, self._block)
+        self._row_offsets, self._last_line = (scratch.array(x, I64, self._block) for x in ("row offsets", "last line"))
 
     def is_pairwise(self, node: Node) -> bool:
         """Or inside a loop, where a value cannot be tabled either."""
@@ -136,7 +136,8 @@ class Hooks:
             return stored.unsigned(I32) if value.kind is BOOL else value
 
         self._row_offsets.store(0, offset(False, emitter).splat(self._block))
-        key = Variable(start)
+        # The keys of a block read the same entries, which are gathered once.
+        key, last_place, last_line = Variable(start), Variable(-(2**63)), self._last_line.view(table.kind)
         with while_(lambda: key.value < stop):
             first = minimum(key.value, TILE - lanes)
             offsets = offset(True, lambda index: self._key_tables[index].load(first, lanes))
@@ -148,7 +149,12 @@ class Hooks:
                 lines = [converted(entries.load(self._row_offsets.load(row + line), lanes)) for line in range(lanes)]
                 for line, x in enumerate(transposed(lines)):
                     table.store((first + line) * self._block + row, x)
-            with when(is_scattered), loop(first, first + lanes) as one, loop(0, self._block, lanes) as row:
-                entries = array.pointer.offset(offset(True, lambda index: self._key_tables[index].load(one)))
-                table.store(one * self._block + row, converted(entries.gather(self._row_offsets.load(row, lanes))))
+            with when(is_scattered), loop(first, first + lanes) as one:
+                place = offset(True, lambda index: self._key_tables[index].load(one))
+                with when(place.differs(last_place.value)), loop(0, self._block, lanes) as row:
+                    last_line.store(
+                        row, converted(array.pointer.offset(place).gather(self._row_offsets.load(row, lanes)))
+                    )
+                last_place.value = place
+                table.store(one * self._block, last_line.load(0, self._block))
             key.value = first + lanes

@@ -14,6 +14,19 @@ from attnloom.backends.cpu.vector import I8, Index, Value, Variable, loop, minim
 
 Meanwhile: TypeAlias = Callable[[int], None]  # runs before that many rows of a product
 
+COPY_AHEAD = 8  # tokens
+
+
+def fetching(row: Callable[[Index, int], Value], later: Pointer, level: int) -> Callable[[Index, int], Value]:
+    """Reads a token's features, and meanwhile fetches the same of a later one into that level of the cache."""
+
+    def features(first: Index, count: int) -> Value:
+        for feature in range(0, count, LINE // later.kind.size):
+            later.prefetch(first + feature, level)
+        return row(first, count)
+
+    return features
+
 
 class Stream:
     def __init__(self, dim: int, row_at: Callable[[Value], Pointer]) -> None:

@@ -100,15 +100,14 @@ class Pointer(NamedTuple):
             place = Pointer.at(self._diverted(place.address, count * self.kind.size), self.kind)
         return place.argument
 
-    def load(self, index: Index = 0, lanes: int = 0) -> Value:
-        place = self.checked(index, max(lanes, 1))
-        return emit(f"load {type_name(self.kind, lanes)}, {place}, align 1", self.kind, lanes)
+    def load(self, index: Index = 0, lanes: int = 0, *, is_kept_apart: bool = False) -> Value:
+        """`is_kept_apart` stops LLVM from merging it with another access."""
+        place, word = self.checked(index, max(lanes, 1)), "load volatile" if is_kept_apart else "load"
+        return emit(f"{word} {type_name(self.kind, lanes)}, {place}, align 1", self.kind, lanes)
 
     def load_doubled(self, index: Index, lanes: int, odd: int) -> Value:
         """The even or the odd elements, each twice. x86 does that for free in a load with no other use."""
-        x = emit(
-            f"load volatile {type_name(self.kind, lanes)}, {self.checked(index, lanes)}, align 1", self.kind, lanes
-        )
+        x = self.load(index, lanes, is_kept_apart=True)
         return shuffle(x, x, [lane & ~1 | odd for lane in range(lanes)])
 
     def store(self, index: Index, x: Number) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from attnloom.backends.cpu.arrangement import Arrangement
 from attnloom.backends.cpu.emitter import Emitter, Operands
 from attnloom.backends.cpu.launch import Tensor
-from attnloom.backends.cpu.lookahead import Stream
+from attnloom.backends.cpu.lookahead import COPY_AHEAD, Stream, fetching
 from attnloom.backends.cpu.memory import Pointer, Scratch, ceil_div
 from attnloom.backends.cpu.products import Source
 from attnloom.backends.cpu.rows import Rows, Shape, largest_divisor, panel_count
@@ -128,7 +128,13 @@ class Panel:
 
     def _tile_source(self, tensor: Tensor, tile: Tile) -> Source:
         head = tensor.at(self._batch, self._kv_head)
-        return lambda key: head.offset(self.sweep.token(tile.first + key) * tensor.strides[2]).load
+
+        def at(key: Value) -> Pointer:
+            return head.offset(self.sweep.token(tile.first + key) * tensor.strides[2])
+
+        if not self._signature.gathers:
+            return lambda key: at(key).load
+        return lambda key: fetching(at(key).load, at(minimum(key + COPY_AHEAD, tile.size - 1)), level=1)
 
     def _guess_next(self, tile: Tile) -> tuple[Value, Value]:
         """The keys that this thread will load after the tile. They need not exist, unless gathered."""

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+from attnloom.backends.cpu.boxes import Box, look_through, plan_with_boxes
 from attnloom.backends.cpu.cuts import Cuts, cuts_of, write_cuts
 from attnloom.backends.cpu.emitter import Emitter, Operands, kind_of
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import Pointer, Scratch, ceil_div
 from attnloom.backends.cpu.module import current
 from attnloom.backends.cpu.rows import Rows
-from attnloom.backends.cpu.signature import SEGMENT, TILE, Signature
+from attnloom.backends.cpu.signature import CHUNK, SEGMENT, TILE, Signature
 from attnloom.backends.cpu.vector import (
     I32,
     I64,
@@ -55,7 +56,7 @@ from attnloom.expr.nodes import (
     make,
     substitute,
 )
-from attnloom.schedule.plan import Plan, plan
+from attnloom.schedule.plan import Plan
 
 # Bounds take HEAD for the same throughout a tile. Where it is not, this stands for it, as a value of the query's side.
 _ROW_HEAD = make(Op.CLIP, Type.INT, (make(Op.LOAD, Type.INT, (Q_INDEX,), Array(-1, "int32")), const(SMALL)))
@@ -86,8 +87,12 @@ def cuts_in(signature: Signature) -> Cuts | None:
     return cuts_of(signature.variant.mask) if signature.is_invariant and not signature.gathers else None
 
 
+def _recipe_and_boxes(signature: Signature) -> tuple[Plan, tuple[Box, ...]]:
+    return plan_with_boxes(for_bounds(signature, signature.scheduled_mask), signature.capture_count)
+
+
 def _recipe(signature: Signature) -> Plan:
-    return plan(for_bounds(signature, signature.scheduled_mask), signature.capture_count)
+    return _recipe_and_boxes(signature)[0]
 
 
 def _combine(summary: Node) -> Callable[[Value, Value], Value]:
@@ -165,6 +170,7 @@ class _KeyIndex:
             return keys if self.cuts and self.cuts.ids else ceil_div(keys, TILE) + bool(self.cuts)
 
         self._tree = area("key summaries", I64, lambda job: (2 << most_tiles(job).bit_length()) * self._columns)
+        self._chunks = area("summaries of chunks", I64, lambda job: most_tiles(job) * (TILE // CHUNK) * self._columns)
         self.has_tables = bool(recipe.kv_summaries or recipe.spans or self.cuts)
         if self.has_tables:
             self.count = area("tile counts", I64, lambda job: 1)
@@ -180,6 +186,10 @@ class _KeyIndex:
     def entry(self, tile: Value, width: Index) -> Pointer:
         """The summaries of `width` tiles from `tile` on. The tree lies in order: a parent between its children."""
         return self._tree.offset((2 * tile + width - 1) * self._columns)
+
+    def chunk(self, tile: Value, first: Value) -> Pointer:
+        """The summaries of the chunk from that key of the tile on."""
+        return self._chunks.offset((tile * TILE + first) // CHUNK * self._columns)
 
     def start(self, tile: Value, kv_len: Value) -> Value:
         """A tile's first key; `kv_len` for those past the end."""
@@ -223,9 +233,12 @@ def write_index_phase(
         with loop(0, tiles) as tile:
             start, stop = (index.start(tile + later, kv_len) for later in (0, 1))
             entry = index.entry(tile, 1)
-            _summarise(
-                entry, summaries, emitter, stop - start, lambda key: {KV_INDEX: counting(start + key, stop, lanes)}
-            )
+            for column, node in enumerate(summaries):
+                entry.store(column, _neutral(node))
+            with loop(start, stop, CHUNK) as first:
+                chunk = index.chunk(tile, first - start)
+                _summarise(chunk, summaries, emitter, CHUNK, lambda key: {KV_INDEX: counting(first + key, stop, lanes)})
+                _merge(entry, chunk, summaries)
         half = Variable(1)
         with while_(lambda: half.value < tiles):
             with loop(0, tiles, 2 * half.value) as tile:
@@ -243,7 +256,7 @@ class Schedule:
     def __init__(
         self, signature: Signature, scratch: Scratch, max_blocks: int, emitter: Emitter, rows: Rows, kv_len: Value
     ) -> None:
-        self._recipe = recipe = _recipe(signature)
+        self._recipe, self._boxes = recipe, _ = _recipe_and_boxes(signature)
         self._emitter, self._kv_len, self._index = emitter, kv_len, (index := _KeyIndex(signature, emitter))
         self.tile_count = ceil_quotient(kv_len, TILE)
         self._width = _tree_width(index.count.load() if index.has_tables else self.tile_count)
@@ -274,11 +287,19 @@ class Schedule:
             index.segments.load(minimum(number, self.tile_count)).to(I64) if index.cuts else number // SEGMENT,
         )
 
-    def _bounds(self, queries: Pointer, tile: Value, width: Index, part: tuple[Value, Value] | None = None) -> Emitter:
-        start, stop = part or (self._index.start(tile, self._kv_len), self._index.start(tile + width, self._kv_len))
-        keys = dict(zip(extremes(KV_INDEX), (start, stop - 1), strict=True))
-        keys |= loaded(self._index.entry(tile, width), self._recipe.kv_summaries)
-        return self._emitter.given(keys | loaded(queries, self._summaries))
+    def _bounds(self, queries: Pointer, keys: Pointer, start: Value, stop: Value) -> Emitter:
+        """From the summaries of some queries, and of the keys `start .. stop - 1`."""
+        known = dict(zip(extremes(KV_INDEX), (start, stop - 1), strict=True))
+        emitter = self._emitter.given(
+            known | loaded(keys, self._recipe.kv_summaries) | loaded(queries, self._summaries)
+        )
+        for box in self._boxes:
+            emitter = emitter.given(look_through(box, emitter))
+        return emitter
+
+    def _may_see(self, tile: Value, width: Index) -> Value:
+        start, stop = (self._index.start(first, self._kv_len) for first in (tile, tile + width))
+        return self._bounds(self._panel, self._index.entry(tile, width), start, stop)(self._recipe.sometimes)
 
     def first_tile(self) -> Value:
         """The first that some row may see, or `tile_count`."""
@@ -302,7 +323,7 @@ class Schedule:
         width = Variable(widest())
         with while_(lambda: position.value < stop()):
             tile, tiles = position.value, width.value
-            may_see = self._bounds(self._panel, tile, tiles)(self._recipe.sometimes)
+            may_see = self._may_see(tile, tiles)
             descends = may_see & (tiles > 1)
             position.value = where(descends, tile, tile + tiles)
             width.value = where(descends, tiles >> 1, widest())
@@ -310,9 +331,16 @@ class Schedule:
                 yield tile
 
     def may_see(self, tile: Value) -> Value:
-        return self._bounds(self._panel, tile, 1)(self._recipe.sometimes)
+        return self._may_see(tile, 1)
 
-    def classify(self, block: Value, tile: Value, part: tuple[Value, Value] | None = None) -> tuple[Value, Value]:
-        """Whether the block may see a key of the tile, or of a range within it, and whether it surely sees them all."""
-        bounds = self._bounds(self._blocks.at(block).pointer, tile, 1, part)
+    def classify(self, block: Value, tile: Tile, chunk: Value | None = None) -> tuple[Value, Value]:
+        """Whether the block may see a key of the tile, or of the chunk from that key on, and whether it sees all."""
+        keys, start, stop = self._index.entry(tile.number, 1), tile.first, tile.first + tile.size
+        if chunk is not None:
+            keys, start, stop = (
+                self._index.chunk(tile.number, chunk),
+                start + chunk,
+                minimum(start + chunk + CHUNK, stop),
+            )
+        bounds = self._bounds(self._blocks.at(block).pointer, keys, start, stop)
         return bounds(self._recipe.sometimes), bounds(self._recipe.always)

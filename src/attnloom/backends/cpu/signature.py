@@ -14,6 +14,7 @@ from attnloom.expr.nodes import KV_INDEX, Array, Node, Op, Type, make
 
 BLOCK = 32  # the usual rows in a tile step, one to a lane; a key's visibility is then one word
 TILE = 128  # keys in a tile step
+CHUNK = 32  # keys of a partial tile that are bounded together before their pairs are tested
 # Tiles whose softmax an invariant call finds apart from the rest. Decoding may then give each segment to any thread.
 SEGMENT = 4
 # A task is a panel of blocks that share each loaded tile. Their state should stay in the second-level cache.

@@ -15,7 +15,7 @@ from attnloom.backends.cpu.memory import Matrix, Scratch
 from attnloom.backends.cpu.products import Products, Source
 from attnloom.backends.cpu.rows import Rows
 from attnloom.backends.cpu.schedule import Schedule, Tile, counting
-from attnloom.backends.cpu.signature import TILE, Signature
+from attnloom.backends.cpu.signature import CHUNK, TILE, Signature
 from attnloom.backends.cpu.target import Unit
 from attnloom.backends.cpu.vector import (
     BOOL,
@@ -44,7 +44,6 @@ from attnloom.expr.nodes import KV_INDEX, Node
 
 __all__ = ["Patch", "Sweep", "Tile", "TileBuffer"]
 
-_CHUNK = 32  # keys of a partial tile that are bounded together before their pairs are tested
 _LEAST_GAP = 12  # hidden keys that are worth ending a patch for
 
 
@@ -125,7 +124,7 @@ class Sweep:
         self.hooks = Hooks(signature, scratch, (variant.mask, variant.score, variant.keep, *extra_roots), max_blocks)
         self.hooks.begin_panel(emitter, rows)
         self._visible = scratch.array("visible rows", INTEGERS[signature.block], TILE)  # a bit for each, for each key
-        self._runs = scratch.matrix("runs of keys", I64, TILE // _CHUNK, 2)  # the start and the stop of each patch
+        self._runs = scratch.matrix("runs of keys", I64, TILE // CHUNK, 2)  # the start and the stop of each patch
         self.lookahead = Lookahead(signature)
         self._started = scratch.array("started blocks", I8, max_blocks)
         self._started.fill(0, self.block_count, 0)
@@ -187,23 +186,24 @@ class Sweep:
                 start, stop = (self._runs.load(run, end) for end in (0, 1))
                 yield Patch(tile, block, start & -granule, round_up(stop, granule), (start, stop), ~always, is_first)
 
-    def _classify(self, block: Value, tile: Tile, part: tuple[Value, Value] | None = None) -> tuple[Value, Value]:
+    def _classify(self, block: Value, tile: Tile, chunk: Value | None = None) -> tuple[Value, Value]:
         if self.gathered is None:
-            return self.schedule.classify(block, tile.number, part)
+            return self.schedule.classify(block, tile, chunk)
         return constant(1, BOOL), constant(not self.signature.variant.has_mask, BOOL)
 
     def _scan(self, block: Value, tile: Tile) -> Value:
         """Evaluate the mask into bits, and store the runs of keys that some row sees. Returns their number."""
         signature, word = self.signature, self._visible.kind
-        at_key = self.hooks.at_block(block, [signature.variant.mask], 0, tile.size)
         runs, stop = Variable(0), Variable(-TILE)
-        with loop(0, tile.size, _CHUNK) as first:
-            last = minimum(first + _CHUNK, tile.size)
-            sometimes, always = self._classify(block, tile, (tile.first + first, tile.first + last))
-            self._visible.store(first, where(always, constant(-1, word), 0).splat(_CHUNK))
-            with when(sometimes & ~always), loop(first, last) as key:
-                self._visible.store(key, at_key(key)(signature.variant.mask).splat(signature.block).view(word))
-            seen = self._visible.load(first, _CHUNK).differs(0).view(I32).unsigned(I64) & (1 << last - first) - 1
+        with loop(0, tile.size, CHUNK) as first:
+            last = minimum(first + CHUNK, tile.size)
+            sometimes, always = self._classify(block, tile, first)
+            self._visible.store(first, where(always, constant(-1, word), 0).splat(CHUNK))
+            with when(sometimes & ~always):
+                at_key = self.hooks.at_block(block, [signature.variant.mask], first, last)
+                with loop(first, last) as key:
+                    self._visible.store(key, at_key(key)(signature.variant.mask).splat(signature.block).view(word))
+            seen = self._visible.load(first, CHUNK).differs(0).view(I32).unsigned(I64) & (1 << last - first) - 1
             with when(seen.differs(0)):
                 start = first + trailing_zeros(seen)
                 # Where a tile is cut would show in a row's rounding, and it depends on the block's other rows.
@@ -224,11 +224,12 @@ class Sweep:
         if self.signature.variant.has_mask:
             with (
                 when(patch.is_partial),
-                loop(patch.start & -_CHUNK, last, _CHUNK) as first,
-                when(any_lane(self._visible.load(first, _CHUNK).differs(-1))),
-                loop(maximum(first, patch.start), minimum(first + _CHUNK, last)) as key,
+                loop(patch.start & -CHUNK, last, CHUNK) as first,
+                when(any_lane(self._visible.load(first, CHUNK).differs(-1))),
+                loop(maximum(first, patch.start), minimum(first + CHUNK, last)) as key,
             ):
-                is_visible = self._visible.load(key).view(BOOL)
-                scores.store(key, 0, where(is_visible, scores.load(key, 0, lanes), -math.inf))
+                # LLVM would otherwise make this a masked store, which takes dozens of cycles on Zen 3.
+                is_visible, line = self._visible.load(key).view(BOOL), scores.at(key).pointer
+                line.store(0, where(is_visible, line.load(0, lanes, is_kept_apart=True), -math.inf))
         with loop(last, patch.stop) as key:
             scores.store(key, 0, constant(-math.inf, F32, lanes))

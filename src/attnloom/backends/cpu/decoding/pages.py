@@ -10,6 +10,7 @@ from attnloom.backends.cpu.decoding.job import DecodingJob, DecodingSignature, s
 from attnloom.backends.cpu.decoding.requests import Request, captured
 from attnloom.backends.cpu.forward import FIRST_CAPTURE
 from attnloom.backends.cpu.launch import Program, Tensor
+from attnloom.backends.cpu.lookahead import COPY_AHEAD, fetching
 from attnloom.backends.cpu.memory import LINE, Pointer, Scratch
 from attnloom.backends.cpu.module import current
 from attnloom.backends.cpu.products import Products, Row, Source
@@ -34,7 +35,6 @@ from attnloom.backends.cpu.vector import (
 from attnloom.call.problem import Spec
 
 _RUN = 8  # keys located at once
-_COPY_AHEAD = 8
 
 
 class Heads(NamedTuple):
@@ -117,14 +117,9 @@ class Pool(Located):
         head = self.of_head(kv_head)
 
         def of_token(key: Value) -> Row:
-            token, later = (head.offset(self.offsets.load(key + ahead)) for ahead in (0, _COPY_AHEAD))
-            scale = self.scale(kv_head, key)
-
-            def features(first: Index, lanes: int) -> Value:
-                self.prefetch(later, first, lanes)
-                return self.load(token, scale, first, lanes, lanes)
-
-            return features
+            token, later = (head.offset(self.offsets.load(key + ahead)) for ahead in (0, COPY_AHEAD))
+            scale, level = self.scale(kv_head, key), current().target.stream_level
+            return fetching(lambda first, lanes: self.load(token, scale, first, lanes, lanes), later, level)
 
         return of_token
 
