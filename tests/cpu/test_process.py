@@ -2,9 +2,13 @@
 
 import os
 import textwrap
+from unittest import mock
 
 import pytest
+import torch
 
+import attnloom
+from attnloom.backends.cpu import kernels
 from attnloom.frontends.cores import cgroup_quota
 from tests.cpu.support import succeeds
 
@@ -141,3 +145,55 @@ def test_torch_lends_its_threads_but_not_to_a_forked_child():
         assert child_succeeds(lambda: torch_is_right() and thread_count() == 3)
         assert list(torch.utils.data.DataLoader(range(4), num_workers=2, collate_fn=torch_is_right)) == [True] * 4
     """, prelude="")  # fmt: skip
+
+
+def test_ctrl_c_stops_a_long_call():
+    """Either pass would take many minutes. A handler that does not raise runs once, and the result is still right."""
+    succeeds(
+        """
+        import os, signal, threading, pytest, torch, attnloom
+        from attnloom.backends.cpu import interrupts
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.alarm(120)
+        run = interrupts.run_interruptibly
+
+        def press(delay):
+            def once(launch):
+                interrupts.run_interruptibly = run
+                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+                run(launch)
+
+            interrupts.run_interruptibly = once
+
+        attend = lambda x, **more: attnloom.attention(x, x, x, backend="cpu", **more)
+        short, long = torch.randn(1, 1, 6000, 8), torch.randn(1, 1, 1_000_000, 8, requires_grad=True)
+        expected = attend(short)
+        press(0.1)
+        with pytest.raises(KeyboardInterrupt):
+            attend(long)
+
+        reach = torch.zeros(1, dtype=torch.int32)
+        out = attend(long, mask=lambda b, h, i, j: abs(i - j) <= reach[0])
+        reach.data.fill_(2**30)  # behind autograd's back, so that only the backward pass is long
+        press(0.1)
+        with pytest.raises(KeyboardInterrupt):
+            out.backward(out.detach())
+
+        calls = []
+        signal.signal(signal.SIGINT, lambda *_: calls.append(1))
+        press(0.005)
+        while not calls:
+            assert torch.equal(attend(short), expected)
+        assert calls == [1]
+        """,
+        OMP_NUM_THREADS="2",
+    )
+
+
+def test_windows_falls_back_with_a_reason(monkeypatch):
+    x = torch.randn(1, 1, 40, 8)
+    monkeypatch.setattr(kernels, "sys", mock.Mock(platform="win32"))
+    monkeypatch.delenv("ATTNLOOM_CPU_TARGET", raising=False)
+    explanation = attnloom.explain(x, x, x)
+    assert explanation.backend == "portable" and "Windows" in explanation.refusals["cpu"]

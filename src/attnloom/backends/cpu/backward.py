@@ -153,7 +153,10 @@ def _write_task(
     reads = looped_slopes(signature.variant.score, slots)
     roots = [score_slope(signature.variant.score), *(node for read in reads for node in (read.slope, *read.load.args))]
 
-    with loop(panels * part // tasks_per_unit, panels * (part + 1) // tasks_per_unit) as number:
+    with (
+        loop(panels * part // tasks_per_unit, panels * (part + 1) // tasks_per_unit) as number,
+        when(program.goes_on()),
+    ):
         head, rest = number * heads % group, number * heads // group
         place = unit // kv_heads + rest % entries, unit % kv_heads * group + head, rest // entries
         panel = Panel(
@@ -181,7 +184,7 @@ def _write_task(
                     totals.close(tile, lambda: turns.wait(task, tile.number))
         with loop(0, sweep.block_count) as block:
             write_rows(sweep, block, step.dq.of(block), step.scales.dot, signature.dim, dq)
-    with when(tasks_per_unit.equals(1)), loop(0, integer(tile_count)) as number:
+    with when(tasks_per_unit.equals(1) & program.goes_on()), loop(0, integer(tile_count)) as number:
         totals.write(number, position + 1)
 
 

@@ -184,7 +184,7 @@ class KeyList:
 
     @contextmanager
     def tiles(self) -> Iterator[Tile]:
-        with loop(0, ceil_quotient(self.count, TILE)) as number:
+        with loop(0, ceil_quotient(self.count, TILE)) as number, when(self._program.goes_on()):
             yield Tile(number, number * TILE, minimum(self.count - number * TILE, TILE), number // SEGMENT)
 
     def leaves(self, first: Value) -> dict[Node, Value]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -40,6 +42,8 @@ def compilations() -> int:
 def refusal(problem: Problem) -> str | None:
     if problem.device.kind != "cpu":
         return "it needs arrays on the CPU"
+    if sys.platform == "win32" and not os.environ.get("ATTNLOOM_CPU_TARGET"):
+        return "it is untested on Windows, where a fault would end the process; set ATTNLOOM_CPU_TARGET to try it"
     if problem.dtype == "float64":
         return "it needs float32, bfloat16 or float16"
     dtypes = (spec.dtype for spec in (problem.q, *problem.captures))

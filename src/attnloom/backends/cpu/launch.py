@@ -2,7 +2,7 @@
 
     word 0          the address of a runner (see `threads`), or 0 to stay on the calling thread
     words 1 .. n    the addresses of the inputs, then of the outputs; the last is the workspace
-    the rest        constants: sizes, strides and scalars
+    the rest        constants: the address of a flag that stops the launch, or 0; then sizes, strides and scalars
 
 A kernel is written against a job, which is any value that describes one call. Wherever it needs a number, it gives a
 function from the job to that number, and binding the kernel to a job evaluates those functions.
@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from attnloom.backends.cpu import jit, threads
+from attnloom.backends.cpu import interrupts, jit, threads
 from attnloom.backends.cpu.memory import FAULT, LINE, Pointer, Scratch, aligned, flushing_denormals
 from attnloom.backends.cpu.module import Module, at_entry, current, function, statement
 from attnloom.backends.cpu.vector import (
@@ -33,6 +33,7 @@ from attnloom.backends.cpu.vector import (
     call_text,
     round_up,
     when,
+    where,
     while_,
 )
 from attnloom.backends.protocol import Context, Shapes
@@ -42,6 +43,7 @@ from attnloom.call.symbols import computed, float32_bits
 ENTRY = "attnloom_launch"
 _WORKER_COUNTER, _TASK_COUNTER = 0, LINE // 8
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
+_LONG = 2**29  # multiply-adds, were all pairs visible. Less ends in about 15 ms, and is not made interruptible
 
 
 class Job(Protocol):
@@ -75,10 +77,11 @@ class Worker(NamedTuple):
     scratch: Scratch
     counter: Pointer
     task_count: Value
+    goes_on: Callable[[], Value]
 
     def claim(self) -> Value:
         """The next task that nobody has; at least `task_count` when none is left."""
-        return self.counter.atomic("add", 0, 1)
+        return where(self.goes_on(), self.counter.atomic("add", 0, 1), self.task_count)
 
     @contextmanager
     def tasks(self, claim: Callable[[], Value] | None = None) -> Iterator[Value]:
@@ -98,7 +101,7 @@ class Program(Generic[J]):
     def __init__(self, module: Module, array_count: int) -> None:
         """`array_count` counts the inputs and outputs, but not the workspace."""
         self.module, self.array_count = module, array_count
-        self._constants: list[Callable[[J], int]] = []
+        self._constants: list[Callable[[J], int]] = [lambda job: 0]
         self._areas: dict[str, Callable[[J], int]] = {}  # the parts of the workspace, with their bytes
         self._phases: list[Callable[[J], int]] = []
         self._scratch_size = 0
@@ -149,6 +152,14 @@ class Program(Generic[J]):
         everyone = self.shared(label, kind, lambda job: job.workers * padded(job))
         return everyone.offset(self._worker_id * self.integer(padded)).within(label, self.integer(count))
 
+    def goes_on(self) -> Value:
+        """False once the launch is interrupted. Its results are then thrown away, and no later phase has a task."""
+        position = self.array_count + 2
+        with at_entry():
+            word = self._word(position)
+            flag = Pointer.at(where(word.equals(0), Pointer("%words", I64).offset(position).address, word), I64)
+        return flag.atomic_load(0).equals(0)
+
     def _counters(self) -> Pointer:
         return self.shared("counters", I64, lambda job: 2 * _TASK_COUNTER)
 
@@ -164,7 +175,9 @@ class Program(Generic[J]):
                 scratch = Scratch(everyone.offset(worker_id * self.integer(lambda job: self._scratch_size)))
                 self._worker_id = worker_id
                 with flushing_denormals():
-                    yield Worker(worker_id, scratch, counters.offset(_TASK_COUNTER), self.integer(task_count))
+                    yield Worker(
+                        worker_id, scratch, counters.offset(_TASK_COUNTER), self.integer(task_count), self.goes_on
+                    )
                 self._scratch_size = max(self._scratch_size, scratch.size)
 
     def finish(self, large_outputs: Mapping[int, Callable[[J], Spec]] | None = None) -> None:
@@ -240,8 +253,14 @@ class NativeLaunch:
         self.outputs = (*outputs, kernel.program.workspace(job))
         self.threads = job.problem.device.threads if job.workers > 1 else 1
         self._pack = struct.Struct(f"{kernel.program.array_count + 2}Q").pack
-        self._run = kernel.run
+        self._run, problem = kernel.run, job.problem
+        rows = problem.q.shape[0] * problem.q.shape[2] * problem.heads
+        self._may_be_long = rows * problem.kv_len * max(problem.dim + problem.v_dim, 128) > _LONG
 
     def __call__(self, constants: bytes, addresses: Sequence[int], context: Context) -> None:
         runner = threads.runner(self.threads, context.openmp) if self.threads > 1 else 0
-        self._run(self._pack(runner, *addresses) + constants)
+        first = self._pack(runner, *addresses)
+        if self._may_be_long:
+            interrupts.run_interruptibly(lambda flag: self._run(first + struct.pack("Q", flag) + constants[8:]))
+        else:
+            self._run(first + constants)

@@ -321,7 +321,7 @@ class Schedule:
             return 1 << trailing_zeros(position.value | self._width)
 
         width = Variable(widest())
-        with while_(lambda: position.value < stop()):
+        with while_(lambda: (position.value < stop()) & self._emitter.operands.program.goes_on()):
             tile, tiles = position.value, width.value
             may_see = self._may_see(tile, tiles)
             descends = may_see & (tiles > 1)

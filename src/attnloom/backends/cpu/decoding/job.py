@@ -78,7 +78,7 @@ class DecodingSignature(NamedTuple):
         has_few_rows = (most if q_lengths is None else problem.group) <= few_rows(core) and not core.gathers
         passes = ceil_div(problem.group, core.target.registers // 4)
         rows_at_once = ceil_div(problem.group, passes)
-        rows = problem.kv_heads * passes * rows_at_once
+        rows = heads_together(problem) * passes * rows_at_once
         rows = rows if q_lengths is None and problem.q_len == 1 else max(rows, BLOCK)
         block = max(core.target.lanes, next((block for block in (8, 16, 32) if rows <= block), 64))
         return DecodingSignature(
@@ -113,6 +113,11 @@ class DecodingSignature(NamedTuple):
 def few_rows(signature: Signature) -> int:
     """Up to this many rows, lanes run along the features. Beyond it, a block with a row in each lane is faster."""
     return 8 if signature.unit is Unit.AMX else 24
+
+
+def heads_together(problem: Problem) -> int:
+    """The KV heads that one task should read: all those of a token, if they lie together."""
+    return problem.kv_heads if abs(problem.k.strides[1]) < abs(problem.k.strides[2]) else 1
 
 
 def scales_of(problem: Problem) -> tuple[Scale, Scale]:
@@ -184,15 +189,9 @@ class DecodingJob(NamedTuple):
         return aligned(self.problem.v_dim, 32)
 
     @property
-    def heads_together(self) -> int:
-        """The KV heads whose features of one token lie together."""
-        k = self.problem.k
-        return self.problem.kv_heads if abs(k.strides[1]) < abs(k.strides[2]) else 1
-
-    @property
     def keys_ahead(self) -> int:
         """How long before it is read a key is fetched."""
-        size = self.heads_together * self.problem.dim * KINDS.get(self.problem.k.dtype, I8).size
+        size = heads_together(self.problem) * self.problem.dim * KINDS.get(self.problem.k.dtype, I8).size
         return max(1, min(round(_BYTES_AHEAD / size), RANKS))
 
     @property

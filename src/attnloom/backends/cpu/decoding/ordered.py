@@ -8,12 +8,28 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from attnloom.backends.cpu import amx
+from attnloom.backends.cpu.decoding.job import STREAMS
 from attnloom.backends.cpu.decoding.pages import Heads, Pages
 from attnloom.backends.cpu.memory import LINE, Matrix, Pointer, aligned, ceil_div
 from attnloom.backends.cpu.signature import TILE
 from attnloom.backends.cpu.sweep import Patch, Sweep
 from attnloom.backends.cpu.target import Unit
-from attnloom.backends.cpu.vector import F32, I8, I64, Index, Value, Variable, constant, fma, loop, transposed, where
+from attnloom.backends.cpu.vector import (
+    F32,
+    I8,
+    I32,
+    I64,
+    Index,
+    Value,
+    Variable,
+    constant,
+    fma,
+    joined,
+    loop,
+    maximum,
+    minimum,
+    transposed,
+)
 
 _WORDS = LINE // 4  # in a line, and also in the sums that an AMX instruction makes apart
 _CHAINS = 8  # independent sums that keep the multipliers busy
@@ -41,6 +57,8 @@ class OrderedDots:
         self.keys, self._words = self._vectors * self._lanes, ceil_div(signature.dim, self._pair)  # transposed at once
         self._columns = sweep.scratch.matrix("transposed keys", F32, aligned(self._words, self._lanes), self.keys)
         self._dots = sweep.products.buffer(sweep.scratch, "dot products", signature.block, TILE)
+        self._lines = ceil_div(pages.values.dim, pages.values.line)  # of a value
+        self._fetches = sweep.scratch.array("lines to fetch", I64, self.keys * self._lines)
 
     def clear(self) -> None:
         rows, block = self._sweep.rows.size, self._sweep.signature.block
@@ -50,9 +68,9 @@ class OrderedDots:
         heads, start = self._heads, patch.start & -self.keys
         with loop(start, patch.stop, self.keys) as first, loop(0, heads.number) as head:
             self._transpose(first, heads.first + head)
-            later = self._later(patch, first, heads.first + head)
+            self._plan_fetches(patch, first, head)
             with loop(head * heads.rows, (head + 1) * heads.rows, self._rows) as row:
-                self._multiply(self._dots.at(row, first), self._queries.at(row), later)
+                self._multiply(self._dots.at(row, first), self._queries.at(row))
         with loop(start, patch.stop, self._lanes) as key:
             self._sweep.products.transpose(
                 dots.at(key), self._dots.at(0, key), self._sweep.signature.block, self._lanes
@@ -71,17 +89,21 @@ class OrderedDots:
 
             in_chunks(pool.dim, size, square)
 
-    def _later(self, patch: Patch, first: Value, kv_head: Value) -> Callable[[Value], Pointer]:
-        """The tokens to fetch meanwhile: the next keys, or after the last the first values."""
-        pools, goes_on = (self._pages.keys, self._pages.values), first + self.keys < patch.stop
-        base = where(goes_on, *(pool.of_head(kv_head).address for pool in pools))
-        size = where(goes_on, *(constant(pool.tensor.pointer.kind.size, I64) for pool in pools))
-        places = pools[0].offsets.offset(first + self.keys), pools[1].offsets.offset(patch.start)
-        offsets = Pointer.at(where(goes_on, *(place.address for place in places)), I64)
-        return lambda key: Pointer.at(base + offsets.load(key) * size, I8).view(pools[0].tensor.pointer.kind)
+    def _plan_fetches(self, patch: Patch, first: Value, head: Value) -> None:
+        """List the lines that one head's turn at some keys will fetch: its share of the patch's values, in streams."""
+        pool, heads, turns = self._pages.values, self._heads, self.keys // STREAMS
+        size, ranks = pool.tensor.pointer.kind.size, patch.size // STREAMS
+        with loop(0, turns) as turn:
+            piece = (head * turns + turn).to(I32)
+            rank = maximum(first - patch.start, 0) // STREAMS + piece // heads.number.to(I32)
+            keys = (patch.start + minimum(rank, ranks - 1) + ranks * stream for stream in range(STREAMS))
+            offsets = joined([pool.offsets.load(key).splat(1) for key in keys])
+            tokens = offsets * size + pool.of_head(heads.first + piece % heads.number.to(I32)).address
+            for line in range(self._lines):
+                self._fetches.store((turn * self._lines + line) * STREAMS, tokens + line * LINE)
 
-    def _multiply(self, out: Matrix, queries: Matrix, later: Callable[[Value], Pointer]) -> None:
-        lanes, pair, pool = self._lanes, self._pair, self._pages.keys
+    def _multiply(self, out: Matrix, queries: Matrix) -> None:
+        lanes, pair = self._lanes, self._pair
         places = [(row, vector * lanes) for row in range(self._rows) for vector in range(self._vectors)]
         totals = [Variable(constant(0, F32, lanes)) for _ in places]
 
@@ -101,10 +123,12 @@ class OrderedDots:
             if self._unit is Unit.AMX:
                 parts = [[Variable(constant(0, F32, lanes)) for _ in places] for _ in range(2)]
             steps = 2 - count % 2
-            fetched = ceil_div(self.keys * steps, count)
+            total = self.keys * self._lines
+            fetched = ceil_div(total, self._words) * steps
             with loop(0, count, steps) as word:
-                for key in range(fetched):
-                    pool.prefetch(later(word // steps * fetched + key & self.keys - 1), first * pair, 1)
+                fetches = self._fetches.offset(minimum((first + word) * (fetched // steps), total - fetched))
+                for number in range(fetched):
+                    Pointer.at(fetches.load(number), I8).prefetch(0)
                 for step in range(steps):
                     add(first + word + step, parts)
             if self._unit is Unit.AMX:

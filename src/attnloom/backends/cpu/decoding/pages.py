@@ -103,10 +103,6 @@ class Pool(Located):
         """Two of float32. If `is_paired`, they hold the even features and the odd ones, which is quicker."""
         return amx.halves(loaded.view(F32)) if self.is_paired else parted(loaded, loaded.lanes // 2)
 
-    def prefetch(self, token: Pointer, first: Index, count: int) -> None:
-        for feature in range(0, count, self.line):
-            token.prefetch(first + feature, current().target.stream_level)
-
     def scale(self, kv_head: Value, key: Value) -> Value:
         if self.scales is None:
             return self._factor

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from attnloom.backends.cpu.decoding.job import MAX_SPLITS, DecodingJob, DecodingSignature, few_rows
+from attnloom.backends.cpu.decoding.job import MAX_SPLITS, DecodingJob, DecodingSignature, few_rows, heads_together
 from attnloom.backends.cpu.forward import FIRST_CAPTURE, max_blocks
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import Matrix, Scratch
@@ -154,6 +154,7 @@ class Planner:
             kv_heads = integer(lambda job: job.problem.kv_heads)
             rows = maximum(q_len, 1) * integer(lambda job: job.problem.group)
             most = constant(signature.few_rows_block, I64) // padded_rows(signature, rows)
+            most = minimum(most, integer(lambda job: heads_together(job.problem)))
             # With too few parts to go round, the threads take different heads.
             parts = ceil_quotient(all_keys, integer(lambda job: job.least_share))
             parts = parts if signature.may_split else integer(lambda job: job.problem.batch)

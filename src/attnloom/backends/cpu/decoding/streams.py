@@ -30,7 +30,6 @@ from attnloom.backends.cpu.vector import (
     interleaved,
     joined,
     loop,
-    maximum,
     minimum,
     shuffle,
     when,
@@ -75,8 +74,6 @@ class StreamProducts:
         self._recent = scratch.stack("recent values", F32, 1 + (signature.unit is Unit.AMX), block, width)
         self._ordered = OrderedDots(sweep, rows, pages, heads, self._queries) if signature.is_invariant else None
         self._dots = scratch.matrix("dot products", F32, RANKS, block * STREAMS + LINE // 4)
-        if self._ordered is not None:
-            self._ahead = maximum(self._ahead, self._ordered.keys // STREAMS)
 
     def begin(self, block: Value) -> None:
         lanes, size = self._lanes, self._sweep.rows.size
@@ -239,10 +236,7 @@ class StreamProducts:
 
     @contextmanager
     def _passes(self, pool: Pool, patch: Patch, rank: Value) -> Iterator[_Pass]:
-        """Each stream is fetched some keys ahead: after a tile's keys come its values, and then the next tile's keys.
-
-        Values that are the keys are in the cache already, and leave all their time to the next tile.
-        """
+        """Each stream is fetched ahead: after a tile's keys come its values, and then the next tile's keys."""
         heads, ranks, keys = self._heads, patch.size // STREAMS, self._pages.keys
         then, skip = (self._pages.values, 0) if pool is keys else (keys, TILE)
 
@@ -252,12 +246,12 @@ class StreamProducts:
 
         indices = [self._key(patch, rank, stream) for stream in range(STREAMS)]
         own = [pool.of_head(heads.first).offset(pool.offsets.load(key)) for key in indices]
-        ahead = rank + (ranks if self._signature.v_is_k and pool is not keys else minimum(self._ahead, ranks))
+        ahead = rank + (ranks if self._fetches_a_tile_ahead(pool) else minimum(self._ahead, ranks))
         goes_on = ahead < ranks
         base, head_stride, size, offsets = (
             where(goes_on, *x) for x in zip(in_bytes(pool), in_bytes(then), strict=True)
         )
-        later_keys = (self._key(patch, where(goes_on, ahead, ahead - ranks), stream) for stream in range(STREAMS))
+        later_keys = (patch.start + where(goes_on, ahead, ahead - ranks) + ranks * stream for stream in range(STREAMS))
         others = [
             Pointer.at(base + Pointer.at(offsets, I64).load(key + where(goes_on, 0, skip)) * size, I8)
             for key in later_keys
@@ -269,13 +263,18 @@ class StreamProducts:
             with loop(head * heads.rows, (head + 1) * heads.rows, self._rows) as row:
                 yield _Pass(row, tokens, scales, later)
 
+    def _fetches_a_tile_ahead(self, pool: Pool) -> bool:
+        """Values are in the cache already if they are the keys, or if `OrderedDots` has fetched them."""
+        return pool is self._pages.values and (self._signature.v_is_k or self._signature.is_invariant)
+
     def _each_chunk(self, pool: Pool, later: Sequence[Pointer], visit: Callable[[Index, int], None]) -> None:
         """Two registers of features at a time."""
-        size = 2 * self._lanes
+        size, level = 2 * self._lanes, 2 if self._fetches_a_tile_ahead(pool) else self._signature.target.stream_level
 
         def line(first: Index, count: int) -> None:
             for token in later:
-                pool.prefetch(token, first, count)
+                for feature in range(0, count, pool.line):
+                    token.prefetch(first + feature, level)
             for at in range(0, count, size):
                 visit(first + at, min(count - at, size))
 
