@@ -143,6 +143,8 @@ def test_tangents_have_derivatives_and_batches():
     agree(lambda f: torch.autograd.grad(tangent(f, q, slopes).square().mean(), floats))
     agree(lambda f: jvp(lambda s: tangent(f, q, s), (slopes,), (slopes.cos(),)), tolerance=1e-3)
     agree(lambda f: torch.func.jacfwd(lambda s: f(q, k, v, s, ids))(slopes))
+    vectorised = {"strategy": "forward-mode", "vectorize": True}
+    agree(lambda f: torch.autograd.functional.jacobian(lambda s: f(q, k, v, s, ids), slopes, **vectorised))
     many = torch.stack([q, -q])
     agree(lambda f: jvp(vmap(lambda q: f(q, k, v, slopes, ids)), (many,), (many.cos(),)))
 

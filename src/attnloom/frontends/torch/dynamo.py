@@ -203,9 +203,9 @@ def _begin(role: str, q: Tensor) -> tuple[Any, ...]:
         _watching().enter_context(Watcher(recorder))
         return tuple(Value(recorder, leaf) for leaf in Role[role].value)
     dtypes = {Type.INT: torch.int64, Type.FLOAT: torch.promote_types(q.dtype, torch.float32)}
-    leaves = [torch.zeros((), dtype=dtypes[leaf.type], device=q.device) for leaf in Role[role].value]
     # Dynamo drops the backward of an autograd.Function whose inputs need no gradient.
-    return tuple(x.requires_grad_().clone() if x.is_floating_point() and torch.is_grad_enabled() else x for x in leaves)
+    kinds = [(dtypes[leaf.type], leaf.type is Type.FLOAT and torch.is_grad_enabled()) for leaf in Role[role].value]
+    return tuple(torch.zeros((), dtype=x, device=q.device, requires_grad=needs).clone() for x, needs in kinds)
 
 
 @_in_graph

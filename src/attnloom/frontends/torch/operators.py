@@ -243,7 +243,7 @@ class OneDevice:
         """Itself differentiable."""
         arrays = *cotangents, *result, *inputs[:4], *inputs.captures
         if any(map(internals.is_batched_cotangent, cotangents)):
-            return _each_cotangent(functools.partial(self.backward, inputs, result, wanted=wanted), cotangents)
+            return _each_vector(lambda x: self.backward(inputs, result, Cotangents(*x), wanted), cotangents)
         if not torch.is_grad_enabled() and is_direct(arrays) and not any(map(internals.is_symbolic_zero, cotangents)):
             inputs = inputs if is_ready(inputs := Inputs(*inputs[:5], self.memo)) else _RUNTIME.gather(inputs)
             return _RUNTIME.gradients(self.call, inputs, result, cotangents, wanted)
@@ -254,15 +254,20 @@ class OneDevice:
 
     def tangent(self, inputs: Inputs, result: Result, tangents: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """Of out and lse, from those of q, k, v, the sinks and the captures. Itself differentiable, in reverse."""
-        return _Tangent.apply(self, *result, *inputs[:4], *inputs.captures, *tangents)  # type: ignore[no-any-return,no-untyped-call]
+        arrays = *result, *inputs[:4], *inputs.captures, *tangents
+        if any(map(internals.is_batched_cotangent, tangents)):  # from a vectorised `autograd.functional.jacobian`
+            return _each_vector(functools.partial(self.tangent, inputs, result), tangents)
+        if internals.is_transforming():
+            return _Tangent.apply(self, *arrays)  # type: ignore[no-any-return,no-untyped-call]
+        return (internals.unbound_apply(_Tangent) if needs_gradient(arrays) else _Tangent.forward)(self, *arrays)  # type: ignore[no-any-return]
 
 
-def _each_cotangent(pull_back: Callable[[Cotangents], Sequence[Tensor]], cotangents: Cotangents) -> list[Tensor]:
-    found = {
-        name: internals.unbatch(x) for name, x in cotangents._asdict().items() if internals.is_batched_cotangent(x)
-    }
+def _each_vector(linear: Callable[[list[Any]], Sequence[Tensor]], vectors: Sequence[Any]) -> list[Tensor]:
+    """Apply a pass to each of a batch of cotangents or tangents."""
+    found = {place: internals.unbatch(x) for place, x in enumerate(vectors) if internals.is_batched_cotangent(x)}
     stacks, rebatch = [stack for stack, _ in found.values()], next(iter(found.values()))[1]
-    results = [pull_back(cotangents._replace(**dict(zip(found, x, strict=True)))) for x in zip(*stacks, strict=True)]
+    entries = (dict(enumerate(vectors)) | dict(zip(found, x, strict=True)) for x in zip(*stacks, strict=True))
+    results = [linear([*entry.values()]) for entry in entries]
     return [rebatch(torch.stack(column)) for column in zip(*results, strict=True)]
 
 
@@ -310,7 +315,9 @@ class _Tangent(torch.autograd.Function):
     def forward(passes: OneDevice, *arrays: Any) -> Any:
         inputs, result, tangents = _with_tangents(arrays)
         if has_values(arrays):
-            return _RUNTIME.tangent(passes.call, _RUNTIME.gather(inputs), result, *_by_slot(tangents))
+            return _RUNTIME.tangent(
+                passes.call, _RUNTIME.gather(Inputs(*inputs[:5], passes.memo)), result, *_by_slot(tangents)
+            )
         return attention_tangent(*result, tangents, *_joined(Stored.of(passes.call), inputs))
 
     @staticmethod
