@@ -1,6 +1,6 @@
 """Time forward mode and `statistics` beside the forward pass and a training step, on a GPU if there is one.
 
-    python benchmarks/inspecting.py --json results.json
+    python benchmarks/inspecting.py --save results.json
     python benchmarks/inspecting.py --device cpu --threads 2 --random 8
 
 Every time is that of the public torch call, mask building included. `jvp` gives the output too, and has tangents for q,
@@ -8,13 +8,13 @@ k and v. `MeanFlow` is a jvp and the backward pass of its output. Contenders tak
 """
 
 import argparse
-import json
 import random
 import time
-from pathlib import Path
 from typing import NamedTuple
 
+import llvmlite.binding as llvm
 import torch
+from saving import Row, save
 from timing import clock_for, print_head, print_row, race
 
 import attnloom
@@ -28,6 +28,8 @@ VARIANTS = {
     "softcap": lambda case, device: {"mask": masks.causal(), "score": scores.softcap(30.0)},
     "alibi": lambda case, device: {"score": scores.alibi(torch.logspace(-1, -3, case.heads, device=device))},
 }
+BASELINES = {"jvp": "forward", "MeanFlow": "training", "statistics": "training"}
+PEERS = {"forward": "forward pass", "training": "training step"}
 
 
 class Case(NamedTuple):
@@ -38,6 +40,10 @@ class Case(NamedTuple):
     length: int
     dim: int
     dtype: str
+
+    def __str__(self):
+        shape = f"{self.batch} x {self.heads}/{self.kv_heads} x {self.length}"
+        return f"{self.variant}, {shape}, dim {self.dim}, {self.dtype}"
 
 
 def _ids(length):
@@ -99,18 +105,25 @@ def measure(runs, device, seconds):
     return {name: x / 8 for name, x in times.items()}
 
 
-def report(measured, path=None):
-    """`measured` yields each case with its times."""
+def report(measured, suite="usual"):
+    """`measured` yields each case with its times. Returns the rows to save."""
     names, rows = ["forward", "training", "jvp", "MeanFlow", "statistics"], []
-    print_head("Times in ms", Case._fields, [*names, "jvp / forward", "statistics / training"])
+    print_head("Times in ms", ["case"], [*names, "jvp / forward", "statistics / training"])
     for case, times in measured:
-        ratios = times["jvp"] / times["forward"], times["statistics"] / times["training"]
-        print_row(*case, *(f"{times[name] * 1e3:.3f}" for name in names), *(f"{x:.2f}" for x in ratios))
-        rows.append({**case._asdict(), "seconds": times})
-    if path:
-        gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
-        machine = {"torch": torch.__version__, "threads": torch.get_num_threads(), "gpu": gpu}
-        Path(path).write_text(json.dumps({**machine, "rows": rows}, indent=1) + "\n")
+        ms = {name: x * 1e3 for name, x in times.items()}
+        ratios = ms["jvp"] / ms["forward"], ms["statistics"] / ms["training"]
+        print_row(case, *(f"{ms[name]:.3f}" for name in names), *(f"{x:.2f}" for x in ratios))
+        rows += [Row(suite, str(case), step, ms[step], PEERS[peer], ms[peer]) for step, peer in BASELINES.items()]
+    return rows
+
+
+def machine(device):
+    hardware = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{llvm.get_host_cpu_name()}, {torch.get_num_threads()} threads"
+    )
+    return f"{hardware}, torch {torch.__version__}"
 
 
 def main():
@@ -120,11 +133,14 @@ def main():
     parser.add_argument("--random", type=int, default=0, metavar="COUNT", help="shapes drawn from --seed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
-    parser.add_argument("--json", metavar="FILE")
+    parser.add_argument("--save", metavar="FILE")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     chosen = cases(options.device == "cuda", options.random, options.seed)
-    report(((x, measure(contenders(x, options.device), options.device, options.seconds)) for x in chosen), options.json)
+    measured = ((x, measure(contenders(x, options.device), options.device, options.seconds)) for x in chosen)
+    rows = report(measured, f"seed {options.seed}" if options.random else "usual")
+    if options.save:
+        save(options.save, machine(options.device), rows)
 
 
 if __name__ == "__main__":

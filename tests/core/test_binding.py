@@ -84,6 +84,12 @@ def training(length):
     torch.autograd.grad(out, (q, k, v), out)
 
 
+def looking(length):
+    q, k, v = (empty(2, heads, length, 64) for heads in (4, 2, 2))
+    attnloom.statistics(q, k, mask=masks.causal())
+    torch.func.jvp(lambda *x: attnloom.attention(*x, mask=masks.causal()), (q, k, v), (q, k, v))
+
+
 def generation(length):
     k, v = empty(2, 2, length, 64), empty(2, 2, length, 64)
     attnloom.attention(empty(2, 4, 1, 64), k, v, mask=masks.causal(), q_offset=length - 1)
@@ -95,14 +101,14 @@ def serving(length):
     attnloom.paged_attention(empty(length // 4, 4, 64), k, v, table, lengths, q_lengths=lengths, mask=masks.causal())
 
 
-@pytest.mark.parametrize("workload", [training, generation, serving])
+@pytest.mark.parametrize("workload", [training, looking, generation, serving])
 def test_lengths_of_any_size_are_bound_exactly(recordings, workload):
     rng = random.Random(0)
     for _ in range(12):
         workload(int(2 ** rng.uniform(4, 14)))
 
 
-@pytest.mark.parametrize("workload", [training, generation, serving])
+@pytest.mark.parametrize("workload", [training, looking, generation, serving])
 def test_a_new_length_is_seldom_prepared(recordings, workload):
     for length in range(3000, 3320, 16):
         workload(length + length % 7)

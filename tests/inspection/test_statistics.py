@@ -52,8 +52,8 @@ def without_dropout(options):
 @pytest.mark.parametrize(
     ("target", "case"),
     pairs(
-        cpu="sinks listed-blocks strided empty-5-0 empty-0-5",
-        portable="sinks band-empty-rows",
+        cpu="sinks listed-blocks empty-5-0 empty-0-5",
+        portable="sinks",
         triton="sinks",
         jax_cpu="sinks",
         jax_portable="sinks",

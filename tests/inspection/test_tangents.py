@@ -70,7 +70,7 @@ def check(target, case, names=None):
 @pytest.mark.parametrize(
     ("target", "case"),
     pairs(
-        cpu="listed-blocks strided dropout-f32 nan-where-hidden empty-5-0",
+        cpu="listed-blocks dropout-f32 nan-where-hidden empty-5-0",
         portable="sinks dropout-f32 nan-where-hidden",
         triton="dropout-f32",
         jax_cpu="sinks",

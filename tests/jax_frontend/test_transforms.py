@@ -42,6 +42,7 @@ def test_forward_mode():
     check(lambda f: jax.jacfwd(f, 3), *args, backend="portable")
 
 
+@pytest.mark.skipif(not IS_LONG, reason="for make test-long")
 def test_mapped_forward_mode():
     q, k, v = qkv(3)
 
@@ -62,8 +63,9 @@ def test_a_loss_that_stops_the_tangent_needs_only_the_kernels():
     args = (*qkv(), SLOPES, SINKS)
     wanted = jax.jit(transform(functools.partial(layer, dense)))(*args)
     gradient = transform(functools.partial(layer, functools.partial(attend, backend="cpu")))  # which has no others
-    assert_close(jax.jit(gradient)(*args), wanted)
     assert_close(gradient(*args), wanted)
+    if IS_LONG:
+        assert_close(jax.jit(gradient)(*args), wanted)
 
 
 def test_second_derivatives():
