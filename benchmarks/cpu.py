@@ -14,17 +14,20 @@ import subprocess
 import sys
 import time
 import warnings
+from dataclasses import replace
 
 import torch
 from cpu_cases import all_cases, causal
-from cpu_peak import peak_kernel
+from cpu_peak import machine, peak_kernel
 from cpu_peers import PEERS, ours
+from saving import Row, save
 from timing import clock_for, print_head, print_row, race
 
 import attnloom
 from attnloom import masks, scores
 from attnloom.backends.cpu import target
 
+STEPS = {"forward": "forward", "with_backward": "training"}
 PASSES = {"forward": "forward", "with_backward": "forward + backward"}
 
 
@@ -60,6 +63,13 @@ def _measure(case, dtype, arguments):
         groups = [t for name, t in best.items() if name != "onnx"], best.values()
         ratios = (f"{min(group) / took:.2f}" if group else "" for group in groups)
         rates = f"{rate / 1e9:.0f}", f"{peak_rate / 1e9:.0f}", f"{rate / peak_rate:.0%}"
+        row = Row(
+            f"peak, {dtype}", case.name, STEPS[which], took * 1e3, "arithmetic peak", took * rate / peak_rate * 1e3
+        )
+        arguments.saved.append(row)
+        if best:
+            peer = min(best, key=best.get)
+            arguments.saved.append(row._replace(suite=f"peers, {dtype}", peer=peer, peer_ms=best[peer] * 1e3))
         yield which, (case.name, dtype, *peers, f"{took * 1e3:.1f}", *ratios, *rates)
 
 
@@ -79,6 +89,31 @@ def speed(arguments):
         print_head(f"Milliseconds, {PASSES[which]}:", ["case", "dtype"], figures)
         for row in (row for other, row in results if other == which):
             print_row(*row)
+
+
+def invariant(arguments):
+    print_head(
+        "The time with invariant=True, over that without:", ["case", "dtype"], [PASSES[x] for x in arguments.passes]
+    )
+    for case in (case for case in all_cases() if any(part in case.name for part in arguments.rows)):
+        for dtype in arguments.dtypes:
+            arrays, same = (
+                _arrays(case.shape, dtype),
+                replace(case, options=lambda x=case: x.options() | {"invariant": True}),
+            )
+            ways, ratios = [way for variant in (same, case) for way in ours(variant, *arrays)], []
+            for which in arguments.passes:
+                runs = dict(enumerate(getattr(way, which) for way in ways))
+                for run in runs.values():
+                    run()
+                ms, plain = (
+                    took * 1e3 for took in race(runs, arguments.seconds, clock_for(arguments.threads)).values()
+                )
+                arguments.saved.append(
+                    Row(f"invariant, {dtype}", case.name, STEPS[which], ms, "invariant=False", plain)
+                )
+                ratios.append(f"{ms / plain:.2f}")
+            print_row(case.name, dtype, *ratios)
 
 
 def tiny(arguments):
@@ -158,7 +193,7 @@ def compiling(arguments):
         print_row(name, f"{middle - start:.2f}", f"{time.process_time() - middle:.2f}")
 
 
-TABLES = {table.__name__: table for table in (speed, tiny, threads, scale, compiling)}
+TABLES = {table.__name__: table for table in (speed, invariant, tiny, threads, scale, compiling)}
 
 
 def main():
@@ -173,7 +208,8 @@ def main():
     parser.add_argument("--passes", type=words, default=list(PASSES))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.25, help="spent on each entry")
-    arguments = parser.parse_args()
+    parser.add_argument("--save", help="a file for the results of the first two tables")
+    arguments = parser.parse_args(namespace=argparse.Namespace(saved=[]))
     for name, known in (("tables", TABLES), ("peers", PEERS), ("passes", PASSES)):
         if unknown := set(getattr(arguments, name)) - set(known):
             parser.error(f"{name} must be among {', '.join(known)}, not {', '.join(unknown)}")
@@ -188,8 +224,10 @@ def main():
             subprocess.run([sys.executable, __file__, name, f"--threads={arguments.threads}"], check=True)
             continue
         if name == "speed":
-            print(f"Target {target.chosen().name}, {arguments.threads} thread(s), torch {torch.__version__}.")
+            print(machine(arguments.threads))
         TABLES[name](arguments)
+    if arguments.save:
+        save(arguments.save, machine(arguments.threads), arguments.saved)
 
 
 if __name__ == "__main__":

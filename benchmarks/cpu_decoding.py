@@ -15,12 +15,13 @@ from typing import NamedTuple
 
 import torch
 from cpu_bandwidth import readers
+from cpu_peak import machine
+from saving import Row, save
 from timing import clock_for, print_head, print_row, race
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnloom
 from attnloom import masks
-from attnloom.backends.cpu import target
 
 PAGE_SIZE, HEADS, KV_HEADS, DIM = 16, 32, 8, 128
 READ_BYTES = 2**29  # like each cache, far more than the processor's caches hold
@@ -71,14 +72,14 @@ class Cache:
         ]
 
 
-def ours(cache):
+def ours(cache, **more):
     case, table = cache.case, torch.nn.utils.rnn.pad_sequence(cache.rows, batch_first=True).int()
     lengths = torch.tensor(case.lengths, dtype=torch.int32)
     options = {"q_lengths": None if case.queries == 1 else torch.full_like(lengths, case.queries), "backend": "cpu"}
 
     def run():
         mask = masks.sliding_window(case.window) if case.window else masks.causal()
-        return attnloom.paged_attention(cache.q, cache.k, cache.v, table, lengths, mask=mask, **options)
+        return attnloom.paged_attention(cache.q, cache.k, cache.v, table, lengths, mask=mask, **options, **more)
 
     return run
 
@@ -105,8 +106,9 @@ PEERS = {peer.__name__: peer for peer in (gather, sdpa, flex)}
 
 def measure(case, reading, arguments):
     cache = Cache(case)
-    contenders = {"attnloom": ours(cache)}
+    contenders = {"attnloom": ours(cache), "invariant": ours(cache, invariant=True)}
     expected = contenders["attnloom"]()
+    torch.testing.assert_close(contenders["invariant"](), expected, atol=0.01, rtol=0.02)
     if case.has_peers and arguments.peers:
         runs = cache.contiguous()
         for name in arguments.peers:
@@ -116,12 +118,17 @@ def measure(case, reading, arguments):
                 torch.testing.assert_close(got, expected, atol=0.01, rtol=0.02, msg=f"{name} disagrees")
     times = race(contenders | reading, arguments.seconds, clock_for(arguments.threads))
     took, bandwidth = times.pop("attnloom"), READ_BYTES / min(times.pop(pattern) for pattern in reading)
+    invariant = times.pop("invariant")
     keys = sum(min(length, case.window or length) for length in case.lengths)
     rate = keys * 2 * KV_HEADS * DIM * case.stored.itemsize / took
     peers = [f"{times[name] * 1e3:.0f}" if name in times else "" for name in arguments.peers]
     ratio = f"{min(times.values()) / took:.2f}" if times else ""
     rates = f"{rate / 1e9:.1f}", f"{bandwidth / 1e9:.1f}", f"{rate / bandwidth:.0%}"
-    print_row(case.name, *peers, f"{took * 1e3:.1f}", ratio, *rates)
+    print_row(case.name, *peers, f"{took * 1e3:.1f}", ratio, *rates, f"{invariant / took:.2f}")
+    yield Row("bandwidth", case.name, "decoding", took * 1e3, "reading the cache", took * rate / bandwidth * 1e3)
+    yield Row("invariant", case.name, "decoding", invariant * 1e3, "invariant=False", took * 1e3)
+    if times:
+        yield Row("peers", case.name, "decoding", took * 1e3, min(times, key=times.get), min(times.values()) * 1e3)
 
 
 def main():
@@ -129,6 +136,7 @@ def main():
     parser.add_argument("--peers", type=lambda text: [name for name in text.split(",") if name], default=list(PEERS))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.25, help="spent on each entry")
+    parser.add_argument("--save", help="a file for the results")
     arguments = parser.parse_args()
     if unknown := set(arguments.peers) - set(PEERS):
         parser.error(f"peers must be among {', '.join(PEERS)}, not {', '.join(unknown)}")
@@ -138,11 +146,12 @@ def main():
     reading = readers(READ_BYTES, arguments.threads)
     times = race(reading, arguments.seconds, clock_for(arguments.threads))
     reading = {pattern: reading[pattern] for pattern in sorted(times, key=times.get)[:2]}
-    print(f"Target {target.chosen().name}, {arguments.threads} thread(s), torch {torch.__version__}.")
+    print(machine(arguments.threads))
     figures = [*arguments.peers, "attnloom", "best peer / attnloom", "GB/s", "read bandwidth", "share"]
-    print_head("Milliseconds for one step:", ["requests x keys"], figures)
-    for case in CASES:
-        measure(case, reading, arguments)
+    print_head("Milliseconds for one step:", ["requests x keys"], [*figures, "cost of invariant"])
+    rows = [row for case in CASES for row in measure(case, reading, arguments)]
+    if arguments.save:
+        save(arguments.save, machine(arguments.threads), rows)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,20 @@
 import ctypes
 import functools
 
+import llvmlite.binding as llvm
+import torch
+
 from attnloom.backends.cpu import amx, jit, threads
 from attnloom.backends.cpu.memory import Pointer
 from attnloom.backends.cpu.module import Module, function, writing
-from attnloom.backends.cpu.target import Unit
+from attnloom.backends.cpu.target import Unit, chosen
 from attnloom.backends.cpu.vector import F32, I64, Variable, call_text, fma, loop
 
 STEPS, CHAINS = 500_000, 12  # enough chains to hide the latency
+
+
+def machine(thread_count):
+    return f"{llvm.get_host_cpu_name()}, target {chosen().name}, {thread_count} thread(s), torch {torch.__version__}"
 
 
 def _tile_sums(data):

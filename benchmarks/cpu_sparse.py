@@ -1,26 +1,25 @@
 """Time sparse masks on the CPU against what their visible pairs would cost without a mask. Prints Markdown.
 
     python benchmarks/cpu_sparse.py
-    python benchmarks/cpu_sparse.py --seed 7 --draws 3 --json sparse.json
+    python benchmarks/cpu_sparse.py --seed 7 --draws 3 --save sparse.json
 
 The first rows are fixed, and `--draws` more of each kind take their sizes, densities and shapes from the seed. Building
 the mask is inside the time. The unmasked call is timed on a corner of the same arrays, and scaled by the pairs.
 """
 
 import argparse
-import json
 import math
 import random
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from cpu_peak import machine
+from saving import Row, save
 from timing import clock_for, print_head, print_row, race
 
 import attnloom
 from attnloom import masks
-from attnloom.backends.cpu import target
 
 CORNER = 2048  # tokens
 
@@ -98,18 +97,7 @@ def measure(case, dtype, arguments):
         run()
     times = race(runs, arguments.seconds, clock_for(arguments.threads))
     share = case.pairs * case.heads[0] / (corner**2 * heads)
-    row = {
-        "case": case.name,
-        "tokens": case.tokens,
-        "heads": case.heads,
-        "dim": case.dim,
-        "dtype": dtype,
-        "goal": case.goal,
-    }
-    for which in ways["masked"]:
-        took = times["masked", which]
-        row |= {f"{which}_ms": took * 1e3, f"{which}_ratio": took / (times["plain", which] * share)}
-    return row
+    return [(which, times["masked", which] * 1e3, times["plain", which] * share * 1e3) for which in ways["masked"]]
 
 
 def main():
@@ -120,25 +108,24 @@ def main():
     parser.add_argument("--dtypes", type=lambda text: text.split(","), default=["float32"])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=0.25, help="spent on each entry")
-    parser.add_argument("--json", type=Path, help="a file to save the rows in")
+    parser.add_argument("--save", help="a file for the results")
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)
     torch.set_num_threads(arguments.threads)
     draw, rows = random.Random(arguments.seed), []
-    cases = [*fixed(), *(case for _ in range(arguments.draws) for case in drawn(draw))]
-    print(f"Target {target.chosen().name}, {arguments.threads} thread(s), torch {torch.__version__}.")
+    cases = [("fixed", case) for case in fixed()]
+    cases += [(f"seed {arguments.seed}", case) for _ in range(arguments.draws) for case in drawn(draw)]
+    print(machine(arguments.threads))
     title = "Milliseconds, and their ratio to the visible share of an unmasked call:"
-    print_head(title, ["case", "tokens, heads, dim", "dtype"], ["forward", "ratio", "training", "ratio", "goal"])
-    for case in (case for case in cases if arguments.rows in case.name):
+    print_head(title, ["case", "dtype"], ["forward", "ratio", "training", "ratio", "goal"])
+    for suite, case in (pair for pair in cases if arguments.rows in pair[1].name):
+        name = f"{case.name}; {case.tokens} tokens, {case.heads[0]}/{case.heads[1]} heads, dim {case.dim}"
         for dtype in arguments.dtypes:
-            rows.append(row := measure(case, dtype, arguments))
-            figures = (f"{row[f'{which}_{unit}']:.2f}" for which in ("forward", "training") for unit in ("ms", "ratio"))
-            print_row(
-                case.name, f"{case.tokens}, {case.heads[0]}/{case.heads[1]}, {case.dim}", dtype, *figures, case.goal
-            )
-    if arguments.json:
-        about = {"target": target.chosen().name, "threads": arguments.threads, "seed": arguments.seed}
-        arguments.json.write_text(json.dumps(about | {"rows": rows}, indent=1) + "\n")
+            found = measure(case, dtype, arguments)
+            rows += [Row(f"{suite}, {dtype}", name, step, ms, "no mask x visible share", x) for step, ms, x in found]
+            print_row(name, dtype, *(f"{x:.2f}" for _, ms, plain in found for x in (ms, ms / plain)), case.goal)
+    if arguments.save:
+        save(arguments.save, machine(arguments.threads), rows)
 
 
 if __name__ == "__main__":
