@@ -17,6 +17,7 @@ nav:
       - pytorch.md
       - jax.md
       - decoding.md
+      - invariance.md
       - sharding.md
       - models.md
       - migrating.md
