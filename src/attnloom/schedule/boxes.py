@@ -93,8 +93,12 @@ class _Estimate:
         tree, box = self._tree, boxes.box
         (_, rows), (first, columns) = (boxes.cover(tree, side, self._lengths[side]) for side in LEAVES)
         own = [x // size * size for x, size in zip(self._coordinates(self._sampled), box, strict=True)]
+        queries, volume = self._corners(Axes.Q, own, box), math.prod(box)
+        if volume < _STAGGERED_FROM:
+            keys = self._per_row(queries, np.arange(self._lengths[Axes.KV])[None]) - _ROW_COST
+            return (keys / volume + _ROW_COST) * math.prod(rows) + _ROW_COST * math.prod(columns)
         others = np.indices(columns).reshape(len(box), -1).T * box + (first, *(-x for x in boxes.stagger[1:]))
-        cost = self._per_row(self._corners(Axes.Q, own, box), self._corners(Axes.KV, list(others.T), box))
+        cost = self._per_row(queries, self._corners(Axes.KV, list(others.T), box))
         cost *= _SHORT_STRIP_COST if box[strip_axis(box)] <= _SHORT_STRIP else 1
         cost *= _STAGGER_COST if any(boxes.stagger) else 1
         return cost * math.prod(rows) + _ROW_COST * math.prod(columns)

@@ -118,7 +118,7 @@ def write_backward(signature: Signature, slots: tuple[int, ...]) -> Program[Back
             with program.phase(lambda job: job.workers) as worker, worker.tasks() as part:
                 for gradient in _capture_gradients(program, signature, slots).values():
                     gradient.gather(part, worker.task_count)
-        program.finish({first_output + n: lambda job, n=n: job.gradients[n] for n in range(3)})  # type: ignore[misc]
+        program.finish({first_output + n: lambda job, n=n: job.gradients[n] for n in range(3)})
     return program
 
 

@@ -66,7 +66,7 @@ class Shape(NamedTuple):
     queries: Value
     run: Value  # the queries that share a list of keys, or else all
 
-    def count(self, q_len: Value) -> Value:
+    def panels(self, q_len: Value) -> Value:
         return panel_count(q_len, self.queries, self.run)  # type: ignore[arg-type, return-value]
 
     def first_and_count(self, number: Value, q_len: Value) -> tuple[Value, Value]:

@@ -56,7 +56,7 @@ from attnloom.expr.nodes import (
     make,
     substitute,
 )
-from attnloom.schedule.plan import Plan
+from attnloom.schedule.plan import Plan, Span
 
 # Bounds take HEAD for the same throughout a tile. Where it is not, this stands for it, as a value of the query's side.
 _ROW_HEAD = make(Op.CLIP, Type.INT, (make(Op.LOAD, Type.INT, (Q_INDEX,), Array(-1, "int32")), const(SMALL)))
@@ -141,7 +141,11 @@ def loaded(entry: Pointer, summaries: Sequence[Node]) -> dict[Node, Value]:
 
 def _copy_axes(signature: Signature) -> Axes:
     recipe, cuts = _recipe(signature), cuts_in(signature)
-    parts = (*recipe.kv_summaries, *recipe.spans, *((*cuts.ids, cuts.is_shown) if cuts else ()))
+    parts: tuple[Node | Span, ...] = (
+        *recipe.kv_summaries,
+        *recipe.spans,
+        *((*cuts.ids, cuts.is_shown) if cuts else ()),
+    )
     return functools.reduce(operator.or_, (part.axes for part in parts), Axes.NONE)
 
 

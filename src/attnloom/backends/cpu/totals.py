@@ -41,7 +41,7 @@ def tile_count(job: Any) -> int:
 
 def _parts(signature: Signature, job: Any) -> int:
     """How many totals a unit has."""
-    return job.tasks_per_unit if signature.gathers else 1  # type: ignore[no-any-return]
+    return job.tasks_per_unit if signature.gathers else 1
 
 
 def _flags(program: Program[Any], signature: Signature) -> Pointer:
@@ -59,7 +59,7 @@ class KeyTotals:
         self._parts, is_split = program.integer(lambda job: _parts(signature, job)), program.flag(_is_split)
         self._is_staged = is_split | signature.gathers  # whether a tile's sums are first made apart from the totals
 
-        def size(job: Any) -> int:
+        def size(job: Any) -> Any:
             """A tile of its own for each worker, and then the totals."""
             owners = job.units * _parts(signature, job) if _is_split(job) else job.workers
             return (job.workers + owners * tile_count(job)) * TILE * width

@@ -26,7 +26,7 @@ def write_many_rows_phase(program: Program[DecodingJob], signature: DecodingSign
         shape = panel_shape(program, request.span)
         parts = program.integer(lambda job: job.problem.heads) // shape.heads
         head, split, rank = task % parts * shape.heads, task // parts % request.splits, task // parts // request.splits
-        first, queries = shape.first_and_count(shape.count(request.q_len) - 1 - rank, request.q_len)  # longest first
+        first, queries = shape.first_and_count(shape.panels(request.q_len) - 1 - rank, request.q_len)  # longest first
         leaves = {BATCH: request.number} | ({} if core.mixes_heads else {HEAD: head})
         emitter, blocks = Emitter(Operands(program, FIRST_CAPTURE), {}).given(leaves), max_blocks(core)
         rows = Rows(

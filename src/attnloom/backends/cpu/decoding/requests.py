@@ -149,7 +149,7 @@ class Planner:
         blocks = ceil_quotient(maximum(q_len, 1) * panel_heads, core.block * integer(lambda job: job.panels))
         blocks = where(splits > 1, max_blocks(core), minimum(blocks, max_blocks(core)))
         span = maximum(blocks, ceil_quotient(panel_heads, core.block)) * core.block // panel_heads
-        tasks = [constant(0, I64), splits * (heads // panel_heads) * panel_shape(self._program, span).count(q_len)]
+        tasks = [constant(0, I64), splits * (heads // panel_heads) * panel_shape(self._program, span).panels(q_len)]
         if signature.rows_at_once:
             kv_heads = integer(lambda job: job.problem.kv_heads)
             rows = maximum(q_len, 1) * integer(lambda job: job.problem.group)

@@ -156,10 +156,10 @@ class StreamProducts:
                 if self._pages.keys.scales_late:
                     found *= joined([scale.splat(1) for scale in step.scales] * together)
                 self._dots.store(rank, (step.row + row) * STREAMS, found[:used])
-        with loop(0, patch.size // STREAMS) as rank, loop(0, self._signature.block, lanes) as row:
-            found = self._dots.load(rank, row * STREAMS, STREAMS * lanes)
+        with loop(0, patch.size // STREAMS) as rank, loop(0, self._signature.block, lanes) as lane:
+            found = self._dots.load(rank, lane * STREAMS, STREAMS * lanes)
             for stream in range(STREAMS):
-                dots.store(self._key(patch, rank, stream), row, found[stream::STREAMS])
+                dots.store(self._key(patch, rank, stream), lane, found[stream::STREAMS])
 
     def _partial_dots(self, step: _Pass, streams: slice) -> list[list[Value]]:
         """For each row and each two of those streams, a register of partial sums."""
