@@ -8,6 +8,8 @@ k and v. `MeanFlow` is a jvp and the backward pass of its output. Contenders tak
 """
 
 import argparse
+import functools
+import os
 import random
 import time
 from typing import NamedTuple
@@ -15,7 +17,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import torch
 from saving import Row, save
-from timing import clock_for, print_head, print_row, race
+from timing import clock_for, compile_ahead, print_head, print_row, race
 
 import attnloom
 from attnloom import masks, scores
@@ -29,6 +31,7 @@ VARIANTS = {
     "alibi": lambda case, device: {"score": scores.alibi(torch.logspace(-1, -3, case.heads, device=device))},
 }
 BASELINES = {"jvp": "forward", "MeanFlow": "training", "statistics": "training"}
+PASSES = "training", "jvp", "statistics"  # between them they use every kernel
 PEERS = {"forward": "forward pass", "training": "training step"}
 
 
@@ -66,8 +69,8 @@ def cases(is_gpu, count=0, seed=0):
     ]
 
 
-def contenders(case, device):
-    """Each has run once, and the tangent has been checked against the gradient."""
+def steps(case, device):
+    """The tangents of q, k and v, and a function for each step, which takes the output's gradient."""
     shapes = [(case.batch, heads, case.length, case.dim) for heads in (case.heads, case.kv_heads, case.kv_heads)]
     qkv, tangents = (tuple(torch.randn(x, device=device).to(getattr(torch, case.dtype)) for x in shapes) for _ in "pt")
     leaves, options = tuple(x.clone().requires_grad_() for x in qkv), VARIANTS[case.variant](case, device)
@@ -75,14 +78,25 @@ def contenders(case, device):
     def attend(q, k, v):
         return attnloom.attention(q, k, v, **options)
 
-    runs = {
-        "forward": lambda: attend(*qkv),
-        "training": lambda: torch.autograd.grad(attend(*leaves), leaves, d_out),
-        "jvp": lambda: torch.func.jvp(attend, qkv, tangents),
-        "MeanFlow": lambda: torch.autograd.grad(torch.func.jvp(attend, leaves, tangents)[0], leaves, d_out),
-        "statistics": lambda: attnloom.statistics(*qkv[:2], **options),
+    return tangents, {
+        "forward": lambda d_out: attend(*qkv),
+        "training": lambda d_out: torch.autograd.grad(attend(*leaves), leaves, d_out),
+        "jvp": lambda d_out: torch.func.jvp(attend, qkv, tangents),
+        "MeanFlow": lambda d_out: torch.autograd.grad(torch.func.jvp(attend, leaves, tangents)[0], leaves, d_out),
+        "statistics": lambda d_out: attnloom.statistics(*qkv[:2], **options),
     }
-    d_out = runs["jvp"]()[1]
+
+
+def run_once(case, name):
+    tangents, functions = steps(case, "cuda")
+    functions[name](tangents[0])
+
+
+def contenders(case, device):
+    """Each has run once, and the tangent has been checked against the gradient."""
+    tangents, functions = steps(case, device)
+    d_out = functions["jvp"](None)[1]
+    runs = {name: functools.partial(function, d_out) for name, function in functions.items()}
     found = {name: run() for name, run in runs.items()}
     pulled = sum((x.double() * y).sum() for x, y in zip(found["training"], tangents, strict=True))
     torch.testing.assert_close(pulled, d_out.double().square().sum(), rtol=0.01, atol=0)
@@ -105,8 +119,8 @@ def measure(runs, device, seconds):
     return {name: x / 8 for name, x in times.items()}
 
 
-def report(measured, suite="usual"):
-    """`measured` yields each case with its times. Returns the rows to save."""
+def report(measured, device, suite="usual", path=None):
+    """`measured` yields each case with its times."""
     names, rows = ["forward", "training", "jvp", "MeanFlow", "statistics"], []
     print_head("Times in ms", ["case"], [*names, "jvp / forward", "statistics / training"])
     for case, times in measured:
@@ -114,7 +128,8 @@ def report(measured, suite="usual"):
         ratios = ms["jvp"] / ms["forward"], ms["statistics"] / ms["training"]
         print_row(case, *(f"{ms[name]:.3f}" for name in names), *(f"{x:.2f}" for x in ratios))
         rows += [Row(suite, str(case), step, ms[step], PEERS[peer], ms[peer]) for step, peer in BASELINES.items()]
-    return rows
+        if path:
+            save(path, machine(device), rows)
 
 
 def machine(device):
@@ -128,19 +143,20 @@ def machine(device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--random", type=int, default=0, metavar="COUNT", help="shapes drawn from --seed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile for a GPU")
     parser.add_argument("--save", metavar="FILE")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     chosen = cases(options.device == "cuda", options.random, options.seed)
+    if options.device == "cuda":
+        compile_ahead([functools.partial(run_once, x, name) for x in chosen for name in PASSES], options.jobs)
     measured = ((x, measure(contenders(x, options.device), options.device, options.seconds)) for x in chosen)
-    rows = report(measured, f"seed {options.seed}" if options.random else "usual")
-    if options.save:
-        save(options.save, machine(options.device), rows)
+    report(measured, options.device, f"seed {options.seed}" if options.random else "usual", options.save)
 
 
 if __name__ == "__main__":

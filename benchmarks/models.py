@@ -6,12 +6,12 @@ The models have the shapes of published ones and random weights, so nothing is d
 import argparse
 import copy
 import functools
-import json
-from pathlib import Path
+import os
 
 import torch
 import transformers
-from timing import print_head, print_row, race
+from saving import Row, save
+from timing import compile_ahead, print_head, print_row, race
 
 import attnloom.transformers  # noqa: F401
 
@@ -34,8 +34,8 @@ MODELS = {
     },
 }
 IMPLEMENTATIONS = ("sdpa", "attnloom")
-KINDS = ("prefill", "training", "generate", "generate_batch")
-NEW_TOKENS = 32
+KINDS = ("generate", "generate_batch", "prefill", "training")
+NEW_TOKENS = 16
 DOCUMENTS = (3, 1, 7, 2, 4, 1, 9, 5)  # their shares of a packed row
 
 
@@ -107,79 +107,84 @@ def generate_batch(model, rows, longest):
     return torch.tensor([x.generated_tokens for x in results.values()]).view(len(rows), NEW_TOKENS)
 
 
-def tasks(model, kind, length):
-    """Yields labels and functions. Each returns a small result, by which the implementations are compared."""
-    if kind == "training":
-        yield f"training step, {length} tokens in {len(DOCUMENTS)} documents", training_step(model, length)
-        return
-    shapes = {
+def shapes(kind, length):
+    """The number of prompts, and the longest one's length."""
+    return {
         "prefill": [(1, length), (2, length)],
+        "training": [(1, length)],
         "generate": [(1, 128), (8, 128), (4, length), (1, 4 * length)],
         "generate_batch": [(32, 128), (8, length)],
-    }
-    for count, longest in shapes[kind]:
-        rows = prompts(model.config.vocab_size, count, longest)
-        if kind == "generate_batch":
-            task = functools.partial(generate_batch, model, rows, length)
-        else:
-            task = functools.partial(prefill if kind == "prefill" else generate, model, left_padded(rows, model.device))
-        yield f"{kind}, {count} x {longest}", task
+    }[kind]
 
 
-def finished(task):
-    return task().cpu()
+def task(model, kind, shape, length):
+    """A function with a small result, by which the implementations are compared."""
+    if kind == "training":
+        return training_step(model, length)
+    rows = prompts(model.config.vocab_size, *shape)
+    if kind == "generate_batch":
+        return functools.partial(generate_batch, model, rows, length)
+    return functools.partial(prefill if kind == "prefill" else generate, model, left_padded(rows, model.device))
+
+
+def run_once(name, dtype, kind, shape, length):
+    """One layer needs the same kernels as all of them."""
+    model = twin(build(name, 1, getattr(torch, dtype), "cuda"), "attnloom")
+    task(model, kind, shape, length)()
+    model.destroy_cached_continuous_batching_manager()
 
 
 def warmed_up(name, layers, dtype, device, length, kinds):
     """Yields each row's labels and contenders, once these have run and agreed."""
     model = build(name, layers, getattr(torch, dtype), device)
     models = [twin(model, x) for x in IMPLEMENTATIONS]
-    for kind in kinds:
-        for (label, theirs), (_, ours) in zip(*(tasks(x, kind, length) for x in models), strict=True):
-            expected, got = theirs(), ours()
-            if got.is_floating_point():
-                error = float((got - expected).float().norm() / expected.float().norm())
-            else:  # rounding parts two runs sooner or later, so only the first tokens can be compared
-                error = float((got[:, 0] != expected[:, 0]).sum() - 1) / len(got)
-            if not error < (1e-3 if dtype == "float32" else 0.3):
-                raise AssertionError(f"{name}, {label}: the results differ by {error:.2g}")
-            contenders = (functools.partial(finished, task) for task in (theirs, ours))
-            yield (
-                (name, model.config.num_hidden_layers, dtype, label),
-                dict(zip(IMPLEMENTATIONS, contenders, strict=True)),
-            )
+    suite = f"{name}, {model.config.num_hidden_layers} layers, {dtype}"
+    for kind, shape in [(x, shape) for x in kinds for shape in shapes(x, length)]:
+        title = f"{length} tokens in {len(DOCUMENTS)} documents" if kind == "training" else "{} x {}".format(*shape)
+        theirs, ours = (lambda run=task(x, kind, shape, length): run().cpu() for x in models)  # noqa: B008
+        expected, got = theirs(), ours()
+        if got.is_floating_point():
+            error = float((got - expected).float().norm() / expected.float().norm())
+        else:  # rounding parts two runs sooner or later, so only the first tokens can be compared
+            error = float((got[:, 0] != expected[:, 0]).sum() - 1) / len(got)
+        if not error < (1e-3 if dtype == "float32" else 0.3):
+            raise AssertionError(f"{suite}, {kind}, {title}: the results differ by {error:.2g}")
+        yield (suite, title, kind), dict(zip(IMPLEMENTATIONS, (theirs, ours), strict=True))
 
 
 def report(rows, device, seconds, path=None):
     where = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    columns, figures = ["Model", "Layers", "dtype", "Task"], ['"sdpa" ms', '"attnloom" ms', "Speed-up"]
-    print_head(f"Prompts x the longest; {NEW_TOKENS} new tokens; {where}; {versions}", columns, figures)
-    saved = {"device": where, "versions": versions, "new_tokens": NEW_TOKENS, "rows": []}
+    machine, saved = f"{where}, torch {torch.__version__}, transformers {transformers.__version__}", []
+    columns, figures = ["Model", "Prompts x the longest", "Task"], ['"sdpa" ms', '"attnloom" ms', "Speed-up"]
+    print_head(f"{NEW_TOKENS} new tokens; {machine}", columns, figures)
     for labels, contenders in rows:
-        theirs, ours = (times := race(contenders, seconds)).values()
-        print_row(*labels, f"{theirs * 1e3:.1f}", f"{ours * 1e3:.1f}", f"{theirs / ours:.2f}x")
-        saved["rows"].append(dict(zip(map(str.lower, columns), labels, strict=True)) | {"seconds": times})
+        theirs, ours = (x * 1e3 for x in race(contenders, seconds).values())
+        print_row(*labels, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x")
+        saved.append(Row(*labels, ours, '"sdpa"', theirs))
         if path:
-            Path(path).write_text(json.dumps(saved, indent=1))
+            save(path, machine, saved)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: all on a GPU, the first on a CPU")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: the last on a GPU, the first on a CPU")
     parser.add_argument("--tasks", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--layers", type=int, help="default: all on a GPU, 2 on a CPU")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU, else float32")
     parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--seconds", type=float, default=4.0, help="for each figure")
-    parser.add_argument("--json", help="a file for every figure")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each figure")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile for a GPU")
+    parser.add_argument("--save", metavar="FILE")
     options = parser.parse_args()
-    is_gpu = options.device == "cuda"
-    names = options.models or list(MODELS)[: None if is_gpu else 1]
+    is_gpu, length = options.device == "cuda", options.length
+    names = options.models or [list(MODELS)[-1 if is_gpu else 0]]
     layers, dtype = options.layers or (None if is_gpu else 2), options.dtype or ("bfloat16" if is_gpu else "float32")
-    rows = (x for name in names for x in warmed_up(name, layers, dtype, options.device, options.length, options.tasks))
-    report(rows, options.device, options.seconds, options.json)
+    if is_gpu:
+        tasks = [(kind, shape, length) for kind in options.tasks for shape in shapes(kind, length)]
+        compile_ahead([functools.partial(run_once, name, dtype, *x) for name in names for x in tasks], options.jobs)
+    rows = (x for name in names for x in warmed_up(name, layers, dtype, options.device, length, options.tasks))
+    report(rows, options.device, options.seconds, options.save)
 
 
 if __name__ == "__main__":

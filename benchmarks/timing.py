@@ -1,6 +1,7 @@
 """Timing that survives a busy machine, and Markdown tables."""
 
 import math
+import multiprocessing
 import time
 
 TURNS = 8
@@ -21,6 +22,22 @@ def race(contenders, seconds, clock=time.perf_counter):
                 took = clock() - start
                 best[name], spent[name], is_owed = min(best[name], took), spent[name] + took, False
     return best
+
+
+def compile_ahead(jobs, count):
+    """Run the callables in `count` processes, which leave their kernels in the cache on disk.
+
+    They are forked, which saves seconds of imports. So this process must not have used a GPU or several threads yet.
+    """
+    context = multiprocessing.get_context("fork")
+    children = [
+        context.Process(target=lambda own: [job() for job in own], args=(jobs[first::count],))
+        for first in range(min(count, len(jobs)))
+    ]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
 
 
 def clock_for(threads):

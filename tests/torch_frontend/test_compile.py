@@ -201,4 +201,5 @@ def test_every_argument_is_staged_under_its_own_name(function):
     arguments = {name: torch.zeros(()) for name in inspect.signature(function).parameters}
     with mock.patch.object(FRONTEND, "is_staging"), mock.patch("attnloom.frontends.torch.dynamo.stage") as stage:
         function(**arguments)
-    assert {name: id(x) for name, x in stage.call_args.args[1].items()} == {k: id(x) for k, x in arguments.items()}
+    staged = {name: id(x) for name, x in stage.call_args.args[1].items() if x is not None}  # SDPA adds an empty variant
+    assert staged == {name: id(x) for name, x in arguments.items()}

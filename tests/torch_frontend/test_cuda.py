@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 
 from attnloom import attention, compat, masks, scores
-from tests import test_transformers as models
+from tests.models import support as models
 from tests.torch_frontend import test_export
 from tests.torch_frontend.support import Compiled, assert_same, gradients, opcheck
 
