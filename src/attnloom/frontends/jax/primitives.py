@@ -36,10 +36,12 @@ class Static(NamedTuple):
     allow_tf32: bool
     interpreter: Interpreter | None = None
     partitioner: Any = None  # a `sharding.automatic.Partitioner`, where the compiler may spread the call over devices
+    digits: str = ""  # the scalars', since 0.0 and -0.0 compare equal
 
     @staticmethod
     def now(call: Call, allow_tf32: bool) -> Static:
-        return Static(call, allow_tf32, tpu_interpreter() if call.options.backend == "tpu" else None)
+        interpreter = tpu_interpreter() if call.options.backend == "tpu" else None
+        return Static(call, allow_tf32, interpreter, digits=repr(call.scalars))
 
     def for_backward(self) -> Static:
         return self._replace(call=self.call.with_options(for_backward=True))
