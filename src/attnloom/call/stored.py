@@ -131,7 +131,7 @@ def _fields(text: str) -> dict[str, Any]:
         fields = _SINCE_VERSION_2 | fields
     if odd := fields.keys() ^ {"version", "scalars", "nodes", *_PARTS, *_OPTIONS}:
         raise FormatError(f"the field {min(odd)[:64]!r} is unknown or missing")
-    return fields
+    return dict(fields)
 
 
 def _is_finite(value: Any) -> bool:

@@ -111,7 +111,7 @@ def _update_before_5_19(cache: Any, key: Tensor, value: Tensor, layer: int, wind
     else:
         group, place = cache.layer_index_to_group_indices[layer]
         pools = [x[place].unflatten(0, (-1, cache.block_size)) for x in (cache.key_cache, cache.value_cache)]
-    step["block_table"], step["k_cache"], step["v_cache"] = step["block_table"][group], *pools
+    step.update(block_table=step["block_table"][group], k_cache=pools[0], v_cache=pools[1])
     return key, value
 
 

@@ -69,7 +69,7 @@ def attend(
     if position_bias is not None:
         score.append(scores.bias(position_bias))
     if "read_index" in others:
-        options = {"score": score, "scale": scaling, "sinks": sinks}
+        options: dict[str, Any] = {"score": score, "scale": scaling, "sinks": sinks}
         step = cu_seq_lens_q, cu_seq_lens_k, sliding_window, is_plain, others
         return attend_in_batch(module, query, key, value, options, *step), None
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries
@@ -95,9 +95,9 @@ def _is_decoding(query: Tensor, key: Tensor, sinks: Tensor | None) -> bool:
 def _decode(rule: Rule, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
     """Generation waits for the host, so a step's layers share one parsed call. One query needs no change of layout."""
     if (parsed := rule.derived.get(key := (q.shape[1], *settings))) is None:
-        (scale, softcap, deterministic), offsets = settings, rule.offsets or (0, 0)
+        (scale, softcap, deterministic), (q_at, kv_at) = settings, rule.offsets or (0, 0)
         score = None if softcap is None else scores.softcap(softcap)
-        call, inputs = parse(FRONTEND, q, k, v, rule.mask, score, scale, *offsets, deterministic=deterministic)
+        call, inputs = parse(FRONTEND, q, k, v, rule.mask, score, scale, q_at, kv_at, deterministic=deterministic)
         parsed = rule.derived[key] = call, inputs.captures, inputs.memo
     call, captures, memo = parsed
     return FRONTEND.attend(call, Inputs(q, k, v, sinks, captures, memo)).out.transpose(1, 2)  # type: ignore[no-any-return]

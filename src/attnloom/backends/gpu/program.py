@@ -225,7 +225,7 @@ class _Parameters:
         kernels = iter(launch.compile())
         for action, places in launch._steps:
             if isinstance(action, Clear):
-                self.actions.append(functools.partial(self._clear, *places))
+                self.actions.append(functools.partial(self._clear, places[0], places[1]))
             else:
                 self._add_call(action.leaves, places, next(kernels))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 from jax import Array
 
 from attnloom.arrays import AnyArray
@@ -82,7 +83,7 @@ class Arrays(Frontend):
 
     def rounded(self, array: Array, dtype: str) -> Array:
         """XLA may drop a pair of casts. Its own way to round knows no subnormal numbers."""
-        info = jnp.finfo(self.dtype(dtype))
+        info = ml_dtypes.finfo(self.dtype(dtype))
         result: Array = jax.lax.reduce_precision(array, info.nexp, info.nmant)
         if dtype != "float16":
             return result

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import Array
 
@@ -57,7 +58,7 @@ def _translated(function: Function, role: Role, like: Any) -> Traced:
     others: list[Any] = []
 
     # A new function each time, since JAX would otherwise remember what this one's closure held.
-    def traced(*args: Array) -> Any:
+    def traced(*args: Any) -> Any:
         with _seeing_casts(type(args[0])):
             result = randomness.call_checked(function, args, lambda: describe(function, role))
         if isinstance(result, Array):
@@ -84,7 +85,8 @@ def _seeing_casts(tracer: type) -> foreign.Patch:
             return result
         # Either changes nothing in JAX, should a cached program run there.
         if x.dtype in (jnp.bfloat16, jnp.float16):
-            return jax.lax.reduce_precision(result, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+            info = ml_dtypes.finfo(x.dtype)
+            return jax.lax.reduce_precision(result, info.nexp, info.nmant)
         return jax.lax.bitcast_convert_type(result, x.dtype) if str(x.dtype) in INT_RANGES else result
 
     return foreign.Patch(tracer, "astype", astype)

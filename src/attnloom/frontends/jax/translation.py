@@ -131,9 +131,12 @@ class Translator:
             )
             if result is not None:
                 return result if isinstance(result, list) else [result]
-        if rule := {"dynamic_slice": self._sliced, "gather": self._gathered, "dynamic_update_slice": self._updated}.get(
-            name
-        ):
+        reads: dict[str, Callable[..., Node]] = {
+            "dynamic_slice": self._sliced,
+            "gather": self._gathered,
+            "dynamic_update_slice": self._updated,
+        }
+        if rule := reads.get(name):
             return [View.of(kind.shape, lambda index: rule(index, kind.shape, *operands, **parameters))]
         if name in ("scatter", "scatter-add") and operands[1].ndim == 1:
             return [self._scattered(name, operands[0], operands[1], operands[2], parameters["dimension_numbers"])]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -41,7 +41,7 @@ def attend(passes: Passes, inputs: Inputs) -> Result:
     q, k, v, sinks, captures, memo = inputs
     frozen = () if memo is None else _slots_read(passes.call.variant.mask)
     kept = [_kept(x, q, slot in frozen) for slot, x in enumerate(captures)]
-    apply = Attend.apply if internals.is_transforming() else _apply_at_once
+    apply: Callable[..., Any] = Attend.apply if internals.is_transforming() else _apply_at_once
     return Result(*apply(passes, q, k, v, None if sinks is None else _kept(sinks, q), *kept))
 
 
@@ -67,7 +67,7 @@ def _kept(array: Tensor, q: Tensor, is_frozen: bool = False) -> Tensor:
 
 def snapshot(array: Tensor) -> Tensor:
     """A copy that compilers cannot see through, and so cannot drop or put off until the backward pass."""
-    return array.clone() if array.is_xla else _Snapshot.apply(array)  # type: ignore[no-untyped-call]
+    return array.clone() if array.device.type == "xla" else _Snapshot.apply(array)  # type: ignore[no-untyped-call]
 
 
 def refuse_second_derivative(where: str) -> None:

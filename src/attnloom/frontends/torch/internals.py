@@ -63,14 +63,13 @@ def split_dual(array: torch.Tensor | None) -> tuple[Any, torch.Tensor | None]:
     if array is None or _functorch.maybe_get_level(array) != level:
         return array, None
     primal, tangent = _functorch._unwrap_for_grad(array, level), forward_ad.unpack_dual(array).tangent
-    return primal, None if tangent is None or is_symbolic_zero(
-        tangent := _functorch._unwrap_for_grad(tangent, level)
-    ) else tangent
+    tangent = None if tangent is None else _functorch._unwrap_for_grad(tangent, level)
+    return primal, None if is_symbolic_zero(tangent) else tangent
 
 
 def joined_dual(primal: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
     level = _functorch.current_level()
-    return torch._make_dual(*(_functorch._wrap_for_grad(x, level) for x in (primal, tangent)), 0)
+    return torch._make_dual(_functorch._wrap_for_grad(primal, level), _functorch._wrap_for_grad(tangent, level), 0)
 
 
 @contextlib.contextmanager

@@ -96,7 +96,8 @@ def _fake_backward(*args: Any) -> list[Tensor]:
 
 
 def _differentiated(inputs: Inputs, wanted: Sequence[bool]) -> list[Tensor]:
-    return [*inputs[:3], *itertools.compress((inputs.sinks, *inputs.captures), wanted)]
+    others: tuple[Any, ...] = inputs.sinks, *inputs.captures
+    return [*inputs[:3], *itertools.compress(others, wanted)]
 
 
 def _tangent(out: Tensor, lse: Tensor, lse_error: Tensor, tangents: Sequence[Tensor | None], *args: Any) -> Any:

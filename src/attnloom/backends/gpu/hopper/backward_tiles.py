@@ -100,7 +100,7 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
     qk, v = _covering(problem.dim), _covering(problem.v_dim)
     widest, is_fine = max(problem.dim, problem.v_dim), grain(problem) < 128 or problem.kv_len <= PART
     if widest <= 64 and not is_fine:
-        registers = {"registers": 208, "spare_registers": 32, "rounding_registers": 64}
+        registers: dict[str, Any] = {"registers": 208, "spare_registers": 32, "rounding_registers": 64}
         return BackwardTiles(qk, v, stages=4, k_slots=2, v_slots=2, holds_keys=True, **registers)
     if widest <= 96 and not is_fine:
         return BackwardTiles(qk, v, stages=2, k_slots=2, registers=216, rounding_registers=56)

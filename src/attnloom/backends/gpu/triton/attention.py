@@ -129,7 +129,7 @@ class Attention:
         gradients.finish()
         if slots != given.slots:
             strides = replace(terms.room, value=problem.heads * terms.room.value), terms.room, Integer(1, 32)
-            of_queries = batch_sums.Terms(*(View(array, *strides) for array in terms.arrays), math.log2(math.e))
+            of_queries = batch_sums.Terms._make([*(View(x, *strides) for x in terms.arrays), math.log2(math.e)])
             batch_sums.add_to(program, problem, given.slots, (q, k, v, dout), of_queries, captures, of_q.planes)
         return program.finish().load()
 

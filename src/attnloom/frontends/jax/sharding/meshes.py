@@ -60,7 +60,7 @@ def explicit_statistics(staged: Staged, inputs: Inputs, mesh: Any) -> list[jax.A
     static, survey, inputs = staged.checked(inputs, inputs)
     of_q = specs.by_axis("q", jax.typeof(inputs.q), static, dict(mesh.shape))
     shard = specs.shard_for(static, survey, inputs, dict(mesh.shape), of_q, ())
-    return _mapped(gathered.statistics, shard, _resharded(shard, inputs, mesh), mesh, specs.statistics_specs(shard))
+    return [*_mapped(gathered.statistics, shard, _resharded(shard, inputs, mesh), mesh, specs.statistics_specs(shard))]
 
 
 def _resharded(shard: OnDevice, inputs: Inputs, mesh: Any) -> Inputs:

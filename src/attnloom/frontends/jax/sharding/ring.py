@@ -90,7 +90,7 @@ class Ring(NamedTuple):
         state = visit(state, pair, self._part(self.hops))
         for shift in self.direct:
             state = visit(state, *self._fetch(inputs, shift))
-        return state._replace(out=state.out.astype(inputs.q.dtype))  # type: ignore[no-any-return]
+        return state._replace(out=state.out.astype(inputs.q.dtype))
 
     def backward(self, inputs: Inputs, result: Result, cotangents: Cotangents, slots: tuple[int, ...]) -> Gradients:
         axis = self.shard.axes.sequence
