@@ -32,3 +32,12 @@ class Wrapped:
 
     def source(self) -> str:
         return self.inner.source()
+
+    def backward(self, given: Given) -> GpuLaunch:
+        return self.plain.backward(given)
+
+    def tangent(self, varied: Varied) -> GpuLaunch:
+        return self.plain.tangent(varied)
+
+    def statistics(self) -> GpuLaunch:
+        return self.plain.statistics()
