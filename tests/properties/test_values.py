@@ -69,6 +69,7 @@ MASKS = [
     lambda a, i, j: ~a.octets[j] > i * 8,
     lambda a, i, j: ~(a.octets[j] & a.octets[i] | 1) > 200,
     lambda a, i, j: (a.tenths[j] == 0.1) | (a.tenths[i] > 0.3) & (j < 9),
+    lambda a, i, j: 0.7 * i - j >= 0,
     lambda a, i, j: (10.0 ** (i % 8)).long() == 10 ** (j % 8),
     lambda a, i, j: (torch.log(abs(i - j) + 1.0) / math.log(3)).long() % 2 == 0,
     lambda a, i, j: (torch.sin(a.times[j]) > 0) ^ (torch.erf(torch.tanh((a.times[i] - 1.7e9) / 99)) > 0.6),

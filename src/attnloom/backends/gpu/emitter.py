@@ -226,6 +226,8 @@ class Function:
             self._names[arg] + (f".to(tl.int{bits})" if arg.type is Type.INT and arg.bits != bits else "")
             for arg in node.args
         ]
+        if node.op in (Op.ADD, Op.SUB) and node.type is Type.FLOAT and Axes.SCORE not in node.axes:
+            args = [self._rounded(x) if arg.op is Op.MUL else x for arg, x in zip(node.args, args, strict=True)]
         code = self._scrambled(args[0]) if node.op is Op.SCRAMBLE else self._form(node).format(*args)
         return f"({code}).to({dtype_of(node)})" if node.type is Type.INT and node.bits != bits else code
 
@@ -237,6 +239,13 @@ class Function:
             if node.op is Op.TANH and self._module.approximates_tanh:
                 return "approximate_tanh({})"
         return _form_of(node.op, node.type)
+
+    def _rounded(self, product: str) -> str:
+        """Fused with a sum, a product would not be rounded, and `0.7 * q_idx - kv_idx >= 0` would differ on a tie.
+
+        So it is fused with a -0.0 that the compiler cannot see, which costs the multiplication and no more.
+        """
+        return f"({product} + operands[0] * tl.cast({-(2**31)}, tl.int32).to(tl.float32, bitcast=True))"
 
     def _scrambled(self, value: str) -> str:
         state = self.assign(f"{value}.to(tl.uint32, bitcast=True)")
