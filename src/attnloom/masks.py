@@ -17,6 +17,7 @@ from attnloom.arrays import AnyArray, is_array, library_of
 from attnloom.call.stock import FIRST_ROW, GRID, HEADS
 from attnloom.expr.nodes import Op, Type, const
 from attnloom.expr.serial import to_text
+from attnloom.expr.stand_ins import recorder_of
 from attnloom.expr.stock import (
     PAINTERS,
     PAIR_SHAPES,
@@ -31,7 +32,7 @@ from attnloom.expr.stock import (
     offset,
 )
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
-from attnloom.expr.values import NUMBER_TYPES, Table, recorder_of, reduced
+from attnloom.expr.values import NUMBER_TYPES, Table, reduced
 from attnloom.expr.variant import Traced, join
 from attnloom.schedule.trees import SMALL_TREE, ancestry, subtrees
 

@@ -57,7 +57,9 @@ def _any_entry(x: View) -> Node:
 
 
 def _is_linear(root: Node, scalars: list[Any]) -> bool:
-    zero, linear, other = set(), set(), set()  # `other` depends on the gradient in some other way
+    zero: set[Node] = set()
+    linear: set[Node] = set()
+    other: set[Node] = set()  # what depends on the gradient in some other way
     for node in walk(root):
         args = node.args[:1] if node.op in (Op.SURROGATE, Op.ESTIMATE, Op.REDUCE) else node.args
         moving = [arg for arg in args if arg in linear or arg in other]

@@ -14,8 +14,10 @@ import numpy as np
 from attnloom.arrays import NUMPY, AnyArray, dtype_name, is_array, library_of
 from attnloom.errors import TraceError
 from attnloom.expr import foreign, loops, operations, views
+from attnloom.expr.casts import CONSTRUCTORS, converted, dtype_of, in_dtype_of, shared_dtype
 from attnloom.expr.diagnostics import trace_error, truth_error
 from attnloom.expr.elementwise import BITWISE, COMPARING, ELEMENTWISE, EXACT
+from attnloom.expr.indexing import indexed
 from attnloom.expr.nodes import (
     ARRAY_TYPES,
     INT64,
@@ -27,18 +29,17 @@ from attnloom.expr.nodes import (
     Type,
     const,
     make,
-    narrow,
     size,
     substitute,
     where,
 )
 from attnloom.expr.numpy_functions import SHAPED
+from attnloom.expr.stand_ins import StandIn, recorder_of, share
 from attnloom.expr.variant import Traced, renumber
 from attnloom.expr.views import Index, Length, View
 
 MAX_LITERAL_EXPONENT = 8
 _MAX_LISTED = 16  # entries of a list that become numbers of their own; a longer one becomes an array
-_NARROW_DTYPES = frozenset(ARRAY_TYPES) - {"bool", "int64", "float64"}
 
 # A front end adds its symbolic numbers.
 NUMBER_TYPES: dict[type, Type] = {int: Type.INT, float: Type.FLOAT}
@@ -187,15 +188,17 @@ class Recorder:
         return self._tracked(Block(self, x)) if x.shape else self.value(x.first, x.dtype)
 
     def elementwise(self, operation: Callable[..., Node], *args: Any, **kwargs: Any) -> Value | Block:
+        if len(args) == 1 and not kwargs and type(args[0]) is Value and not args[0].own_dtype:
+            return self.value(operation(self.lift(args[0])))
         given = [self.whole(x) if is_array(x) else x for x in (*args, *kwargs.values())]
         dtype = None
         if operation in COMPARING and len(given) == 2:
-            given = [_in_dtype_of(given[0], given[1]), _in_dtype_of(given[1], given[0])]
+            given = [in_dtype_of(given[0], given[1]), in_dtype_of(given[1], given[0])]
         elif operation in EXACT:
-            dtype = _shared_dtype(given, operation in BITWISE)
+            dtype = shared_dtype(given, operation in BITWISE)
         if operation is operations.invert:
             operation = functools.partial(operation, dtype=dtype)
-        lifted = [x if x is None or isinstance(x, str) else self.lift(x) for x in given]
+        lifted: list[Any] = [x if x is None or isinstance(x, str) else self.lift(x) for x in given]
         places = [place for place, x in enumerate(lifted) if isinstance(x, View)]
 
         def once(*entries: Node) -> Node:
@@ -209,26 +212,6 @@ class Recorder:
         return self.wrap(views.elementwise(once, *(lifted[place] for place in places), dtype=dtype))
 
 
-def _in_dtype_of(x: Any, other: Any) -> Any:
-    """A Python number as it is compared with `other`: rounded or wrapped to that one's dtype, as in torch."""
-    if type(x) not in (int, float) or not isinstance(other, Symbolic) or other.own_dtype not in _NARROW_DTYPES:
-        return x
-    if ARRAY_TYPES[other.own_dtype] is Type.INT:
-        return narrow(const(x), other.own_dtype).attr if type(x) is int and not 0 <= x < 128 else x
-    with np.errstate(over="ignore"):
-        return float(np.float32(x).astype(NUMPY.dtype(other.own_dtype)))
-
-
-def _shared_dtype(operands: list[Any], takes_numbers: bool) -> str | None:
-    """That of the operands other than conditions, if they have the same."""
-    dtypes = {
-        x.own_dtype if isinstance(x, Symbolic) else None
-        for x in operands
-        if (x.kind is not Type.BOOL if isinstance(x, Symbolic) else x is not None and not takes_numbers)
-    }
-    return dtypes.pop() if len(dtypes) == 1 else None
-
-
 def _operator(name: str, reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
     operation = ELEMENTWISE[name]
     compares, keeps_dtype = operation in COMPARING, operation in EXACT
@@ -239,7 +222,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Symbolic, Any], A
             if kind is int and self.node.type.is_float:
                 other = float(other)  # so that a cap of 30 and one of 50.0 share a kernel
             if not (keeps_dtype and self.own_dtype):
-                node = recorder.lift(_in_dtype_of(other, self) if compares and self.own_dtype else other)
+                node = recorder.lift(in_dtype_of(other, self) if compares and self.own_dtype else other)
                 return recorder.value(operation(node, self.node) if reflected else operation(self.node, node))
         return recorder.elementwise(operation, *((other, self) if reflected else (self, other)))
 
@@ -258,14 +241,10 @@ def needs_number_error() -> TraceError:
     )
 
 
-class Symbolic:
-    """What a single traced value and a short array of them share."""
+class Symbolic(StandIn):
+    """What a single traced value and a short array of them answer to."""
 
-    __slots__ = ("is_shared", "recorder")
-    recorder: Recorder
-    is_shared: bool  # set if another stand-in or a captured array holds the same memory, in torch's eyes
-    own_dtype: str | None  # the one that it was read from or cast to, if no arithmetic has followed
-    shape: tuple[int, ...]
+    __slots__ = ()
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -325,7 +304,7 @@ class Symbolic:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        return _indexed(self, key if isinstance(key, tuple) else (key,))
+        return indexed(self, key if isinstance(key, tuple) else (key,))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, Symbolic) and key.kind is Type.BOOL:
@@ -347,7 +326,7 @@ class Symbolic:
         if name == "where":  # the method takes its arguments in another order than the function
             return lambda condition, other: call("where", condition, self, other)
         if name.endswith("_") and (name[:-1] in ELEMENTWISE or name == "copy_"):
-            pure = functools.partial(call, name[:-1], self) if name != "copy_" else lambda other: other
+            pure: Any = functools.partial(call, name[:-1], self) if name != "copy_" else lambda other: other
             return lambda *args, **kwargs: assign(self, pure(*args, **kwargs))
         if name in _PROPERTIES:
             return _PROPERTIES[name](self)
@@ -361,21 +340,13 @@ class Symbolic:
         return functools.partial(of_torch, self)
 
     @property
-    def kind(self) -> Type:
-        return self.recorder.view(self).first.type
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def device(self) -> Any:
         return getattr(self.recorder.like, "device", None)
 
     @property
     def dtype(self) -> Any:
         is_torch = type(self.device).__module__ == "torch"
-        return getattr(sys.modules["torch"], _dtype_of(self)) if is_torch else NUMPY.dtype(_dtype_of(self))
+        return getattr(sys.modules["torch"], dtype_of(self)) if is_torch else NUMPY.dtype(dtype_of(self))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -437,15 +408,7 @@ class Block(Symbolic):
             if all((x.node.type if type(x) is Value else NUMBER_TYPES.get(type(x))) is Type.INT for x in keys):
                 rest = map(self.recorder.lift, keys)
                 return self.recorder.read(array, tuple([i or next(rest, None) for i in index]))
-        return _indexed(self, keys)
-
-
-def share(result: Any, *sources: Any) -> Any:
-    """Marks stand-ins whose tensors would be views of each other, so that none may be changed in place."""
-    for x in (*(result if isinstance(result, tuple | list) else [result]), *sources):
-        if isinstance(x, Symbolic):
-            x.is_shared = True
-    return result
+        return indexed(self, keys)
 
 
 def overwritten(recorder: Recorder, old: View, new: View) -> View:
@@ -464,45 +427,13 @@ def assign(target: Symbolic, value: Any) -> Symbolic:
     recorder = target.recorder
     new = recorder.view(value)
     if new.first.type is not target.kind and not (new.first.type.is_float and target.kind.is_float):
-        new = recorder.view(_to(recorder, value, target))
+        new = recorder.view(converted(recorder, value, target))
     new = overwritten(recorder, recorder.view(target), new)
     if isinstance(target, Value):
         target.node, target.own_dtype = new.first, new.dtype
-    else:
+    elif isinstance(target, Block):
         target.source = new
     return target
-
-
-def _indexed(whole: Symbolic, keys: tuple[Any, ...]) -> Any:
-    """torch's rules: single indices act first, and arrays of indices then as in NumPy."""
-    recorder, x = whole.recorder, whole.recorder.view(whole)
-    count = sum(key is not None and key is not ... for key in keys)
-    if count > x.ndim:
-        raise IndexError(*trace_error(f"gives {count} indices to an array of {x.ndim} axes", "Drop some.").args)
-    axis, arrays = 0, {}
-    for key in keys:
-        if key is ...:
-            axis += whole.ndim - count
-        elif key is None:
-            x, axis = views.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), axis + 1
-        elif isinstance(key, slice):
-            if recorder_of((key.start, key.stop, key.step)):
-                raise trace_error("slices at a traced value", "Index with `start + arange(count)`, or use `where`.")
-            x, axis = views.sliced(x, axis, key), axis + 1
-        elif type(key) is int or isinstance(key, np.integer):
-            if not -x.shape[axis] <= key < x.shape[axis]:
-                raise IndexError(*trace_error(f"reads entry {key} of {x.shape[axis]}", "Stay within the axis.").args)
-            x = views.gather(x, [axis], [View.single(const(int(key % x.shape[axis])))], axis)
-        else:
-            index = views.elementwise(functools.partial(recorder.inside, length=x.shape[axis]), recorder.view(key))
-            if index.shape:
-                arrays[axis], axis = index, axis + 1
-            else:
-                x = views.gather(x, [axis], [index], axis)
-    if arrays:
-        axes = list(arrays)
-        return recorder.wrap(views.gather(x, axes, list(arrays.values()), axes[0] * (axes[-1] - axes[0] < len(axes))))
-    return share(recorder.wrap(x), whole)
 
 
 def reduced(combine: Op, body: Value, step: Value) -> Value:
@@ -539,13 +470,6 @@ def read_table(array: AnyArray, key: Any) -> Any:
     return Table(part) if isinstance(key, int) and np.ndim(part) else part
 
 
-def recorder_of(args: Any) -> Recorder | None:
-    for x in args:
-        if found := x.recorder if isinstance(x, Symbolic) else isinstance(x, tuple | list) and recorder_of(x):
-            return found
-    return None
-
-
 def unknown_error(name: str) -> TraceError:
     return trace_error(
         f"uses `{name}`, which cannot run in a kernel",
@@ -580,7 +504,7 @@ def call_shaped(name: str, *args: Any, **kwargs: Any) -> Any:
     assert recorder is not None
     dtype = kwargs.pop("dtype", None)
     result = recorder.wrap(_applied(name, SHAPED[name], SHAPED[name], (recorder, *args), kwargs, 1))
-    return share(result if dtype is None else _to(recorder, result, dtype))
+    return share(result if dtype is None else converted(recorder, result, dtype))
 
 
 def _applied(name: str, rule: Any, run: Any, args: Any, kwargs: dict[str, Any], own: int) -> Any:
@@ -604,59 +528,10 @@ def _applied(name: str, rule: Any, run: Any, args: Any, kwargs: dict[str, Any], 
 _UNIMPORTANT = frozenset({"device", "memory_format", "non_blocking", "layout", "pin_memory", "copy"})
 
 
-def _dtype_of(x: Symbolic) -> str:
-    wide = {Type.BOOL: "bool", Type.INT: "int64", Type.DOUBLE: "float64"}
-    return x.own_dtype or wide.get(x.kind) or x.recorder.score_dtype or "float32"
-
-
-def _named_dtype(x: Any) -> str | None:
-    """The dtype that a value, an array or a dtype's name stands for; None for anything else, such as a device."""
-    if isinstance(x, Symbolic):
-        return _dtype_of(x)
-    if (is_array(x) and not isinstance(x, np.dtype)) or type(x).__name__ == "tensortype":
-        x = x.dtype
-    if type(x).__module__ == "torch":
-        name = dtype_name(x) if type(x).__name__ == "dtype" else None
-    else:
-        try:
-            name = None if x is None else (NUMPY.dtype(x) if isinstance(x, str) else np.dtype(x)).name
-        except TypeError:
-            name = None
-    if name is not None and name not in ARRAY_TYPES:
-        raise trace_error(f"casts to {name}", f"A kernel has only: {', '.join(ARRAY_TYPES)}.")
-    return name
-
-
-def _to(recorder: Recorder, x: Any, *targets: Any, dtype: Any = None, requires_grad: bool = False) -> Any:
-    whole = x if isinstance(x, Symbolic) else recorder.wrap(recorder.view(x))
-    name = next(filter(None, map(_named_dtype, (dtype, *targets))), None)
-    if name is None or name == whole.own_dtype:
-        return share(recorder.wrap(recorder.view(whole)), x)
-    cast = functools.partial(operations.to_dtype, dtype=name, score_dtype=recorder.score_dtype)
-    return recorder.wrap(views.elementwise(cast, recorder.view(whole), dtype=name))
-
-
-def _filled(recorder: Recorder, like: Any, shape: Any, fill_value: Any, **options: Any) -> Any:
-    """`shape` is None for that of `like`."""
-    value = recorder.view(_to(recorder, fill_value, like, **options))
-    shape = like.shape if shape is None else (shape,) if isinstance(shape, int) else shape
-    return recorder.wrap(views.broadcast(value, shape))
-
-
-def _constant(value: bool, takes_shape: bool) -> Callable[..., Any]:
-    def make_it(recorder: Recorder, like: Any, *sizes: Any, size: Any = None, **options: Any) -> Any:
-        shape = size if size is not None else sizes[0] if len(sizes) == 1 else sizes
-        if takes_shape:
-            return _filled(recorder, like, shape, value, **options)
-        return _filled(recorder, like, None, value, **({"dtype": sizes[0]} if sizes else {}), **options)
-
-    return make_it
-
-
 def _power(recorder: Recorder, input: Any, exponent: Any) -> Any:
     if type(exponent) in (int, float) and abs(exponent) <= MAX_LITERAL_EXPONENT and exponent == int(exponent):
         widen = operations.floats if type(exponent) is float else operations.numbers
-        return recorder.elementwise(lambda node: operations.repeated_product(*widen(node), int(exponent)), input)
+        return recorder.elementwise(lambda node: operations.repeated_product(widen(node)[0], int(exponent)), input)
     if type(exponent) is float and exponent == 0.5:
         return call("sqrt", input)
     return recorder.elementwise(ELEMENTWISE["pow"], input, exponent)
@@ -675,39 +550,22 @@ def _embedding(recorder: Recorder, input: Any, weight: Any, norm_type: float = 2
     return rows if padding is None else call("where", (input == padding % len(weight))[..., None], rows.detach(), rows)
 
 
-def _new_tensor(recorder: Recorder, like: Any, data: Any, **options: Any) -> Any:
-    return _to(recorder, data, like, **options).detach()
+def _size(x: Symbolic, dim: int | None = None) -> Any:
+    return x.shape if dim is None else x.shape[dim]
 
 
-def _cast_to(dtype: str) -> Callable[..., Any]:
-    return lambda recorder, x: _to(recorder, x, dtype)
-
-
-_CASTS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool"}
-_CASTS |= {"long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8"}
 _OTHERS: dict[str, Callable[..., Any]] = {
-    **{name: _cast_to(dtype) for name, dtype in _CASTS.items()},
-    **dict.fromkeys(("to", "astype", "type", "type_as", "as_tensor", "asarray", "cpu", "cuda"), _to),
+    **CONSTRUCTORS,
     **dict.fromkeys(("pow", "power"), _power),
     "getitem": _getitem,
     "embedding": _embedding,
-    "tensor": lambda recorder, data, **options: _to(recorder, data, **options).detach(),
-    "new_tensor": _new_tensor,
-    "full_like": lambda recorder, like, fill_value, **options: _filled(recorder, like, None, fill_value, **options),
-    "new_full": lambda recorder, like, size, fill_value, **options: _filled(
-        recorder, like, size, fill_value, **options
-    ),
-    **{f"{name}_like": _constant(name == "ones", takes_shape=False) for name in ("zeros", "ones")},
-    **{f"new_{name}": _constant(name == "ones", takes_shape=True) for name in ("zeros", "ones")},
 }
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: call_shaped("transpose", x),
     "mT": lambda x: call_shaped("swapaxes", x, -1, -2),
     "data": lambda x: x.detach(),
     "real": lambda x: x,
-    "size": lambda x: (
-        functools.partial(foreign.METHODS["torch"]("size"), x) if x.recorder.dialect == "torch" else math.prod(x.shape)
-    ),
+    "size": lambda x: functools.partial(_size, x) if x.recorder.dialect == "torch" else math.prod(x.shape),
 }
 _AS_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "sign": lambda x: call("where", call("isnan", x), x, call("sign", x)),

@@ -24,6 +24,7 @@ from attnloom.expr import views
 from attnloom.expr.diagnostics import trace_error
 from attnloom.expr.elementwise import ELEMENTWISE
 from attnloom.expr.nodes import Op, Type
+from attnloom.expr.stand_ins import recorder_of, share
 from attnloom.expr.values import (
     Recorder,
     Symbolic,
@@ -31,8 +32,6 @@ from attnloom.expr.values import (
     call,
     needs_number_error,
     overwritten,
-    recorder_of,
-    share,
     unknown_error,
 )
 from attnloom.expr.views import View, elementwise
@@ -87,7 +86,7 @@ def _unobserved() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
         torch._C._DisableAutocast(),
-        _disable_current_modes(),  # type: ignore[no-untyped-call]
+        _disable_current_modes(),
     ):
         yield
 
@@ -105,8 +104,8 @@ class _Traced(Tensor):
     is_viewed = False
 
     def __new__(cls, recorder: Recorder, entries: View) -> _Traced:
-        dtype = _DTYPES[entries.first.type]
-        tensor: _Traced = Tensor._make_wrapper_subclass(cls, [int(n) for n in entries.shape], dtype=dtype, device="cpu")  # type: ignore[assignment]
+        shape, dtype = [int(n) for n in entries.shape], _DTYPES[entries.first.type]
+        tensor: _Traced = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor.recorder, tensor.entries = recorder, entries
         return tensor
 
@@ -115,7 +114,8 @@ class _Traced(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, traced = kwargs or {}, []
+        kwargs = kwargs or {}
+        traced: list[_Traced] = []
         tree_map_only(cls, traced.append, (args, kwargs))
         recorder, name = traced[0].recorder, op.overloadpacket.__name__.removeprefix("special_")
         if torch.Tag.nondeterministic_seeded in op.tags and name != "dropout":

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from attnloom.expr import custom, foreign, randomness
 from attnloom.expr.diagnostics import trace_error
 from attnloom.expr.elementwise import ELEMENTWISE
-from attnloom.expr.values import ArgumentsError, Recorder, Symbolic, assign, call, has_rule, recorder_of
+from attnloom.expr.stand_ins import recorder_of
+from attnloom.expr.values import ArgumentsError, Recorder, Symbolic, assign, call, has_rule
 from attnloom.expr.views import View
 from attnloom.frontends.torch.decomposition import decomposed
 
@@ -38,6 +39,8 @@ def dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return _apply(*args, **kwargs)
     if _draws(function, kwargs):
         raise trace_error(f"draws random numbers with `{name}`", randomness.ADVICE)
+    if name == "__getitem__":  # the usual case
+        return call("getitem", *args)
     bare, ordered = name.strip("_").removeprefix("special_"), args
     is_in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace", False)
     if name.startswith("__") and not has_rule(bare) and has_rule(bare[1:]):
@@ -131,7 +134,7 @@ def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply`, which would run the forward on our stand-ins and forget the backward."""
     recorder = recorder_of(args)
     if recorder is None:
-        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)
     inputs = {place: recorder.view(x) for place, x in enumerate(args) if isinstance(x, Symbolic | Tensor)}
     inputs = {place: x for place, x in inputs.items() if x.first.type.is_float}
     context = _Context(tuple(place in inputs for place in range(len(args))))
