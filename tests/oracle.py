@@ -13,20 +13,25 @@ def grid(batch, heads, q_len, kv_len, q_offset=0, kv_offset=0):
     return b, h, q_idx + q_first, kv_idx + kv_first
 
 
+def scramble(x):
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+def draw(query, key):
+    return (query | 1) * (key | 1)
+
+
 def kept_by_dropout(rate, seed, b, h, q_idx, kv_idx):
     def low_word(x):
         return np.asarray(x).astype(np.uint32)
-
-    def scramble(x):
-        x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-        x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-        return x ^ (x >> 16)
 
     seed = np.array([int(seed) % 2**64], np.uint64)
     stream = scramble(scramble(low_word(seed) ^ np.uint32(0x243F6A88)) ^ low_word(seed >> 32))
     query = scramble(scramble(scramble(stream ^ low_word(b)) ^ low_word(h)) ^ low_word(q_idx))
     key = scramble(scramble(stream ^ np.uint32(0x13198A2E)) ^ low_word(kv_idx))
-    uniform = ((scramble(query ^ key) ^ np.uint32(2**31)) >> 8) / 2**24
+    uniform = ((draw(query, key) ^ np.uint32(2**31)) >> 8) / 2**24
     return torch.from_numpy(uniform >= round(rate * 2**24) / 2**24)
 
 

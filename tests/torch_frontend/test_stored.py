@@ -17,6 +17,7 @@ from attnloom.expr import serial
 from attnloom.expr.nodes import MAX_DEPTH, Type
 from attnloom.expr.tracing import Role, trace
 from attnloom.frontends.torch import operators
+from tests import oracle
 from tests.properties.expressions import ALL_OPERATIONS, Sample
 from tests.torch_frontend.support import assert_same, dense, operands
 
@@ -60,7 +61,9 @@ def score_of_every_operation(s, b, h, i, j):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_every_operation_keeps_its_meaning(version):
+def test_every_operation_keeps_its_meaning(version, monkeypatch):
+    """These calls were stored with an earlier rule for dropout, and keep its draws."""
+    monkeypatch.setattr(oracle, "draw", lambda query, key: oracle.scramble(query ^ key))
     q, k, v, *_ = operands(19)
     expected = dense(
         q,

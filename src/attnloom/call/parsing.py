@@ -111,7 +111,7 @@ def _keep(library: Library, dropout: Any, seed: Any, like: AnyArray) -> Traced:
     if not rate:
         return ALL_VISIBLE
     threshold = scalar_node(len(scalars), Type.INT)
-    return Traced(keep_rule(root, threshold), (*scalars, round(rate * 2**KEEP_BITS)), arrays)
+    return Traced(keep_rule(root, threshold), (*scalars, min(round(rate * 2**KEEP_BITS), 2**KEEP_BITS - 1)), arrays)
 
 
 def _plain_seed(library: Library, seed: Any) -> Traced:

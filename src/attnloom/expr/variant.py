@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from attnloom.expr.nodes import (
     BATCH,
     HEAD,
+    INT32,
     KV_INDEX,
     KV_POSITION,
     Q_INDEX,
@@ -104,8 +105,12 @@ KEEP_BITS = 24
 def keep_rule(seed: Node, threshold: Node) -> Node:
     """Dropout as an expression, so that every back end and every shard draws the same weights.
 
-    Each query and each key gets a 32-bit key from the seed, once per token; a pair's draw is one more scramble.
-    `threshold` is the rate times 2**KEEP_BITS.
+    Each query and each key is hashed with the seed to an odd 32-bit number, and a pair's draw is the low half of their
+    product: one instruction. Multiplying by an odd number permutes the odd numbers, so the draws of a row, or of a
+    column, are as independent as the hashes. Two rows correlate only if the ratio of their hashes is a fraction of
+    small integers, which is about as rare as equal hashes. `threshold` is the rate times 2**KEEP_BITS, and below it.
+
+    A stored call holds this expression, so it keeps its draws when the rule changes.
     """
 
     def scramble(node: Node) -> Node:
@@ -114,4 +119,5 @@ def keep_rule(seed: Node, threshold: Node) -> Node:
     stream = scramble(scramble(seed ^ 0x243F6A88) ^ (seed >> 32))
     query = scramble(scramble(scramble(stream ^ BATCH) ^ HEAD) ^ Q_POSITION)
     key = scramble(scramble(stream ^ 0x13198A2E) ^ KV_POSITION)
-    return threshold - (1 << KEEP_BITS - 1) <= scramble(query ^ key) >> (32 - KEEP_BITS)
+    least = apply(Op.MULTIPLY_ADD, threshold, 1 << 32 - KEEP_BITS, INT32[0])
+    return least <= apply(Op.MULTIPLY_ADD, query | 1, key | 1, 0)
