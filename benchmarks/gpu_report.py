@@ -1,6 +1,6 @@
 """Print the GPU benchmark's saved results as Markdown, with the losing rows first.
 
-python benchmarks/gpu_report.py results.json
+python benchmarks/gpu_report.py FILE, where FILE is from `gpu.py --json`
 """
 
 import json
@@ -8,6 +8,7 @@ import math
 import statistics
 import sys
 
+from saving import Row, save
 from timing import print_head, print_row
 
 PASSES = {"forward": 1.0, "training": 3.5}  # with their operations, in forward passes
@@ -81,14 +82,36 @@ def _gaps(results):
     return gaps
 
 
+def _machine(results):
+    versions = dict(results["machine"])
+    return ", ".join([versions.pop("card", "no GPU"), *(f"{name} {value}" for name, value in versions.items())])
+
+
+def save_rows(path, results):
+    """Softcap rows get a suite of their own, so that no mean counts them. So does the cost of `deterministic=True`."""
+    rows = []
+    for title, row in results["rows"].items():
+        suite, label = "softcap" if row["case"]["kind"] == "softcap" else row["suite"], f"{title}: {row['shape']}"
+        for name in PASSES:
+            found, peer = times(row, name), fastest_peer(row, name)
+            if "attnloom" in found:
+                rows.append(Row(suite, label, name, found["attnloom"], peer or "none", found.get(peer)))
+                rows += [Row(x, label, name, found[x], "attnloom", found["attnloom"]) for x in OURS[1:] if x in found]
+    save(path, _machine(results), rows)
+
+
 def report(results):
-    print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
+    print(_machine(results))
     print("\nA ratio is the fastest right peer's time over attnloom's. Operations are counted on visible pairs.")
     for peer in results["missing"]:
         print(f"**{peer} is not installed, so no ratio counts it.**")
     for suite in dict.fromkeys(row["suite"] for row in results["rows"].values()):
         _print_suite(suite, {title: row for title, row in results["rows"].items() if row["suite"] == suite})
     print()
+    for title, row in results["rows"].items():
+        if row["case"]["dtype"] == "float32":
+            errors = {name: passes.get("training", {}).get("error") for name, passes in row["contenders"].items()}
+            print(f"- {title}, errors against float64:", ", ".join(f"{x} {e:.1e}" for x, e in errors.items() if e))
     for reason, titles in sorted(_gaps(results).items()):
         print(f"- {reason} ({', '.join(titles)})")
 
