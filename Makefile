@@ -10,7 +10,7 @@ endif
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: test demo lint docs test-long test-models test-oldest test-xla test-neon clean
+.PHONY: test demo lint docs test-long test-models test-oldest test-newest test-xla test-neon clean
 
 test: lint docs $(VENV)/triton-oldest
 	$(PYTEST) --durations=15
@@ -36,10 +36,11 @@ test-models: $(VENV)/.ready
 	MODEL_TYPES=all HF_HUB_OFFLINE=1 $(PYTEST) tests/models/test_sweep.py
 	MODEL_TYPES=all $(PYTEST) tests/models tests/compat --ignore tests/models/test_sweep.py
 
-test-oldest: $(VENV)/.ready
-	$(BIN)/uv venv --quiet --allow-existing .venv-oldest
-	$(INSTALL) --python .venv-oldest/bin/python --editable . --group oldest
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n auto --dist worksteal
+# JAX's newest releases need a recent Python, which PYTHON names.
+test-oldest test-newest: test-%: $(VENV)/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-$*
+	$(INSTALL) --upgrade --python .venv-$*/bin/python --editable . --group $*
+	OMP_NUM_THREADS=1 .venv-$*/bin/pytest -n auto --dist worksteal
 
 # Needs Debian's qemu-user and binutils-aarch64-linux-gnu.
 test-neon: $(VENV)/.ready

@@ -72,7 +72,7 @@ def measure(rows, device):
         rounds = [[microseconds(call, device) for call in calls] for _ in range(1 + ROUNDS)][1:]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         count = python_calls(calls[0])
-        results.append(Row("host", name, f"{count} Python calls", ours / 1e3, "SDPA", theirs / 1e3))
+        results.append(Row("host", f"{name} ({count} Python calls)", "a call", ours / 1e3, "SDPA", theirs / 1e3))
         print(f"{name:24}{ours:7.1f} us, SDPA {theirs:7.1f} us, {ours / theirs:.2f}x; {count} Python calls", flush=True)
     return results
 

@@ -11,6 +11,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
+from saving import Row, save
 from timing import print_head, print_row, race
 
 import attnloom
@@ -45,14 +47,15 @@ def wait_for(function, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each contender in each row")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--save", metavar="FILE")
+    arguments, saved = parser.parse_args(), []
     random = np.random.default_rng(0)
     ids = jnp.asarray(np.sort(random.integers(DOCUMENTS, size=LENGTH)))
     title = f"JAX {jax.__version__}, {usable_cores()} cores, {LENGTH} tokens, {HEADS} heads of {DIM}. Milliseconds."
     print_head(title, ["mask", "dtype", "pass"], ["attnloom", "jax.nn.dot_product_attention", "ratio"])
     for kind, dtype in ROWS:
         d_out, *qkv = jnp.asarray(random.normal(size=(4, BATCH, LENGTH, HEADS, DIM)), dtype)
-        for name, args in ("forward", (*qkv, ids)), ("forward + backward", (d_out, *qkv, ids)):
+        for name, args in ("forward", (*qkv, ids)), ("training", (d_out, *qkv, ids)):
             calls = {}
             for contender in (ours, theirs):
                 function = functools.partial(contender, kind)
@@ -60,9 +63,12 @@ def main():
                 calls[contender] = functools.partial(wait_for, jax.jit(function), args)
             got, wanted = (np.asarray(call(), np.float32) for call in calls.values())
             assert np.linalg.norm(got - wanted) < TOLERANCES[dtype] * np.linalg.norm(wanted), "the results differ"
-            best = race(calls, seconds)
+            best = race(calls, arguments.seconds)
             times = (f"{1e3 * best[contender]:.1f}" for contender in calls)
             print_row(kind, dtype, name, *times, f"{best[theirs] / best[ours]:.1f}x")
+            saved.append(Row("JAX", f"{kind}, {dtype}", name, 1e3 * best[ours], "JAX's own", 1e3 * best[theirs]))
+    if arguments.save:
+        save(arguments.save, f"{get_host_cpu_name()}, {usable_cores()} cores, JAX {jax.__version__}", saved)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ schedule is built in every call. JAX's results must agree with torch's before th
 """
 
 import argparse
-import fcntl
 import math
 import time
 
@@ -16,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from gpu_cases import CAP, TRAINING, WINDOW
+from saving import Row, save
 from timing import print_head, print_row
 
 import attnloom
@@ -23,7 +23,7 @@ from attnloom import masks, scores
 
 BURST_MS, ROUNDS = 20, 3  # a burst's length, beside which the wait for its first call is small
 TOLERANCE = 1e-2  # on the relative difference, since the backward pass adds in no fixed order
-PASSES = "forward", "forward + backward"
+PASSES = "forward", "training"
 
 
 def attend(case, backend, q, k, v, ids):
@@ -94,23 +94,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", default=",".join(TRAINING), help="training shapes of gpu_cases.py, with commas")
     parser.add_argument("--backend", choices=["hopper", "triton"], help="by default, the fastest")
-    parser.add_argument("--lock", default=__file__, help="a file to lock while timing, if the GPU is shared")
-    options = parser.parse_args()
-    title = f"{torch.cuda.get_device_name()}, JAX {jax.__version__}, torch {torch.__version__}, "
-    title += f"back end {options.backend or 'chosen'}. Milliseconds, with the ratio to torch or to JAX."
+    parser.add_argument("--save", metavar="FILE")
+    options, saved = parser.parse_args(), []
+    machine = f"{torch.cuda.get_device_name()}, JAX {jax.__version__}, torch {torch.__version__}"
+    title = f"{machine}, back end {options.backend or 'chosen'}. Milliseconds, with the ratio to torch or to JAX."
     print_head(title, ["case", "pass"], ["from torch", "from JAX", "JAX's cuDNN"])
     for row in options.rows.split(","):
         calls = contenders(TRAINING[row], options.backend)
-        with open(options.lock) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            for number, name in enumerate(PASSES):
-                best = dict.fromkeys(calls, math.inf)
-                count = max(20, round(BURST_MS / burst_ms(calls["torch"][number], 5)))
-                for contender in [*calls] * ROUNDS:
-                    best[contender] = min(best[contender], burst_ms(calls[contender][number], count))
-                ours = f"{best['jax']:.3f} ({best['jax'] / best['torch']:.3f}x)"
-                peer = f"{best['cudnn']:.3f} ({best['cudnn'] / best['jax']:.2f}x)" if "cudnn" in best else "-"
-                print_row(row, name, f"{best['torch']:.3f}", ours, peer)
+        for number, name in enumerate(PASSES):
+            best = dict.fromkeys(calls, math.inf)
+            count = max(20, round(BURST_MS / burst_ms(calls["torch"][number], 5)))
+            for contender in [*calls] * ROUNDS:
+                best[contender] = min(best[contender], burst_ms(calls[contender][number], count))
+            ours = f"{best['jax']:.3f} ({best['jax'] / best['torch']:.3f}x)"
+            peer = f"{best['cudnn']:.3f} ({best['cudnn'] / best['jax']:.2f}x)" if "cudnn" in best else "-"
+            print_row(row, name, f"{best['torch']:.3f}", ours, peer)
+            saved.append(Row("beside torch", row, name, best["jax"], "attnloom from torch", best["torch"]))
+            saved.append(Row("beside cuDNN", row, name, best["jax"], "JAX's cuDNN", best.get("cudnn")))
+        if options.save:
+            save(options.save, machine, saved)
 
 
 if __name__ == "__main__":

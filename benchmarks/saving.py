@@ -10,7 +10,7 @@ class Row(NamedTuple):
     suite: str  # rows that are averaged together, such as "models" or "seed 7"
     title: str
     step: str  # "forward", "training" and so on
-    ms: float
+    ms: float  # or another cost, with the peer's in the same unit
     peer: str  # the fastest one that was right, or what the time is set against
     peer_ms: float | None
 

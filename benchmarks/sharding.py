@@ -17,6 +17,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from llvmlite.binding import get_host_cpu_name
+from saving import Row, save
 from timing import print_head, print_row
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
@@ -24,6 +26,7 @@ import attnloom
 from attnloom import Parallel, masks
 from attnloom.call.checks import Extent
 from attnloom.call.parsing import parse
+from attnloom.frontends.cores import usable_cores
 from attnloom.frontends.numpy import FRONTEND
 from attnloom.schedule.splits import TILE, Split
 from attnloom.sharding.balance import _work
@@ -54,6 +57,7 @@ def traffic(mask, order, split):
 
 
 def computed(arguments):
+    saved = []
     figures = ["busiest / mean, in order", "balanced", "bytes / ring's, in order", "balanced", "`balance`, s"]
     print_head("Computed from the schedules; nothing was run:", ["mask", "ranks", "tokens"], figures)
     for ranks, length in SIZES:
@@ -62,13 +66,19 @@ def computed(arguments):
             start = time.perf_counter()
             order = attnloom.balance(mask, length, ranks).order
             took = time.perf_counter() - start
-            loads = (f"{busiest(mask, x, split):.3f}" for x in (in_order, order))
-            sent = (f"{traffic(mask, x, split):.2%}" for x in (None, order))
-            print_row(name, ranks, f"{length:,}", *loads, *sent, f"{took:.1f}")
+            loads = [busiest(mask, x, split) for x in (in_order, order)]
+            sent = [traffic(mask, x, split) for x in (None, order)]
+            print_row(
+                name, ranks, f"{length:,}", *(f"{x:.3f}" for x in loads), *(f"{x:.2%}" for x in sent), f"{took:.1f}"
+            )
+            title = f"{name}, {ranks} ranks"
+            saved.append(Row("balanced", title, "the busiest rank's tiles", loads[1], "an even share", 1.0))
+            saved.append(Row("balanced", title, "bytes sent", sent[1], "a plain ring", 1.0))
         both = [masks.causal(), masks.sliding_window(WINDOW)]
         order = attnloom.balance(both, length, ranks).order
         loads = (f"{max(busiest(mask, x, split) for mask in both):.3f}" for x in (in_order, order))
         print_row("causal and window, the worse", ranks, f"{length:,}", *loads, "", "", "")
+    return "any machine, since nothing is timed", saved
 
 
 def ring(q, k, v, mask):
@@ -99,7 +109,7 @@ def _seconds(run):
     return min(times)
 
 
-def _rank(rank, ranks, store, name, length):
+def _rank(rank, ranks, store, name, length, results):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     mesh = init_device_mesh("cpu", (ranks,))
@@ -126,6 +136,7 @@ def _rank(rank, ranks, store, name, length):
     dist.all_reduce(memory, dist.ReduceOp.MAX)
     if rank == 0:
         print_row(name, ranks, f"{ours:.2f}", f"{theirs / ours:.2f}x", f"{whole:.2f}", f"{memory:.0f}")
+        results.put(Row("sharded", f"{name}, {ranks} processes", "forward", 1e3 * ours, "a plain ring", 1e3 * theirs))
     dist.destroy_process_group()
 
 
@@ -133,10 +144,13 @@ def measured(arguments):
     figures = ["forward, s", "ring / attnloom", "forward + backward, s", "peak MiB of a rank"]
     print_head(f"{arguments.length:,} tokens, {HEADS} heads, dim {DIM}, bfloat16:", ["mask", "processes"], figures)
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**18)  # so that the peak counts arrays, not what malloc has kept
+    results, saved = torch.multiprocessing.get_context("spawn").SimpleQueue(), []
     for name in variants(1):
         for ranks in map(int, arguments.processes.split(",")):
             with tempfile.TemporaryDirectory() as folder:
-                torch.multiprocessing.spawn(_rank, (ranks, f"{folder}/store", name, arguments.length), ranks)
+                torch.multiprocessing.spawn(_rank, (ranks, f"{folder}/store", name, arguments.length, results), ranks)
+            saved.append(results.get())
+    return f"{get_host_cpu_name()}, {usable_cores()} cores, torch {torch.__version__}", saved
 
 
 def main():
@@ -144,8 +158,11 @@ def main():
     parser.add_argument("table", choices=["computed", "measured"])
     parser.add_argument("--processes", default="1,2,4,8")
     parser.add_argument("--length", type=int, default=32768)
+    parser.add_argument("--save", metavar="FILE")
     arguments = parser.parse_args()
-    (computed if arguments.table == "computed" else measured)(arguments)
+    machine, rows = (computed if arguments.table == "computed" else measured)(arguments)
+    if arguments.save:
+        save(arguments.save, machine, rows)
 
 
 if __name__ == "__main__":
