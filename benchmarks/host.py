@@ -30,6 +30,7 @@ def workloads(device):
     query, causal, attention = q[:, :, :1], masks.causal(), attnloom.attention
     cache = torch.randn(2, 1, 4, length + CALLS, 64, dtype=dtype, device=device)
     grown = [cache[:, :, :, : length + step].unbind() for step in range(1, CALLS + 1)]
+    ids = [torch.zeros(length + step, dtype=torch.int32, device=device) for step in range(1, CALLS + 1)]
     return {
         "warm": (lambda i: attention(q, k, v, mask=causal), lambda i: sdpa(q, k, v, is_causal=True)),
         "warm, training": (
@@ -42,6 +43,10 @@ def workloads(device):
             lambda i: sdpa(query, *grown[i]),
         ),
         "new length": (lambda i: attention(q, *grown[i], mask=causal, q_offset=i + 1), lambda i: sdpa(q, *grown[i])),
+        "new length, documents": (
+            lambda i: attention(q, *grown[i], mask=masks.documents(ids[i]), q_offset=i + 1),
+            lambda i: sdpa(q, *grown[i]),
+        ),
         "new offset": (lambda i: attention(q, k, v, mask=causal, q_offset=i), lambda i: sdpa(q, k, v, is_causal=True)),
         "new seed": (lambda i: attention(q, k, v, dropout=0.1, seed=i), lambda i: sdpa(q, k, v, dropout_p=0.1)),
     }

@@ -8,7 +8,7 @@ import numpy as np
 
 from attnloom.arrays import AnyArray
 from attnloom.expr.nodes import Type
-from attnloom.expr.stock import PAINTERS, PAIR_SHAPES, Picture, Stock, array_argument, entry, number_argument
+from attnloom.expr.stock import PAINTERS, PAIR_SHAPES, Picture, Stock, array_argument, entry, measures, number_argument
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
 from attnloom.expr.variant import Traced
 
@@ -95,6 +95,7 @@ def relative_bias(table: AnyArray) -> Score:
     return _stock(_relative_bias, table)
 
 
+@measures
 def _relative_bias(table: Any, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
     # A read clamps its index at the far end by itself.
     return score + entry("table", table, [h], (kv_idx - q_idx + table.shape[1] // 2).relu())

@@ -2,6 +2,7 @@ import functools
 import math
 import operator
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 import attnloom
 from attnloom import TraceError, masks, scores
+from attnloom.expr import stock
 from attnloom.expr.nodes import MAX_DEPTH, MAX_NODES, SCORE, const
 from attnloom.expr.stock import apply_to_arrays
 from attnloom.expr.tracing import Role, trace
@@ -188,7 +190,7 @@ MISTAKES = {
     "shapes .4,. and .11,.": lambda b, h, i, j: (TABLE[b, h, i] > IDS).any(),
     "calls `reshape` in a way that fails": lambda b, h, i, j: TABLE[b, h, i].reshape(3, -1).any(),
     "slices at a traced value": lambda b, h, i, j: IDS[i:].any(),
-    "changes a view": lambda b, h, i, j: (TABLE[b, h, i] * 2)[0].add_(1) > 0,
+    "changes a captured array in place": lambda b, h, i, j: TABLE.view_as(TABLE + i).add_(1).sum() > 0,
     "after changing it in place": lambda b, h, i, j: (x := torch.zeros(())).add_(i) > x,
     "casts to float8": lambda b, h, i, j: i.to(torch.float8_e4m3fn) > 0,
     r"attnloom.table\(array\)": lambda b, h, i, j: np.ones(9, bool)[i],
@@ -277,3 +279,15 @@ def test_nodes_that_nothing_uses_are_freed():
 def test_a_block_of_indices_is_not_taken_for_a_tuple():
     found = traced_score(lambda s, b, h, i, j: TABLE[0, 0][torch.stack([i, j])].sum())
     torch.testing.assert_close(found, TABLE[0, 0].sum(-1)[INDICES[2]] + TABLE[0, 0].sum(-1)[INDICES[3]])
+
+
+def test_a_stock_variant_is_traced_once_for_all_lengths(monkeypatch):
+    lengths, record = (5, 9, 1, 7), mock.Mock(wraps=stock.record)
+    monkeypatch.setattr(stock, "record", record)
+    monkeypatch.setattr(stock, "_traces", {})
+    for length in lengths:
+        ids = np.arange(length * 4).reshape(length, 4) // 3
+        assert masks.documents(ids)(length - 1, 0, 3, 3)
+    assert record.call_count == 2  # a batch of 1 is shared
+    for length in lengths:
+        assert scores.relative_bias(np.arange(length * 1.0)[None])(0.0, 0, 0, 2, 2) == length // 2

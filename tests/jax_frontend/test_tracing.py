@@ -174,6 +174,8 @@ def test_a_mask_must_be_boolean():
 
 HALVES, OCTETS = (jnp.arange(11) / 10).astype(jnp.bfloat16), (jnp.arange(11) * 37).astype(jnp.uint8)
 CASTS = {
+    "by the dtype": lambda b, h, i, j: jnp.int32((KIND[i] + j) * 1103515245) >= 0,
+    "by asarray": lambda b, h, i, j: jnp.asarray((KIND[i] + j) * 1103515245, dtype=jnp.int32) >= 0,
     "wraps": lambda b, h, i, j: jnp.greater_equal(((KIND[i] + j) * 1103515245).astype(jnp.int32), 0),
     "narrows": lambda b, h, i, j: jnp.int8(i * 50) > jnp.asarray(j * 40.0, jnp.int8) - 100,
     "rounds": lambda b, h, i, j: jax.lax.convert_element_type(j + 256.0, jnp.bfloat16).astype(float) == i + 256,

@@ -96,7 +96,7 @@ _JAX = {
         *("xp.cbrt(a)", "lax.rsqrt(a)", "lax.round(a)", "a * lax.stop_gradient(b)", "xp.sqrt(jax.nn.relu(a))"),
         *("jax.nn.gelu(a, approximate=False)", "jax.scipy.special.xlogy(a, b)"),
     ],
-    "integer": ["lax.div(a, xp.where(b == 0, 1, b))", "xp.bitwise_count(a)"],
+    "integer": ["lax.div(a, xp.where(b == 0, 1, b))", "xp.bitwise_count(a)", "lax.clz(a.astype(xp.int16))"],
 }
 SCALARS = {
     name: [(kind, text) for kind in own for text in _EVERYWHERE[kind] + own[kind]]
@@ -117,6 +117,11 @@ _VECTORS = [
 VECTORS = {
     "torch": [
         *_VECTORS,
+        *("(a @ M)[n] * b[0]", "F.linear(a - b, M).relu_()[n]", "F.bilinear(a, b, M[None])[0]", "torch.equal(a, b)"),
+        *("a.scatter(0, n[None], b[:1]) @ b", "a.scatter_add(0, I.long(), b[:3])[n]", "a.index_fill(0, n, 2) @ b"),
+        *("a.index_add(0, I, b[:3])[n]", "a.slice_scatter(b[:2], 0, 1, 3) @ b", "(a * b).unfold(0, 3, 1)[1, n % 3]"),
+        *("(a * b).logcumsumexp(0)[n]", "(a * b + M[0]).kthvalue(2)[0]", "torch.det(M[:3, :3] + a[:3] * b[1])"),
+        *("torch.linspace(a[0], b[0], 1)[0]", "torch.linspace(a[0], b[0], 4)[n]", "(a * b + M[0]).quantile(0.3)"),
         *("(a * b).max(-1).values", "torch.min(a * b, 0)[1]", "a.gather(0, n[None])[0] * b.index_select(0, I).sum()"),
         *("(a - b).norm()", "torch.norm(a - b, p=3)", "F.cosine_similarity(a, b, dim=0)", "F.normalize(a, dim=0) @ b"),
         *("torch.dist(a, b)", "torch.cdist(a[None], b[None])[0, 0]", "F.pairwise_distance(a, b)", "F.mse_loss(a, b)"),
@@ -176,6 +181,8 @@ VECTORS = {
             "lax.cummax(a * b + M[0])[n]",
             "(a * b).at[n].set(2.0).sum()",
         ),
+        *("a.at[I].add(b[:3])[n]", "a.at[n + 2].multiply(b[0]) @ b", "a.at[I[:2] + n].set(b[:2]) @ b"),
+        *("lax.cumlogsumexp(a * b)[n]", "xp.bincount(I + n, length=5)[n]", "(M * a).at[n, 1:3].max(b[0]).sum()"),
         *("jax.nn.standardize(a * b)[n]", "xp.tril(M * a).sum()", "lax.dynamic_slice(a * b, (n,), (2,)).sum()"),
     ],
 }

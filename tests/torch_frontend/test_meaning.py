@@ -58,6 +58,75 @@ def test_constructors_and_draws_under_compile():
         Compiled(lambda: attnloom.attention(q, q, q, mask=lambda b, h, i, j: torch.rand(()) < 0.5))()
 
 
+def under_two_names(s, x):
+    same = s
+    s += 1
+    return same * s
+
+
+def through_views(s, x):
+    first, second = x[0], x[1]
+    first += s
+    x.view(2, -1).t()[1].mul_(2)
+    return first * second + x @ x
+
+
+def in_parts(s, x):
+    x[1:3] = s
+    x[-1] += 1
+    x[[0, 4]] *= s
+    x[x > 1] = 0.5
+    return x @ x
+
+
+def on_the_data(s, x):
+    steps = s * 3
+    steps.data.round_()
+    return steps * s
+
+
+def on_copies(s, x):
+    for copy in s.clone(), s.new_tensor(s), s + 0:
+        copy += 1
+    return s
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("change", [under_two_names, through_views, in_parts, on_the_data, on_copies])
+def test_changes_in_place(change):
+    """The reference takes one pair at a time, and keeps what autograd saves from those changes."""
+    q, spots = normal(1, 1, 3, 8), normal(3, 6)
+
+    def pairwise(s, b, h, i, j):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+            return torch.stack([change(x + 0, spots[n % 3] + 0) for n, x in enumerate(s.flatten())]).view_as(s)
+
+    got = attnloom.attention(q, q, q, score=lambda s, b, h, i, j: change(s, spots[j] + 0 * s), backend="portable")
+    assert_same(got, dense(q, q, q, score=pairwise), (q, spots), 1e-4)
+
+
+def test_augmented_assignment_binds_the_name_where_torch_would_refuse_it():
+    def mask(b, h, i, j):
+        gap = half = i
+        gap -= j
+        half /= 2
+        return (gap >= 0) & (j >= half) & (i < 9)
+
+    q = normal(1, 2, 13, 8)
+    wanted = dense(q, q, q, mask=lambda b, h, i, j: (i >= j) & (j >= i / 2) & (i < 9))
+    assert_same(attnloom.attention(q, q, q, mask=mask, backend="portable"), wanted, [q])
+
+
+def test_a_change_under_another_name_raises_if_no_framework_is_known():
+    def mask(b, h, i, j):
+        first = i
+        first -= 2
+        return (first <= j) & (j <= i)
+
+    with pytest.raises(attnloom.TraceError, match="under another name"):
+        attnloom.masks.Mask(mask).frozen()
+
+
 class Clipped(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

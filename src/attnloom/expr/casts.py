@@ -51,7 +51,10 @@ def _named_dtype(x: Any) -> str | None:
         return dtype_of(x)
     if (is_array(x) and not isinstance(x, np.dtype)) or type(x).__name__ == "tensortype":
         x = x.dtype
-    if type(x).__module__ == "torch":
+    if isinstance(x, str) and x.startswith("torch."):  # as in `x.type("torch.HalfTensor")`
+        kind = x.rpartition(".")[2].removesuffix("Tensor").lower()
+        name: str | None = _CASTS.get(kind, kind)
+    elif type(x).__module__ == "torch":
         name = dtype_name(x) if type(x).__name__ == "dtype" else None
     else:
         try:
@@ -90,7 +93,7 @@ def _constant(value: bool, takes_shape: bool) -> Callable[..., Any]:
 
 
 def _new_tensor(recorder: Recorder, like: Any, data: Any, **options: Any) -> Any:
-    return converted(recorder, data, like, **options).detach()
+    return converted(recorder, data, like, **options).detach().clone()
 
 
 def _cast_to(dtype: str) -> Callable[..., Any]:
@@ -102,7 +105,7 @@ _CASTS |= {"long": "int64", "int": "int32", "short": "int16", "char": "int8", "b
 CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     **{name: _cast_to(dtype) for name, dtype in _CASTS.items()},
     **dict.fromkeys(("to", "astype", "type", "type_as", "as_tensor", "asarray", "cpu", "cuda"), converted),
-    "tensor": lambda recorder, data, **options: converted(recorder, data, **options).detach(),
+    "tensor": lambda recorder, data, **options: converted(recorder, data, **options).detach().clone(),
     "new_tensor": _new_tensor,
     "full_like": lambda recorder, like, fill_value, **options: _filled(recorder, like, None, fill_value, **options),
     "new_full": lambda recorder, like, size, fill_value, **options: _filled(

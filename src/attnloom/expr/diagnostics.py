@@ -69,6 +69,26 @@ def trace_error(what: str, fix: str) -> TraceError:
     return TraceError(f"`{place.function}` {what} ({where})" + (f":\n    {line}" if line else ".") + f"\n{fix}")
 
 
+def needs_number_error() -> TraceError:
+    return trace_error(
+        "needs a plain number or array from a traced value",
+        "To index a NumPy array or a list, wrap it first: attnloom.table(array)[q_idx]. "
+        "For arithmetic, use operators and torch, NumPy or jax.numpy functions, not `math`, `int` or `float`.",
+    )
+
+
+def unknown_error(name: str) -> TraceError:
+    return trace_error(
+        f"uses `{name}`, which cannot run in a kernel",
+        "Compute that part outside the function and index the resulting array, or spell it with arithmetic, "
+        "comparisons, `where`, elementary functions and reductions over an array's axes.",
+    )
+
+
+class ArgumentsError(TraceError):
+    """An operation has no rule for these arguments."""
+
+
 def truth_error() -> TraceError:
     """For `and`, `or`, `not`, `if`, a chained comparison or the built-in min and max on a traced value."""
     place = _user_place()

@@ -28,22 +28,26 @@ STATE = _State()
 
 
 class Patch:
-    """An attribute that a framework's class has while any thread is inside this context.
+    """An attribute that a framework's class or module has while any thread is inside this context.
 
-    For the two things that a framework does without asking its arguments. The attribute must pass on other calls.
+    For the few things that a framework does without asking its arguments. The attribute must pass on other calls.
     """
 
-    def __init__(self, owner: type, name: str, value: Any) -> None:
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
         self._place, self._value, self._lock, self._users = (owner, name), value, threading.Lock(), 0
+        self._own: Any = None
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             if self._users == 1:
+                self._own = vars(self._place[0]).get(self._place[1])
                 setattr(*self._place, self._value)
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
+            if not self._users and self._own is None:
                 delattr(*self._place)
+            elif not self._users:
+                setattr(*self._place, self._own)

@@ -43,4 +43,4 @@ def indexed(whole: StandIn, keys: tuple[Any, ...]) -> Any:
     if arrays:
         axes = list(arrays)
         return recorder.wrap(views.gather(x, axes, list(arrays.values()), axes[0] * (axes[-1] - axes[0] < len(axes))))
-    return share(recorder.wrap(x), whole)
+    return recorder.wrap(x) if recorder_of(keys) else share(recorder.wrap(x), whole, lambda base: indexed(base, keys))

@@ -58,6 +58,22 @@ def norm(x: View, order: float, axes: Any, keepdims: bool) -> View:
     return total if order in (0, 1) else root(total, order)
 
 
+def running_logsumexp(x: View, axis: int) -> View:
+    """Each sum is shifted by its own largest term."""
+    axis, tops = x.axis(axis), elementwise(ops.detach, views.cumulative(Op.MAX, x, axis))
+
+    def at(index: views.Index) -> Node:
+        top = ops.select(abs(tops.at(index)) < math.inf, tops.at(index), const(0))
+
+        def term(i: Node) -> Node:
+            gap = ops.minus(x.at(views.replaced(index, axis, i)), top)
+            return ELEMENTWISE["exp"](ops.select(i <= index[axis], gap, const(-math.inf)))
+
+        return ops.plus(top, ELEMENTWISE["log"](views.fold(Op.ADD, int(x.shape[axis]), term)))
+
+    return View.of(x.shape, at) if x.ndim else x
+
+
 def take(source: Source, x: View, indices: View, axis: int) -> View:
     axis = x.axis(axis)
     return views.gather(x, [axis], [safe_indices(source, indices, x.shape[axis])], axis)
@@ -274,3 +290,4 @@ SHAPED: dict[str, Callable[..., View]] = {
     "interp": _interp,
     "diff": _diff,
 }
+VIEWING = frozenset({"reshape", "ravel", "squeeze", "expand_dims", "transpose", "swapaxes", "flip", "broadcast_to"})

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from attnloom.arrays import is_array
 from attnloom.expr.nodes import Type
+from attnloom.expr.views import View
 
 if TYPE_CHECKING:
     from attnloom.expr.values import Recorder
 
 
+class Origin(NamedTuple):
+    """What a view is of: a stand-in or a captured array. `take` gives the same view of another, unless it is whole."""
+
+    base: Any
+    take: Callable[[Any], Any] | None
+    is_detached: bool
+
+
 class StandIn:
-    __slots__ = ("is_shared", "recorder")
+    __slots__ = ("__weakref__", "origin", "recorder", "views")
     recorder: Recorder
-    is_shared: bool  # set if another stand-in holds the same memory, in torch's eyes
+    origin: Origin  # these two are set only by `share`
+    views: weakref.WeakValueDictionary[int, StandIn]
     own_dtype: str | None  # the one that it was read from or cast to, if no arithmetic has followed
     shape: tuple[int, ...]
 
@@ -25,6 +38,10 @@ class StandIn:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def hold(self, entries: View | None) -> None:
+        """Take other entries. After None, any use raises."""
+        raise NotImplementedError
+
 
 def recorder_of(args: Any) -> Recorder | None:
     for x in args:
@@ -33,9 +50,13 @@ def recorder_of(args: Any) -> Recorder | None:
     return None
 
 
-def share(result: Any, *sources: Any) -> Any:
-    """Marks stand-ins whose tensors would be views of each other, so that none may be changed in place."""
-    for x in (*(result if isinstance(result, tuple | list) else [result]), *sources):
-        if isinstance(x, StandIn):
-            x.is_shared = True
-    return result
+def share(view: Any, base: Any, take: Callable[[Any], Any] | None = None, is_detached: bool = False) -> Any:
+    """Notes that `view` would hold the memory of `base`, and returns it."""
+    if view is base or not (isinstance(base, StandIn) or is_array(base)):
+        return view
+    view.origin = Origin(base, take, is_detached)
+    if isinstance(base, StandIn):
+        if not hasattr(base, "views"):
+            base.views = weakref.WeakValueDictionary()
+        base.views[id(view)] = view
+    return view

@@ -33,12 +33,22 @@ PAINTERS: dict[Role, Callable[..., Picture]] = {}  # filled by `inspection.pictu
 _MOST_TRACES = 256
 _traces: dict[Hashable, Traced] = {}  # in place of each array, its position among the parameters
 
+_TRIVIAL_SIZES = {0: 0, 1: 1}
+_measuring: set[Function] = set()
+
+
+def measures(rule: Function) -> Function:
+    """Marks a rule that computes with the sizes of its arrays."""
+    _measuring.add(rule)
+    return rule
+
 
 class Stock(Traceable):
     """A rule and its parameters. The rule is a mask or score function that takes the parameters first.
 
     A rule only ever sees traced values, so it may use NumPy's spellings whatever the caller's framework. It is traced
-    once, unless it `derives` new arrays from its parameters.
+    once, unless it `derives` new arrays from its parameters. Of an array's sizes it may ask only whether they are 0 or
+    1, unless it is marked with `measures`.
     """
 
     __slots__ = ("_traced", "array_places", "derives", "parameters", "role", "rule")
@@ -64,12 +74,15 @@ class Stock(Traceable):
         return record(functools.partial(self.rule, *self.parameters), self.role)
 
     def _recall(self) -> Traced:
-        """A mask is often built anew for each call. Its trace depends on its numbers, but not on its arrays' values."""
+        """A mask is often built anew for each call. Its trace depends on its numbers, not on its arrays' lengths."""
         identities = [*map(id, self.parameters)]
-        forms = [(x.shape, x.dtype, identities.index(id(x))) if is_array(x) else (type(x), x) for x in self.parameters]
-        key: tuple[Any, ...] = (self.rule, *forms)
+        told: Any = (lambda size: size) if self.rule in _measuring else _TRIVIAL_SIZES.get
         try:
-            known = _traces.get(key)
+            forms = [
+                (*map(told, x.shape), x.dtype, identities.index(id(x))) if is_array(x) else (type(x), x)
+                for x in self.parameters
+            ]
+            known = _traces.get(key := (self.rule, *forms))
         except TypeError:  # a symbolic size
             return self._record()
         if known is None:

@@ -15,7 +15,8 @@ from attnloom.arrays import NUMPY, AnyArray, dtype_name, is_array, library_of
 from attnloom.errors import TraceError
 from attnloom.expr import foreign, loops, operations, views
 from attnloom.expr.casts import CONSTRUCTORS, converted, dtype_of, in_dtype_of, shared_dtype
-from attnloom.expr.diagnostics import trace_error, truth_error
+from attnloom.expr.changes import assign, assign_part, augmented
+from attnloom.expr.diagnostics import ArgumentsError, needs_number_error, trace_error, truth_error, unknown_error
 from attnloom.expr.elementwise import BITWISE, COMPARING, ELEMENTWISE, EXACT
 from attnloom.expr.indexing import indexed
 from attnloom.expr.nodes import (
@@ -33,7 +34,7 @@ from attnloom.expr.nodes import (
     substitute,
     where,
 )
-from attnloom.expr.numpy_functions import SHAPED
+from attnloom.expr.numpy_functions import SHAPED, VIEWING
 from attnloom.expr.stand_ins import StandIn, recorder_of, share
 from attnloom.expr.variant import Traced, renumber
 from attnloom.expr.views import Index, Length, View
@@ -229,16 +230,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Symbolic, Any], A
     return method
 
 
+def _augmented(pure: Callable[[Any, Any], Any]) -> Callable[[Symbolic, Any], Any]:
+    return lambda self, other: augmented(self, pure(self, other))
+
+
 def _needs_number(self: Symbolic, *args: Any, **kwargs: Any) -> NoReturn:
     raise needs_number_error()
-
-
-def needs_number_error() -> TraceError:
-    return trace_error(
-        "needs a plain number or array from a traced value",
-        "To index a NumPy array or a list, wrap it first: attnloom.table(array)[q_idx]. "
-        "For arithmetic, use operators and torch, NumPy or jax.numpy functions, not `math`, `int` or `float`.",
-    )
 
 
 class Symbolic(StandIn):
@@ -260,6 +257,10 @@ class Symbolic(StandIn):
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __rpow__ = _operator("pow", True)
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (__add__, __sub__, __mul__, __truediv__))
+    __ifloordiv__, __imod__, __ipow__ = map(_augmented, (__floordiv__, __mod__, pow))
+    __iand__, __ior__, __ixor__ = map(_augmented, (__and__, __or__, __xor__))
+    __ilshift__, __irshift__ = map(_augmented, (__lshift__, __rshift__))
     __hash__ = object.__hash__
     __index__ = __int__ = __float__ = __array__ = item = tolist = _needs_number
 
@@ -307,19 +308,16 @@ class Symbolic(StandIn):
         return indexed(self, key if isinstance(key, tuple) else (key,))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(key, Symbolic) and key.kind is Type.BOOL:
-            is_chosen = key[(..., *[None] * (self.ndim - key.ndim))]
-        elif (type(key) is int or type(key) is Value) and self.shape:
-            is_chosen = (
-                self.recorder.wrap(views.iota(self.shape)) == self.recorder.wrap(views.iota(self.shape[:1]))[key]
-            )
-        else:
-            raise trace_error("assigns to a part of an array", "Use `where`, or build the array with `stack`.")
-        assign(self, call("where", is_chosen, value, self))
+        assign_part(self, key, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "is_shared":
+        if name.startswith("_") or name in ("origin", "views"):
             raise AttributeError(name)
+        if name in ("node", "source"):
+            raise trace_error(
+                "uses a value that `+=` or the like changed under another name, which torch would show and JAX not",
+                "Assign the result: x = x + y.",
+            )
         return self._method(name)
 
     def _method(self, name: str) -> Any:
@@ -330,7 +328,7 @@ class Symbolic(StandIn):
             return lambda *args, **kwargs: assign(self, pure(*args, **kwargs))
         if name in _PROPERTIES:
             return _PROPERTIES[name](self)
-        if has_rule(name):
+        if has_rule(name) and name != "equal":  # which only NumPy's function takes entry by entry
             return functools.partial(call, name, self)
         of_torch = foreign.METHODS["torch"](name) if "torch" in foreign.METHODS else None
         if name in SHAPED and not (of_torch and self.recorder.dialect == "torch"):
@@ -380,6 +378,12 @@ class Value(Symbolic):
     def __init__(self, recorder: Recorder, node: Node, own_dtype: str | None = None) -> None:
         self.recorder, self.node, self.own_dtype = recorder, node, own_dtype
 
+    def hold(self, entries: View | None) -> None:
+        if entries is None:
+            del self.node
+        else:
+            self.node, self.own_dtype = entries.first, entries.dtype
+
 
 class Block(Symbolic):
     """A few numbers per pair: a captured array with axes still to index, or what was computed from one."""
@@ -388,6 +392,12 @@ class Block(Symbolic):
 
     def __init__(self, recorder: Recorder, source: View | tuple[Array, tuple[Node | None, ...]]) -> None:
         self.recorder, self.source = recorder, source
+
+    def hold(self, entries: View | None) -> None:
+        if entries is None:
+            del self.source
+        else:
+            self.source = entries
 
     @property
     def entries(self) -> View:
@@ -409,31 +419,6 @@ class Block(Symbolic):
                 rest = map(self.recorder.lift, keys)
                 return self.recorder.read(array, tuple([i or next(rest, None) for i in index]))
         return indexed(self, keys)
-
-
-def overwritten(recorder: Recorder, old: View, new: View) -> View:
-    """What a tensor holds after a change in place. Under `no_grad` its derivatives stay as they were."""
-    new = views.broadcast(new, old.shape)
-    if recorder.is_tracking is None or recorder.is_tracking() or not new.first.type.is_float:
-        return new
-    return views.elementwise(operations.with_derivatives_of, new, old)
-
-
-def assign(target: Symbolic, value: Any) -> Symbolic:
-    """Change a stand-in in place."""
-    is_captured = isinstance(target, Block) and not isinstance(target.source, View)
-    if is_captured or hasattr(target, "is_shared"):
-        raise trace_error("changes a view or a captured array in place", "Assign the result: x = x + y.")
-    recorder = target.recorder
-    new = recorder.view(value)
-    if new.first.type is not target.kind and not (new.first.type.is_float and target.kind.is_float):
-        new = recorder.view(converted(recorder, value, target))
-    new = overwritten(recorder, recorder.view(target), new)
-    if isinstance(target, Value):
-        target.node, target.own_dtype = new.first, new.dtype
-    elif isinstance(target, Block):
-        target.source = new
-    return target
 
 
 def reduced(combine: Op, body: Value, step: Value) -> Value:
@@ -470,18 +455,6 @@ def read_table(array: AnyArray, key: Any) -> Any:
     return Table(part) if isinstance(key, int) and np.ndim(part) else part
 
 
-def unknown_error(name: str) -> TraceError:
-    return trace_error(
-        f"uses `{name}`, which cannot run in a kernel",
-        "Compute that part outside the function and index the resulting array, or spell it with arithmetic, "
-        "comparisons, `where`, elementary functions and reductions over an array's axes.",
-    )
-
-
-class ArgumentsError(TraceError):
-    """An operation has no rule for these arguments."""
-
-
 def has_rule(name: str) -> bool:
     """Whether `call` knows the name. It then means the same in every library."""
     return name in ELEMENTWISE or name in _OTHERS
@@ -504,7 +477,9 @@ def call_shaped(name: str, *args: Any, **kwargs: Any) -> Any:
     assert recorder is not None
     dtype = kwargs.pop("dtype", None)
     result = recorder.wrap(_applied(name, SHAPED[name], SHAPED[name], (recorder, *args), kwargs, 1))
-    return share(result if dtype is None else converted(recorder, result, dtype))
+    if name in VIEWING:
+        return share(result, args[0], lambda base: call_shaped(name, base, *args[1:], **kwargs))
+    return result if dtype is None else converted(recorder, result, dtype)
 
 
 def _applied(name: str, rule: Any, run: Any, args: Any, kwargs: dict[str, Any], own: int) -> Any:
@@ -557,6 +532,7 @@ def _size(x: Symbolic, dim: int | None = None) -> Any:
 _OTHERS: dict[str, Callable[..., Any]] = {
     **CONSTRUCTORS,
     **dict.fromkeys(("pow", "power"), _power),
+    "detach": lambda recorder, input: share(recorder.elementwise(operations.detach, input), input, is_detached=True),
     "getitem": _getitem,
     "embedding": _embedding,
 }
@@ -565,6 +541,8 @@ _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "mT": lambda x: call_shaped("swapaxes", x, -1, -2),
     "data": lambda x: x.detach(),
     "real": lambda x: x,
+    "is_cuda": lambda x: getattr(x.device, "type", None) == "cuda",
+    "is_cpu": lambda x: getattr(x.device, "type", "cpu") == "cpu",
     "size": lambda x: functools.partial(_size, x) if x.recorder.dialect == "torch" else math.prod(x.shape),
 }
 _AS_IN_NUMPY: dict[str, Callable[..., Any]] = {

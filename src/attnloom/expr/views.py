@@ -198,6 +198,33 @@ def take_along(x: View, indices: View, axis: int) -> View:
     return x.moved(indices.shape, source)
 
 
+def places(shape: Sequence[int]) -> View:
+    """Each entry's number, counted row by row."""
+    return reshape(iota([math.prod(shape)]), shape)
+
+
+def put(x: View, where_to: View, values: View, combine: Op | None = None) -> View:
+    """`x` with the values at some of its `places`. Those for one place combine with its entry; or the last counts."""
+    shape = (1,) * (values.ndim - where_to.ndim) + where_to.shape
+    targets, values = reshape(where_to, [-1]), reshape(broadcast(values, shape), [-1])
+
+    def at(index: Index) -> Node:
+        old, place = x.at(index), places(x.shape).at(index)
+
+        def hits(i: Node) -> Node:
+            return (targets.at((i,)) <= place) & (place <= targets.at((i,)))  # unlike `equal`, folds on constants
+
+        if combine is None:
+            last = fold(Op.MAX, targets.size, lambda i: where(hits(i), i, -1))
+            return ops.select(last >= 0, values.at((clipped(last, targets.size),)), old)
+        limit = const(math.inf if combine is Op.MIN else -math.inf) if old.type.is_float else old
+        neutral = {Op.ADD: const(0), Op.MUL: const(1)}.get(combine, limit)
+        total = fold(combine, targets.size, lambda i: ops.select(hits(i), values.at((i,)), neutral))
+        return _COMBINE[combine](old, total)
+
+    return View.of(x.shape, at) if targets.size else x
+
+
 def concatenate(parts: Sequence[View], axis: int) -> View:
     parts = [x for x in parts if x.shape != (0,)] or parts
     axis = parts[0].axis(axis)

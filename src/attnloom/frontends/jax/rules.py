@@ -13,6 +13,7 @@ from attnloom.expr import operations as ops
 from attnloom.expr import views
 from attnloom.expr.elementwise import ELEMENTWISE
 from attnloom.expr.nodes import Node, Op, Type, const, equal, narrow, where
+from attnloom.expr.numpy_functions import running_logsumexp
 from attnloom.expr.views import View
 
 
@@ -88,6 +89,8 @@ def on_nodes(name: str, parameters: dict[str, Any], dtype: Any) -> Callable[...,
             bits = parameters["exponent_bits"], parameters["mantissa_bits"]
             target = {(5, 10): "float16", (8, 7): "bfloat16", (8, 23): "float32"}.get(bits)
             return functools.partial(ops.to_dtype, dtype=target) if target else None
+        case "clz":
+            return lambda x: _leading_zeros(unsigned(x), np.dtype(dtype).itemsize * 8)
         case "population_count":
             return lambda x: ops.count_bits(unsigned(x))
         case "shift_right_logical" if dtype.endswith("64"):
@@ -101,10 +104,13 @@ def _reduction(combine: Op) -> Callable[..., View]:
     return lambda shape, x, *, axes, **_: views.reduce(combine, x, axes)
 
 
-def _cumulative(combine: Op) -> Callable[..., View]:
+def _cumulative(combine: Op | None) -> Callable[..., View]:
+    """None stands for logaddexp."""
+    run = running_logsumexp if combine is None else functools.partial(views.cumulative, combine)
+
     def accumulate(shape: Any, x: View, *, axis: int, reverse: bool, **_: Any) -> View:
         flipped = [axis] * reverse
-        return views.flip(views.cumulative(combine, views.flip(x, flipped), axis), flipped)
+        return views.flip(run(views.flip(x, flipped), axis), flipped)
 
     return accumulate
 
@@ -155,6 +161,42 @@ def _position_of(extreme: Op) -> Callable[..., View]:
     return lambda shape, x, *, axes, **_: views.position_of(extreme, x, axes[0])
 
 
+def _scatter(combine: Op | None) -> Callable[..., View]:
+    """JAX drops a window that is out of bounds, unless it is told to clip."""
+
+    def scatter(
+        shape: Any, x: View, starts: View, updates: View, *, dimension_numbers: Any, mode: Any, **_: Any
+    ) -> View:
+        axes = dimension_numbers
+        dropped = (*axes.inserted_window_dims, *axes.operand_batching_dims)
+        windows = dict(
+            zip((axis for axis in range(x.ndim) if axis not in dropped), axes.update_window_dims, strict=True)
+        )
+
+        def target(index: views.Index) -> Node:
+            outer = [i for axis, i in enumerate(index) if axis not in axes.update_window_dims]
+            place = [index[windows[axis]] if axis in windows else views.ZERO for axis in range(x.ndim)]
+            for axis, source in zip(axes.operand_batching_dims, axes.scatter_indices_batching_dims, strict=True):
+                place[axis] = outer[source]
+            is_kept = const(True)
+            for column, axis in enumerate(axes.scatter_dims_to_operand_dims):
+                start = starts.at((*outer, const(column)))
+                room = int(x.shape[axis]) - (updates.shape[windows[axis]] if axis in windows else 1)
+                is_kept &= const(mode is jax.lax.GatherScatterMode.CLIP) | (start >= 0) & (start <= room)
+                place[axis] += views.clipped(start, room + 1)
+            return where(is_kept, views.places(x.shape).at(tuple(place)), -1)
+
+        return views.put(x, View(updates.shape, target), updates, combine)
+
+    return scatter
+
+
+def _leading_zeros(x: Node, bits: int) -> Node:
+    for shift in 1, 2, 4, 8, 16, 32:
+        x |= x >> shift
+    return bits - ops.count_bits(x)
+
+
 def _tile(shape: Any, x: View, **_: Any) -> View:
     return x.moved(shape, lambda index: [i % int(n) for i, n in zip(index, x.shape, strict=True)])
 
@@ -188,6 +230,10 @@ ON_VIEWS: dict[str, Callable[..., View | list[View] | None]] = {
     "cumprod": _cumulative(Op.MUL),
     "cummin": _cumulative(Op.MIN),
     "cummax": _cumulative(Op.MAX),
+    "cumlogsumexp": _cumulative(None),
+    "scatter": _scatter(None),
+    **{f"scatter-{op.value}": _scatter(op) for op in (Op.ADD, Op.MUL, Op.MIN, Op.MAX)},
+    "optimization_barrier": lambda shape, *parts: list(parts),
     "sort": _sort,
     "top_k": _top,
 }
@@ -195,4 +241,7 @@ ON_VIEWS: dict[str, Callable[..., View | list[View] | None]] = {
 WHOLE_FUNCTIONS: dict[str, Callable[..., Node]] = {
     name: ELEMENTWISE[name]
     for name in ("floor_divide", "remainder", "relu", "softplus", "logaddexp", "signbit", "log2", "log10", "gcd")
-} | {"copysign": lambda x, like: ops.select(ops.signbit(like), -_abs(x), _abs(x))}
+} | {
+    "copysign": lambda x, like: ops.select(ops.signbit(like), -_abs(x), _abs(x)),
+    "ldexp": lambda x, exponent: ops.times(x, ELEMENTWISE["exp2"](exponent)),
+}

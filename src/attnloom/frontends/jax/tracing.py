@@ -11,16 +11,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from jax import Array
 
 from attnloom.arrays import NUMPY
+from attnloom.errors import TraceError
 from attnloom.expr import foreign, randomness
-from attnloom.expr.diagnostics import blaming, place_of, trace_error, truth_error
+from attnloom.expr.diagnostics import blaming, needs_number_error, place_of, trace_error, truth_error
 from attnloom.expr.nodes import INT_RANGES, Q_POSITION, SCORE, Type
 from attnloom.expr.tracing import Function, Role, describe, finished
-from attnloom.expr.values import Recorder, Value, needs_number_error
+from attnloom.expr.values import Recorder, Value
 from attnloom.expr.variant import Traced
 from attnloom.frontends.jax.arrays import enable_x64, is_traced
 from attnloom.frontends.jax.translation import DEFERRED, Translator
@@ -74,22 +74,43 @@ def _translated(function: Function, role: Role, like: Any) -> Traced:
     return finished(function, role, recorder, result)
 
 
-@functools.lru_cache(maxsize=4)
-def _seeing_casts(tracer: type) -> foreign.Patch:
+@contextlib.contextmanager
+def _seeing_casts(tracer: Any) -> Iterator[None]:
     """JAX records no cast to the dtype that it thinks a value has. Our integers are wider, and must still wrap."""
+    with contextlib.ExitStack() as stack:
+        for patch in (*_CASTS, _method_of(tracer)):
+            stack.enter_context(patch)
+        yield
 
-    def astype(x: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        result = jnp.astype(x, dtype, *args, **kwargs)
-        is_users = not sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
-        if foreign.STATE.defer is None or not is_users or result.dtype != x.dtype:
+
+def _recorded(cast: Callable[..., Any], place: int = 0) -> Callable[..., Any]:
+    """`place` is that of the value among the arguments. One more is the dtype."""
+
+    @functools.wraps(cast)
+    def astype(*args: Any, **kwargs: Any) -> Any:  # the translator knows a cast by this name
+        result = cast(*args, **kwargs)
+        if foreign.STATE.defer is None or sys._getframe(1).f_globals.get("__name__", "").startswith("jax."):
+            return result
+        is_named = any(x is not None for x in (*args[1:2], kwargs.get("dtype"), kwargs.get("new_dtype")))
+        if not (is_named and len(args) > place and is_traced(args[place]) and result.dtype == args[place].dtype):
             return result
         # Either changes nothing in JAX, should a cached program run there.
-        if x.dtype in (jnp.bfloat16, jnp.float16):
-            info = ml_dtypes.finfo(x.dtype)
-            return jax.lax.reduce_precision(result, info.nexp, info.nmant)
-        return jax.lax.bitcast_convert_type(result, x.dtype) if str(x.dtype) in INT_RANGES else result
+        if bits := {"bfloat16": (8, 7), "float16": (5, 10)}.get(str(result.dtype)):
+            return jax.lax.reduce_precision(result, *bits)
+        return jax.lax.bitcast_convert_type(result, result.dtype) if str(result.dtype) in INT_RANGES else result
 
-    return foreign.Patch(tracer, "astype", astype)
+    return astype
+
+
+_CASTS = [foreign.Patch(jnp, name, _recorded(getattr(jnp, name))) for name in ("astype", "asarray", "array")]
+_CASTS.append(foreign.Patch(jax.lax, "convert_element_type", _recorded(jax.lax.convert_element_type)))
+_CASTS.append(foreign.Patch(type(jnp.int32), "__call__", _recorded(type(jnp.int32).__call__, place=1)))
+_astype = _recorded(jnp.astype)
+
+
+@functools.lru_cache(maxsize=4)
+def _method_of(tracer: type) -> foreign.Patch:
+    return foreign.Patch(tracer, "astype", _astype)
 
 
 @contextlib.contextmanager
@@ -111,7 +132,7 @@ def _explaining() -> Iterator[None]:
             is_truth = isinstance(error, jax.errors.TracerBoolConversionError)
             raise (truth_error() if is_truth else needs_number_error()) from None
     except TypeError as error:
-        if not _came_through_jax(error):
+        if isinstance(error, TraceError) or not _came_through_jax(error):
             raise
         with blaming(functools.partial(place_of, error)):
             raise trace_error("gives JAX something that it cannot take", str(error)) from None
@@ -134,7 +155,7 @@ def _defer(operation: Callable[..., Any], *args: Any) -> Any:
         sample = resume(*(_sample(recorder, x) for x in tracers))
     entries = recorder.view(sample)
     wide = {Type.BOOL: bool, Type.INT: int, Type.FLOAT: np.float32, Type.DOUBLE: float}
-    dtype = jnp.result_type(NUMPY.dtype(entries.dtype) if entries.dtype else wide[entries.first.type])
+    dtype = jax.dtypes.canonicalize_dtype(NUMPY.dtype(entries.dtype) if entries.dtype else wide[entries.first.type])
     if entries.first.type is Type.DOUBLE and dtype != np.float64:
         raise OverflowError("JAX would round the numbers beside a float64 table")
     return DEFERRED.bind(*tracers, operation=resume, shape=sample.shape, dtype=dtype)

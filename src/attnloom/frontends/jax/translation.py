@@ -17,10 +17,10 @@ from jax.extend.core import Literal, Primitive
 
 from attnloom.arrays import dtype_name
 from attnloom.expr import custom, views
-from attnloom.expr.diagnostics import Place, blaming, trace_error
+from attnloom.expr.diagnostics import Place, blaming, trace_error, unknown_error
 from attnloom.expr.nodes import ARRAY_TYPES, INT_RANGES, READ_TYPES, Node, Op, Type, const, maximum, minimum, where
-from attnloom.expr.operations import convert, plus, select
-from attnloom.expr.values import Recorder, Symbolic, call, unknown_error
+from attnloom.expr.operations import convert, select
+from attnloom.expr.values import Recorder, Symbolic, call
 from attnloom.expr.views import ZERO, Index, View, elementwise
 from attnloom.frontends.jax.rules import ON_VIEWS, WHOLE_FUNCTIONS, choose, on_nodes
 
@@ -138,8 +138,6 @@ class Translator:
         }
         if rule := reads.get(name):
             return [View.of(kind.shape, lambda index: rule(index, kind.shape, *operands, **parameters))]
-        if name in ("scatter", "scatter-add") and operands[1].ndim == 1:
-            return [self._scattered(name, operands[0], operands[1], operands[2], parameters["dimension_numbers"])]
         raise unknown_error(name)
 
     def _converted(self, equation: Any, x: View) -> View:
@@ -257,19 +255,6 @@ class Translator:
         within = [i - first for i, first in zip(index, firsts, strict=True)]
         new = update.at(tuple(map(views.clipped, within, map(int, update.shape))))
         return select(_is_inside(within, update.shape), new, x.at(index))
-
-    def _scattered(self, name: str, x: View, starts: View, update: View, axes: Any) -> View:
-        """`x.at[index].set` and `add` at one place. JAX drops an update that is out of bounds."""
-        sizes = iter(update.shape)
-        window = [1 if axis in axes.inserted_window_dims else int(next(sizes)) for axis in range(x.ndim)]
-        firsts = {axis: starts.at((const(column),)) for column, axis in enumerate(axes.scatter_dims_to_operand_dims)}
-
-        def at(index: Index) -> Node:
-            within = [i - firsts[axis] if axis in firsts else i for axis, i in enumerate(index)]
-            new = views.reshape(update, window).at(tuple(map(views.clipped, within, window)))
-            return select(_is_inside(within, window), new if name == "scatter" else plus(x.at(index), new), x.at(index))
-
-        return View.of(x.shape, at)
 
     def _gathered(self, index: Index, shape: Any, x: View, starts: View, **parameters: Any) -> Node:
         axes, widths = parameters["dimension_numbers"], parameters["slice_sizes"]

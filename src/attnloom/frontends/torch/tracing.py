@@ -13,10 +13,11 @@ from torch.autograd.function import Function, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 
 from attnloom.expr import custom, foreign, randomness
-from attnloom.expr.diagnostics import trace_error
+from attnloom.expr.changes import assign
+from attnloom.expr.diagnostics import ArgumentsError, trace_error
 from attnloom.expr.elementwise import ELEMENTWISE
 from attnloom.expr.stand_ins import recorder_of
-from attnloom.expr.values import ArgumentsError, Recorder, Symbolic, assign, call, has_rule
+from attnloom.expr.values import Recorder, Symbolic, call, has_rule
 from attnloom.expr.views import View
 from attnloom.frontends.torch.decomposition import decomposed
 
@@ -50,6 +51,8 @@ def dispatch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         ordered = (args[1], args[0], *args[2:])
     elif bare in ("min", "max") and len(args) == 2 and (type(args[1]) is not int or not args[0].ndim):
         bare += "imum"
+    elif name == "equal":
+        return call("eq", *args).all() if args[0].shape == args[1].shape else False
     if name == "__setitem__" or kwargs.get("out") is not None:
         raise trace_error("writes a traced value into a tensor", "Use `where`, or build the result with `stack`.")
     if not has_rule(bare) or (is_in_place and bare not in ELEMENTWISE):
