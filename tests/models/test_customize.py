@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import attnloom
 from attnloom import masks, scores
 from attnloom.transformers import customize
+from tests.models import tiny
 from tests.models.support import IDS, LEFT, PACKED, decoder, generate, with_gradients
 from tests.torch_frontend.support import Compiled
 
@@ -39,10 +40,22 @@ def test_positions_count_from_a_documents_first_real_token():
     edges = torch.tensor([0, 6, 8, 11]).int()
     assert_close(model(IDS[:1], position_ids=PACKED, use_cache=False).logits, alone)
     assert_close(model(IDS[:1], position_ids=PACKED, cu_seq_lens_q=edges, cu_seq_lens_k=edges).logits, alone)
+    is_real = torch.arange(11) != 10
+    padded = model(IDS[:1], is_real[None], PACKED, cu_seq_lens_q=edges, cu_seq_lens_k=edges).logits
+    assert_close(padded[:, :8], alone[:, :8])
     compiled = Compiled(lambda: model(IDS[:1], position_ids=PACKED, use_cache=False).logits, "eager", dynamic=False)
     with torch.no_grad():
         assert_close(compiled(), alone)
     assert_close(model(IDS, LEFT).logits[2, 6:], model(IDS[2:, 6:]).logits[0], **CLOSE)
+
+
+def test_layers_that_share_keys_and_keep_only_the_last_queries():
+    model = customize(tiny.build("gemma4_text", tiny.configs("gemma4_text")[0], "attnloom"), mask=MASK)
+    with torch.no_grad():
+        expected = model(IDS[2:, 6:]).logits[0, -2:]
+        ids, positions = torch.cat([IDS[:1, :6], IDS[2:, 6:]], 1), torch.tensor([[*range(6), *range(5)]])
+        for inputs in {"attention_mask": LEFT[2:]}, {"use_cache": False}:
+            assert_close(model(ids, position_ids=positions, logits_to_keep=2, **inputs).logits[0], expected, **CLOSE)
 
 
 def test_a_score_alone_keeps_the_layers_own_mask():

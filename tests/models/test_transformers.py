@@ -173,6 +173,9 @@ def test_a_mask_as_attention_mask():
     b, h, i, j = torch.meshgrid(*map(torch.arange, (3, 4, 11, 11)), indexing="ij")
     expected = model(IDS, mask(b, h, i, j)).logits
     assert_close(model(IDS, mask, use_cache=False).logits, expected)
+    assert_close(model(IDS, lambda *indices: mask(*indices)).logits, expected)
+    with pytest.raises(TypeError, match="customize"):
+        model.generate(IDS, attention_mask=mask)
     cache = model(IDS[:, :8], mask).past_key_values
     assert_close(model(IDS[:, 8:], mask, None, cache).logits, expected[:, 8:])
     model.set_attn_implementation("eager")
@@ -189,14 +192,19 @@ def test_the_mask_turns_into_eagers_tensor():
         lambda x: torch.cat([x, x], -1),
         lambda x: x[:, 0] < 0,
         lambda x: x.exp(),
+        lambda x: x[..., :5],
+        lambda x: x[:, :, 1:, :],
+        lambda x: x[..., :11] + 0,
+        lambda x: x[:, :, -2:, :] + 0,
     ):
         assert torch.equal(use(ours), use(theirs))
 
 
 @pytest.mark.parametrize("keyword", ["score", "mask_mod"])
 def test_a_stray_function_points_to_customize(keyword):
-    with pytest.raises(TypeError, match="customize"):
-        decoder("llama")(IDS, **{keyword: lambda *indices: True})
+    for run in (model := decoder("llama")), model.generate:
+        with pytest.raises(TypeError, match="customize"):
+            run(IDS, **{keyword: lambda *indices: True})
 
 
 @pytest.mark.parametrize("name", ["bloom", "sam_vision_model"])

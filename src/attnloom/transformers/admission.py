@@ -1,4 +1,4 @@
-"""Which models can take attn_implementation="attnloom". The others are refused when they are loaded."""
+"""What attn_implementation="attnloom" refuses: some models at load, and functions among a call's keywords."""
 
 from __future__ import annotations
 
@@ -6,15 +6,38 @@ import functools
 import sys
 from typing import Any, NoReturn
 
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from attnloom.errors import UnsupportedError
 from attnloom.transformers import selection
 from attnloom.transformers.wrapping import NAME, wrap
 
+STRAY = ("mask", "mask_mod", "score", "score_mod")
+
 
 def install() -> None:
+    wrap(GenerationMixin, "_validate_model_kwargs", _check_generation)
     wrap(PreTrainedModel, "get_correct_attn_implementation", _admit)
+
+
+def refuse_functions(keywords: dict[str, Any]) -> None:
+    for name in STRAY:
+        if callable(given := keywords.get(name)) or (isinstance(given, list | tuple) and any(map(callable, given))):
+            raise TypeError(
+                f"A model's call takes no `{name}`. "
+                f"Give it once, with attnloom.transformers.customize(model, {name.removesuffix('_mod')}=...)."
+            )
+
+
+def _check_generation(original: Any, model: Any, model_kwargs: dict[str, Any]) -> Any:
+    if model.config._attn_implementation == NAME:
+        refuse_functions(model_kwargs)
+        if callable(model_kwargs.get("attention_mask")):
+            raise TypeError(
+                "generate extends its attention_mask at each step, so that must be a [batch, token] tensor. "
+                "Give the mask once, with attnloom.transformers.customize(model, mask=...)."
+            )
+    return original(model, model_kwargs)
 
 
 def _admit(original: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:

@@ -22,16 +22,16 @@ from attnloom.errors import UnsupportedError
 from attnloom.expr.tracing import Function
 from attnloom.frontends.torch import FRONTEND
 from attnloom.inspection.weights import weights
+from attnloom.transformers.admission import STRAY, refuse_functions
 from attnloom.transformers.batching import attend_in_batch
 from attnloom.transformers.custom import Custom, custom_of
 from attnloom.transformers.positions import place
 from attnloom.transformers.rule import Rule, Tokens
-from attnloom.transformers.selection import selected_keys
+from attnloom.transformers.selection import Picked, selected_keys
 from attnloom.transformers.wrapping import NAME
 
 # Models pass on all the keywords that they were given, so only those known to be about attention can be looked at.
-_STRAY = ("mask", "mask_mod", "score", "score_mod")
-_RARE = frozenset((*_STRAY, "head_mask", "indices", "block_indices"))
+_RARE = frozenset((*STRAY, "head_mask", "indices", "block_indices"))
 
 
 def attend(
@@ -39,7 +39,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Rule | masks.Mask | BlockMask | Tensor | None,
+    attention_mask: Rule | Picked | masks.Mask | BlockMask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -56,11 +56,15 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """From `[batch, head, token, dim]` to `[batch, token, head, dim]`. A mask includes causality and the window."""
     custom, sinks = custom_of(module), s_aux if sinks is None else sinks
+    if isinstance(attention_mask, Picked):  # the indexer has seen to padding and causality
+        others["indices"], attention_mask, sliding_window = attention_mask.indices, None, None
     # Some models keep output_attentions from their layers.
     collected = _active_collector.get()  # type: ignore[no-untyped-call]
     wants_weights = bool(output_attentions) or (bool(collected) and any("attentions" in name for name in collected))
     if is_rare := any(name in _RARE for name in others):
-        _check_keywords(others)
+        refuse_functions(others)
+        if others.get("head_mask") is not None:
+            raise UnsupportedError(f'attn_implementation="{NAME}" cannot honour `head_mask`. Use "eager".')
     is_plain = not is_rare and position_bias is None
     is_shared = is_plain and custom is None and cu_seq_lens_q is None and not dropout and not wants_weights
     if is_shared and type(attention_mask) is Rule and _is_decoding(query, key, sinks):
@@ -76,7 +80,13 @@ def attend(
         query = query.expand(key.shape[0], -1, -1, -1)
     if attention_mask is None:
         is_causal = _is_causal(module) if is_causal is None else is_causal
-        is_causal = is_causal and others.get("indices") is None and others.get("block_indices") is None
+        if others.get("indices") is not None or others.get("block_indices") is not None:
+            is_causal = False
+            if custom is not None and custom.mask is not None:
+                raise UnsupportedError(
+                    f"{type(module).__name__}'s indexer picks its keys, and keeps the padding to itself, so "
+                    "customize's mask cannot replace its pattern. Leave this layer out of `layers`, or give a score."
+                )
     options = _variant(
         query, key, attention_mask, is_causal, sliding_window, cu_seq_lens_q, cu_seq_lens_k, custom, score
     )
@@ -101,17 +111,6 @@ def _decode(rule: Rule, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, s
         parsed = rule.derived[key] = call, inputs.captures, inputs.memo
     call, captures, memo = parsed
     return FRONTEND.attend(call, Inputs(q, k, v, sinks, captures, memo)).out.transpose(1, 2)  # type: ignore[no-any-return]
-
-
-def _check_keywords(others: dict[str, Any]) -> None:
-    for name in _STRAY:
-        if callable(given := others.get(name)) or (isinstance(given, list | tuple) and any(map(callable, given))):
-            raise TypeError(
-                f"A model's call takes no `{name}`. "
-                f"Give it once, with attnloom.transformers.customize(model, {name.removesuffix('_mod')}=...)."
-            )
-    if others.get("head_mask") is not None:
-        raise UnsupportedError(f'attn_implementation="{NAME}" cannot honour `head_mask`. Use "eager".')
 
 
 def _is_causal(module: Any) -> bool:

@@ -38,12 +38,13 @@ def place(custom: Custom, tokens: Tokens, q: Tensor, kv_len: int) -> dict[str, A
 
 def _positions(tokens: Tokens) -> Tensor | None:
     """`[batch, token]` over whole rows, or None where a token's position is its place in the row."""
-    if tokens.padding is not None:
-        return (tokens.padding.cumsum(1, dtype=torch.int32) - 1).clamp(min=0)
-    if tokens.documents is None:
-        return None
-    documents = tokens.documents.contiguous()
-    return torch.arange(documents.shape[1], device=documents.device) - torch.searchsorted(documents, documents)
+    padding, documents = tokens.padding, tokens.documents
+    if documents is None:
+        return None if padding is None else (padding.cumsum(1, dtype=torch.int32) - 1).clamp(min=0)
+    documents = documents.contiguous()
+    is_real = torch.ones_like(documents) if padding is None else for_each_token(padding, 0, documents.shape[1]).long()
+    before = is_real.cumsum(1) - is_real
+    return before - before.gather(1, torch.searchsorted(documents, documents))
 
 
 def _options(custom: Custom, tokens: Tokens, positions: Tensor | None, q_len: int, kv_len: int) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def _options(custom: Custom, tokens: Tokens, positions: Tensor | None, q_len: in
         if padding is not None:
             mask = mask & masks.dense(for_each_token(padding, kv_first, kv_len)[:, None, None])
         if documents is not None:
-            mask = mask & masks.documents(documents)
+            mask = mask & masks.documents(for_each_token(documents, q_first, q_len), documents)
     scores = tuple(_moved(score, Role.SCORE, *sides) for score in custom.scores)
     return {"mask": mask, "score": scores, "q_offset": 0, "kv_offset": 0}
 

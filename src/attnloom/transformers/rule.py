@@ -40,6 +40,7 @@ class Rule:
     dtype: torch.dtype
     device: torch.device
     offsets: tuple[Any, Any] | None = None  # for a mask of the user's; the model's own adds them by itself
+    pattern: Function | None = None  # the model's own, without the padding
     derived: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what the layers of one pass share
 
     ndim = 4
@@ -65,7 +66,23 @@ class Rule:
             arrays = tuple(x.to(like.device) for x in frozen.traced.arrays)
             mask = masks.Mask(masks.Frozen(frozen.traced._replace(arrays=arrays), frozen.name))
         tokens = Tokens._make(x.to(like.device) if isinstance(x, Tensor) else x for x in self.tokens)
-        return Rule(mask, tokens, self.shape, like.dtype, like.device, self.offsets)
+        pattern = self.pattern if like.device == self.device else None
+        return Rule(mask, tokens, self.shape, like.dtype, like.device, self.offsets, pattern)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Models trim a mask to its own size, and Gemma 4 keeps only the last queries. Neither needs the tensor."""
+        parts = list(key) if isinstance(key, tuple) else [key]
+        if parts and parts[0] is ...:
+            parts[:1] = [slice(None)] * (self.ndim + 1 - len(parts))
+        if len(parts) != self.ndim or not all(map(_runs_to_the_end, parts, self.shape)):
+            return self.tensor()[key]
+        batch, head, query, kv = (part.start or 0 for part in parts)
+        if batch or head or kv or query > 0 or (query and self.pattern is None):
+            return self.tensor()[key]
+        if not query or -query >= self.shape[2] or self.pattern is None:
+            return self
+        tokens = self.tokens._replace(q_first=self.tokens.q_first + self.shape[2] + query)
+        return _rule(self.pattern, tokens, (self.shape[0], 1, -query, self.shape[3]), self.dtype, self.device)
 
     def tensor(self) -> Tensor:
         """0 where visible, and the least number elsewhere. The layers share it, as they do under "eager"."""
@@ -93,11 +110,15 @@ class Rule:
         return function(*args, **kwargs)
 
 
+def _runs_to_the_end(part: Any, size: int) -> bool:
+    return isinstance(part, slice) and part.step is None and (part.stop is None or part.stop >= size)
+
+
 def _on_the_tensor(name: str) -> Any:
     return lambda rule, *args: getattr(rule.tensor(), name)(*args)
 
 
-for _name in "getitem add radd sub rsub mul rmul truediv neg lt le gt ge eq ne".split():  # noqa: SIM905
+for _name in "add radd sub rsub mul rmul truediv neg lt le gt ge eq ne".split():  # noqa: SIM905
     setattr(Rule, f"__{_name}__", _on_the_tensor(f"__{_name}__"))
 
 
@@ -125,18 +146,23 @@ def make_rule(
         return masking_utils.eager_mask(*given, dtype=dtype, device=device, **others)  # type: ignore[arg-type]
     q_first, kv_first = _snapshot(q_offset), _snapshot(kv_offset)
     padding = None if attention_mask is None or _hides_nothing(attention_mask, kv_first, kv_length) else attention_mask
-    is_real = None if padding is None else for_each_token(padding.bool(), kv_first, kv_length)
+    tokens = Tokens(q_first, kv_first, None if padding is None else padding.bool(), documents)
+    return _rule(mask_function, tokens, (batch_size, 1, q_length, kv_length), dtype, torch.device(device))
+
+
+def _rule(pattern: Function, tokens: Tokens, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Rule:
+    q_first, kv_first, padding, _ = tokens
+    is_real = None if padding is None else for_each_token(padding, kv_first, shape[3])
 
     def visible(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        by_model = mask_function(b, h, index(q_idx) + q_first, index(kv_idx) + kv_first)
+        by_model = pattern(b, h, index(q_idx) + q_first, index(kv_idx) + kv_first)
         return by_model if is_real is None else by_model & is_real[b if is_real.shape[0] > 1 else 0, index(kv_idx)]
 
-    is_open = is_real is None and _shows_all(mask_function, q_first, kv_first, kv_length)
+    is_open = is_real is None and _shows_all(pattern, q_first, kv_first, shape[3])
     mask = None if is_open else shared(masks.Mask(visible))
-    if padding is not None and not isinstance(kv_first, Tensor):  # compiled steps need a shape that does not grow
-        padding = is_real if type(kv_first) is int and not kv_first else padding.bool()
-    tokens = Tokens(q_first, kv_first, padding, documents)
-    return Rule(mask, tokens, torch.Size((batch_size, 1, q_length, kv_length)), dtype, torch.device(device))
+    if type(kv_first) is int and not kv_first:  # compiled steps need a shape that does not grow
+        tokens = tokens._replace(padding=is_real)
+    return Rule(mask, tokens, torch.Size(shape), dtype, device, pattern=pattern)
 
 
 def _snapshot(offset: int | Tensor) -> int | Tensor:
@@ -185,9 +211,9 @@ def _take_masks(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Like a tensor with four axes, a Mask or a Rule as `attention_mask` is the whole mask."""
     given = dict(zip(_PREPROCESSING, args, strict=False)) | kwargs
     mask, config, embeddings = given["attention_mask"], given["config"], given["inputs_embeds"]
-    if isinstance(mask, masks.Mask):
+    if callable(mask):
         if config._attn_implementation != NAME:
-            raise TypeError(f'attention_mask is a Mask, which needs attn_implementation="{NAME}".')
+            raise TypeError(f'attention_mask is a function or a Mask, which needs attn_implementation="{NAME}".')
         if given.get("encoder_hidden_states") is not None:
             raise UnsupportedError(
                 "A Mask as attention_mask would also serve cross-attention. Use attnloom.transformers.customize."
@@ -196,7 +222,7 @@ def _take_masks(original: Any, *args: Any, **kwargs: Any) -> Any:
         heads = getattr(config, "num_attention_heads", 1)
         shape = torch.Size((embeddings.shape[0], heads, q_length, kv_length))
         firsts = _snapshot(q_first), _snapshot(kv_first)
-        mask = Rule(shared(mask), Tokens(*firsts), shape, embeddings.dtype, embeddings.device, firsts)
+        mask = Rule(shared(masks.Mask(mask)), Tokens(*firsts), shape, embeddings.dtype, embeddings.device, firsts)
     if isinstance(mask, Rule):  # with a static cache, `generate` makes it early and passes it in
         return True, mask, None, None, None, None, None
     *first, documents, q_length, kv_length, q_first, kv_first = original(*args, **kwargs)

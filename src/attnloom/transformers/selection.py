@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnloom import masks
 from attnloom.transformers.wrapping import NAME, wrap
+
+_BUILDER = "build_attention_mask_from_topk"
+
+
+class Picked(NamedTuple):
+    """What a layer gets where it would turn its indexer's choice into a `[batch, 1, query, key]` tensor."""
+
+    indices: Tensor
 
 
 def selected_keys(module: Any, options: dict[str, Any], kv_len: int) -> masks.Mask | None:
@@ -30,8 +38,18 @@ def _real_and_causal(counts: Tensor, q_len: int, kv_len: int) -> masks.Mask:
     return masks.causal(queries, keys) & masks.dense(is_real[:, None, None])
 
 
+def _keep_indices(original: Any, config: Any, topk_indices: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if config._attn_implementation == NAME:
+        return Picked(topk_indices)
+    return original(config, topk_indices, *args, **kwargs)
+
+
 def prepare(source: Any) -> None:
-    """MiniMax-M3 keeps its padding from every implementation but "eager" and "sdpa", so it is passed on here."""
+    """`source` is the module that defines a model."""
+    if hasattr(source, _BUILDER) and not hasattr(source, "attnloom_picks"):
+        source.attnloom_picks = True
+        wrap(source, _BUILDER, _keep_indices)
+    # MiniMax-M3 keeps its padding from every implementation but "eager" and "sdpa", so it is passed on here.
     layer = getattr(source, "MiniMaxM3VLAttention", None)
     if layer is not None and hasattr(source, "create_compression_mask") and not hasattr(layer, "passes_counts"):
         layer.passes_counts, signature = True, inspect.signature(layer.forward)
