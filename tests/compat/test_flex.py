@@ -1,5 +1,6 @@
 """flex_attention and create_block_mask against torch's own, and their gradients against the oracle."""
 
+import functools
 import inspect
 import itertools
 
@@ -117,6 +118,25 @@ def test_compiles_with_either_block_mask():
     for create in torch.compile(create_block_mask, backend="eager"), original.create_block_mask:
         block_mask = create(causal, None, None, 45, 45, "cpu", 16)
         assert_close(compiled(*arrays, block_mask), model(*arrays, block_mask))
+
+
+def window(b, h, q_idx, kv_idx, size):
+    return abs(q_idx - kv_idx) < size
+
+
+class Window(torch.nn.Module):
+    def forward(self, *indices):
+        return window(*indices, size=5)
+
+
+@pytest.mark.parametrize("mask_mod", [functools.partial(window, size=5), Window(), Window().forward])
+def test_no_callable_has_its_tables_built_under_compile(mask_mod, monkeypatch):
+    def model(q):
+        return flex_attention(q, q, q, block_mask=create_block_mask(mask_mod, 2, 3, q.shape[2], q.shape[2]))
+
+    monkeypatch.delattr(original, "create_block_mask")
+    q = normal(2, 3, 45, 8)
+    assert_close(Compiled(model)(q), dense(q, q, q, mask=mask_mod))
 
 
 def test_kernel_options_and_the_empty_block_mask_change_nothing():

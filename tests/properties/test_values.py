@@ -66,6 +66,7 @@ MASKS = [
     lambda a, i, j: (i * j * 37).to(torch.uint8) > (j * 20).char(),
     lambda a, i, j: (j + 256.0).to(torch.bfloat16) == i + 256.0,
     lambda a, i, j: (j * 0.5 + 2048).half() <= i + 2048.0,
+    lambda a, i, j: (j * 1.5).to(torch.float8_e4m3fn).float() <= (i * 1.25).to(torch.float8_e5m2).float(),
     lambda a, i, j: ~a.octets[j] > i * 8,
     lambda a, i, j: ~(a.octets[j] & a.octets[i] | 1) > 200,
     lambda a, i, j: (a.tenths[j] == 0.1) | (a.tenths[i] > 0.3) & (j < 9),

@@ -52,8 +52,14 @@ def test_under_torch_func():
 
 def test_constructors_and_draws_under_compile():
     q = normal(1, 2, 13, 8)
-    mask = lambda b, h, i, j: torch.tensor([1, 2]).sum() * torch.as_tensor(j) <= i.new_tensor(3) * i  # noqa: E731
-    assert_same(Compiled(lambda: attnloom.attention(q, q, q, mask=mask))(), dense(q, q, q, mask=mask), [q])
+
+    def mask(b, h, i, j):
+        parts = torch.tensor([j, j, j]) * torch.tensor([1, 2, 4])
+        parts[i % 3] = torch.as_tensor(j).data
+        return parts.sum() <= i.new_tensor(3) * i
+
+    wanted = dense(q, q, q, mask=lambda b, h, i, j: (8 - 2 ** (i % 3)) * j <= 3 * i)
+    assert_same(Compiled(lambda: attnloom.attention(q, q, q, mask=mask))(), wanted, [q])
     with pytest.raises(Exception, match="`dropout`"):
         Compiled(lambda: attnloom.attention(q, q, q, mask=lambda b, h, i, j: torch.rand(()) < 0.5))()
 

@@ -119,7 +119,7 @@ def mask_of(block_mask: BlockMask, query: Tensor, key: Tensor) -> Function:
     lengths = query.shape[2], key.shape[2]
     batch, heads = (1, 1, *block_mask.shape[:-2])[-2:]
     fits = tuple(block_mask.seq_lengths) == lengths or tuple(block_mask.BLOCK_SIZE) == (_ENDLESS, _ENDLESS)
-    if not fits or 1 < batch < query.shape[0] or heads not in (1, query.shape[1]):
+    if not fits or 1 < batch < query.shape[0] or 1 < heads != query.shape[1]:
         raise ValueError(
             f"block_mask was created for shape {block_mask.shape}, but the call's [batch, head, query, key] is "
             f"{(*query.shape[:2], *lengths)}. Create one of that shape."

@@ -186,7 +186,7 @@ def _match_heads(arrays: list[Tensor], enable_gqa: bool) -> tuple[Tensor, Tensor
     if counts[0] == counts[1] == counts[2]:
         return q, k, v
     heads = counts[0] if enable_gqa else max(counts)
-    if not all(count in (1, heads) or (enable_gqa and count and heads % count == 0) for count in counts):
+    if not all(count == 1 or count == heads or (enable_gqa and count and heads % count == 0) for count in counts):
         fix = "The last two must divide the first." if enable_gqa else "For grouped heads, pass enable_gqa=True."
         raise ValueError(f"query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads. {fix}")
     if counts[1] != counts[2]:

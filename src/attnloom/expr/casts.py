@@ -61,8 +61,8 @@ def _named_dtype(x: Any) -> str | None:
             name = None if x is None else (NUMPY.dtype(x) if isinstance(x, str) else np.dtype(x)).name
         except TypeError:
             name = None
-    if name is not None and name not in ARRAY_TYPES:
-        raise trace_error(f"casts to {name}", f"A kernel has only: {', '.join(ARRAY_TYPES)}.")
+    if name is not None and name not in ARRAY_TYPES and name not in operations.FLOAT8:
+        raise trace_error(f"casts to {name}", f"A kernel has only: {', '.join([*ARRAY_TYPES, *operations.FLOAT8])}.")
     return name
 
 

@@ -33,6 +33,9 @@ from attnloom.expr.nodes import (
 
 _RANK = (Type.BOOL, Type.INT, Type.FLOAT, Type.DOUBLE)
 _F = TypeVar("_F", bound=Callable[..., Node])
+# No array may have these dtypes, but a cast rounds to them: the least step, the steps from one power of two to the
+# next, the largest value, and what a larger one becomes.
+FLOAT8 = {"float8_e4m3fn": (2.0**-9, 8, 448.0, 448.0), "float8_e5m2": (2.0**-16, 4, 57344.0, math.inf)}
 remembered = functools.lru_cache(maxsize=512)  # functions are traced on every call
 
 
@@ -115,8 +118,17 @@ def to_dtype(x: Node, dtype: str, score_dtype: str | None = None) -> Node:
     """An explicit cast, which rounds or wraps. `score_dtype` is that of a FLOAT, if it is known."""
     if dtype == "float64":
         return x if x.type is Type.DOUBLE else convert(x, Type.DOUBLE)
+    if dtype in FLOAT8:
+        return _in_eight_bits(convert(x, Type.FLOAT), *FLOAT8[dtype])
     x = convert(x, ARRAY_TYPES[dtype])
     return x if dtype in ("bool", score_dtype) else narrow(x, dtype)
+
+
+def _in_eight_bits(x: Node, finest: float, steps: int, top: float, beyond: float) -> Node:
+    binade = cast(bitcast(bitcast(cast(x, Type.DOUBLE)) & (0x7FF << 52)), Type.FLOAT)
+    step = maximum(minimum(binade, top) / steps, finest)
+    near = round_(x / step) * step
+    return with_derivatives_of(where(abs(near) > top, sign(near) * beyond, near), x)
 
 
 def _varies_smoothly(x: Node) -> bool:

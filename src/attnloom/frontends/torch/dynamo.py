@@ -51,6 +51,8 @@ _AUGMENTED: dict[Any, str] = {
     Tensor.remainder_: "imod",
 }
 _AUGMENTED |= {getattr(operator, name): name for name in _AUGMENTED.values()}  # as a strict export spells them
+# Dynamo's own spellings of `x.data` and of `torch.tensor([i, j])`, which take nothing but tensors.
+_RESPELLED: dict[Any, Any] = {torch._C._autograd._get_data_attr: torch.detach, torch._refs.tensor: torch.tensor}
 _HOOKS = dynamo_hooks()
 _state = threading.local()
 _F = TypeVar("_F", bound=Function)
@@ -103,8 +105,12 @@ def _outside_graph(function: Function, arguments: dict[str, Any]) -> Any:
 
 
 def _replay(graph: Any) -> Function:
-    if isinstance(graph, torch.fx.GraphModule) and any(x.target is _updated and not x.users for x in graph.graph.nodes):
+    nodes = graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ()
+    if any(x.target is _updated and not x.users for x in nodes):
         raise TraceError("A mask or score function changes a value in place. Assign the result: x = x + y.")
+    for node in (x for x in nodes if x.target in _RESPELLED):
+        node.target = _RESPELLED[node.target]
+        graph.recompile()
 
     def run(*inputs: Any) -> Any:
         before, _state.is_replaying = _is_replaying(), True
@@ -229,6 +235,8 @@ class _Reads(TorchFunctionMode):
         is_write = getattr(function, "__name__", None) in ("__setitem__", "setitem")
         if is_write and isinstance(args[1], Tensor) and args[1].dtype is torch.bool and not args[1].ndim:
             return args[0].masked_fill_(args[1], args[2])
+        if is_write:
+            return _write(args[0], args[1], args[2])
         if function in _AUGMENTED and not kwargs:
             return _updated(_AUGMENTED[function], args[0], args[1])
         return function(*args, **(kwargs or {}))
@@ -248,9 +256,18 @@ def _read(array: Any, key: Any, may_move: bool) -> Any:
     devices = [x.device for x in keys if isinstance(x, Tensor | Value)]
     if may_move and devices:
         array = array.to(devices[0])
-    if _is_replaying():
-        return array[key]
-    return array[tuple(0 if isinstance(x, Tensor) and x.ndim == 0 and x.dtype != torch.bool else x for x in keys)]
+    return array[key if _is_replaying() else _any_place(key)]
+
+
+@_in_graph
+def _write(array: Any, key: Any, value: Any) -> None:
+    array[key if _is_replaying() else _any_place(key)] = value
+
+
+def _any_place(key: Any) -> tuple[Any, ...]:
+    """A key that gives the same shape, and needs no tensor's value."""
+    keys = key if isinstance(key, tuple) else (key,)
+    return tuple(0 if isinstance(x, Tensor) and x.ndim == 0 and x.dtype != torch.bool else x for x in keys)
 
 
 @_in_graph
