@@ -134,7 +134,7 @@ def test_no_callable_has_its_tables_built_under_compile(mask_mod, monkeypatch):
     def model(q):
         return flex_attention(q, q, q, block_mask=create_block_mask(mask_mod, 2, 3, q.shape[2], q.shape[2]))
 
-    monkeypatch.delattr(original, "create_block_mask")
+    monkeypatch.setattr(original, "create_block_mask", None)
     q = normal(2, 3, 45, 8)
     assert_close(Compiled(model)(q), dense(q, q, q, mask=mask_mod))
 

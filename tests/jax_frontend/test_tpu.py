@@ -12,6 +12,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 import attnloom
 from attnloom import masks, scores
+from attnloom.arrays import library_of
 from attnloom.backends import registry
 from attnloom.backends.tpu.kernels import Tiles
 from tests.conformance.cases import CASES
@@ -87,6 +88,17 @@ def test_lowers_for_tpu(case):
         assert case.name in ("tree", "blocks", "dense-mask") and "depends on both" in str(refusal)
     else:
         assert text.count("@tpu_custom_call") == 3
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_cast_of_each_pair_rounds_and_lowers(dtype):
+    values = np.float32([*(np.arange(-4100, 4100) * 2.0**-26), *np.arange(-4100, 4100), 65519, 65520, 3.4e38, np.nan])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(
+            library_of(IDS).rounded(jnp.asarray(values), dtype.__name__), values.astype(dtype).astype(np.float32)
+        )
+    function = with_gradients(lambda q: attend(q, q, q, score=lambda s, *_: s.astype(dtype), backend="tpu"))
+    assert lowered_for_tpu(function, normal(1, 2, 200, 8)).count("@tpu_custom_call") == 3
 
 
 def test_what_exceeds_a_memory_runs_on_portable():

@@ -57,8 +57,6 @@ class TileVariant:
                 return "a function needs 64-bit integers for each pair, which a TPU does not have"
             if node.type is Type.DOUBLE:
                 return "a function needs float64 for each pair, which a TPU does not have"
-            if node.op is Op.NARROW and node.type is Type.FLOAT:
-                return f"a function rounds to {node.attr} for each pair"
             if node.op in _NOT_LOWERED:
                 return f"a function takes {node.op.value} for each pair, which Mosaic does not lower"
         return None

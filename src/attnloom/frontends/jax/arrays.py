@@ -82,9 +82,16 @@ class Arrays(Frontend):
         return target.at[index].add(values, mode="promise_in_bounds")
 
     def rounded(self, array: Array, dtype: str) -> Array:
-        """XLA may drop a pair of casts. Its own way to round knows no subnormal numbers."""
+        """XLA may drop a pair of casts. Its own way to round knows no subnormal numbers, and Mosaic lacks it."""
         info = ml_dtypes.finfo(self.dtype(dtype))
-        result: Array = jax.lax.reduce_precision(array, info.nexp, info.nmant)
+        result: Array
+        if array.dtype == jnp.float32 and (dropped := 23 - info.nmant):
+            bits = jax.lax.bitcast_convert_type(array, jnp.int32)
+            bits = (bits + (2 ** (dropped - 1) - 1) + (bits >> dropped & 1)) & -(2**dropped)  # a tie goes to the even
+            result = jax.lax.bitcast_convert_type(bits, jnp.float32)
+            result = jnp.where((abs(result) <= float(info.max)) & (array == array), result, array * math.inf)
+        else:
+            result = jax.lax.reduce_precision(array, info.nexp, info.nmant)
         if dtype != "float16":
             return result
         return jnp.where(abs(array) < 2.0**-14, jnp.round(array * 2.0**24) * 2.0**-24, result)
