@@ -130,3 +130,11 @@ def test_gradients_use_the_forward_values_beside_a_frozen_mask(in_inference_mode
     out = attnloom.attention(*qkv, **options)
     ids.zero_(), bias.zero_()
     assert_close(torch.autograd.grad(out.sum(), qkv), expected)
+
+
+def test_an_output_that_was_freed_before_the_backward_pass_raises():
+    q = torch.randn(1, 2, 16, 64, requires_grad=True)
+    out = attnloom.attention(q, q, q)
+    out.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        out.backward(torch.ones_like(q))

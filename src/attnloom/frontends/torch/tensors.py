@@ -150,7 +150,10 @@ class Tensors(Frontend):
                 outputs = [*starmap(empty_on_current_gpu, allocations)]
             else:
                 outputs = [like.new_empty(shape, dtype=dtype) for shape, _, dtype in allocations]
-        launch(constants, [*map(Tensor.data_ptr, (*inputs, *outputs))], context)
+        if 0 in (addresses := [*map(Tensor.data_ptr, (*inputs, *outputs))]):
+            for array in inputs:
+                _resolved(array, "A saved output, a gradient or a tangent")
+        launch(constants, addresses, context)
         return outputs
 
 
