@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import NamedTuple
 
 from attnloom.backends.cpu import amx
@@ -208,21 +209,26 @@ class StreamProducts:
         return [rounded.at(number).pointer for number in range(len(lines))]
 
     def _add_pass(self, step: _Pass, lines: list[Pointer], sums: Matrix) -> None:
+        """A chunk's sums stay in registers. The weights would not fit beside them, so each is read where it is used."""
         pool, lanes, in_pairs = self._pages.values, self._lanes, self._values_in_pairs
-        weights = [[line.load(step.row + row).splat(lanes) for line in lines] for row in range(self._rows)]
+        lines = [line.offset(step.row) for line in lines]
         if pool.scales_late:
-            weights = [list(map(Value.__mul__, of_row, step.scales)) for of_row in weights]
+            scaled = self._sweep.scratch.matrix("scaled weights", F32, STREAMS, self._rows)
+            for stream, scale in enumerate(step.scales):
+                scaled.store(stream, 0, lines[stream].load(0, self._rows) * scale)
+                lines[stream] = scaled.at(stream).pointer
 
         def add(first: Index, used: int) -> None:
-            loaded = [pool.load(*token, first, used, 2 * lanes) for token in zip(step.tokens, step.scales, strict=True)]
-            features = map(_paired, loaded[::2], loaded[1::2]) if in_pairs else map(pool.registers, loaded)
-            for half, registers in enumerate(zip(*features, strict=True)):
-                for row, of_row in enumerate(weights):
-                    place = sums.at(step.row + row, first + half * lanes).pointer
-                    total = place.load(0, lanes)
-                    for x, weight in zip(registers, of_row, strict=True):
-                        total = (amx.dot if in_pairs else fma)(weight, x, total)
-                    place.store(0, total)
+            places = [[sums.at(step.row + row, first + at).pointer for at in (0, lanes)] for row in range(self._rows)]
+            totals = [[place.load(0, lanes) for place in of_row] for of_row in places]
+            loaded = (pool.load(*token, first, used, 2 * lanes) for token in zip(step.tokens, step.scales, strict=True))
+            features = map(_paired, loaded, loaded) if in_pairs else map(pool.registers, loaded)
+            for line, registers in zip(lines, features, strict=True):
+                for row, of_row in enumerate(totals):
+                    weight = line.load(row, is_kept_apart=True).splat(lanes)
+                    of_row[:] = map(amx.dot if in_pairs else fma, (weight, weight), registers, of_row[:])
+            for place, total in zip(chain(*places), chain(*totals), strict=True):
+                place.store(0, total)
 
         self._each_chunk(pool, step.later, add)
 
