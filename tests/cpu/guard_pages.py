@@ -64,7 +64,8 @@ def planted(owner, name, wrong):
 
 
 def one_token_too_many(load, products, buffer, source, dim, count, padded_count):
-    load(products, buffer, source, dim, count + 1, padded_count)
+    """Of a tile, whose buffer has room for it. A block of queries is padded to a fixed count."""
+    load(products, buffer, source, dim, count + (not isinstance(padded_count, int)), padded_count)
 
 
 def check_planted():

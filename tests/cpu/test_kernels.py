@@ -67,8 +67,9 @@ def test_gradients_are_right_when_lse_has_lost_the_row_sum():
     """Adding the lowest float makes all scores equal, and lse equal to them."""
     q, k, v = (torch.randn(1, 1, 40, 64, requires_grad=True) for _ in range(3))
     lowest = torch.full((40, 40), torch.finfo(torch.float32).min)
-    attnloom.attention(q, k, v, score=scores.bias(lowest), backend="cpu").sum().backward()
-    torch.testing.assert_close(v.grad, torch.ones_like(v))
+    found = torch.autograd.grad(attnloom.attention(q, k, v, score=scores.bias(lowest), backend="cpu").sum(), (q, k, v))
+    truth = torch.autograd.grad(((q @ k.mT / 8 + lowest).softmax(-1) @ v).sum(), (q, k, v))
+    torch.testing.assert_close(found, truth)
 
 
 def test_rising_scores_rescale_the_sums():

@@ -43,7 +43,7 @@ def _one_key_too_many(hide, sweep, scores, patch):
 
 @pytest.mark.parametrize(
     ("fault", "lengths", "label"),
-    [((Products, "load", one_token_too_many), 1, "[qkv]"), ((Sweep, "hide", _one_key_too_many), 3, "logits")],
+    [((Products, "load", one_token_too_many), 1, "[kv]"), ((Sweep, "hide", _one_key_too_many), 3, "logits")],
     ids=["in an input", "within the workspace"],
 )
 def test_bounds_checks_catch_an_off_by_one(fault, lengths, label, monkeypatch):

@@ -48,6 +48,15 @@ class Arrangement(NamedTuple):
         return plain
 
     @property
+    def for_forward(self) -> Arrangement:
+        """AVX2's products take 16 rows at a time anyway, and such blocks compute fewer hidden pairs.
+
+        The backward pass sums over a block's rows, so it keeps the longer ones.
+        """
+        is_narrow = self.signature.target.lanes == 8 and not self.signature.gathers
+        return self._replace(signature=self.signature._replace(block=BLOCK // 2)) if is_narrow else self
+
+    @property
     def keys_seen(self) -> int:
         """By a query, at most or about."""
         lists = self.selection

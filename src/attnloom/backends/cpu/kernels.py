@@ -63,7 +63,7 @@ class CpuKernels:
     @property
     def tile(self) -> tuple[int, int]:
         """Gathered keys are skipped one by one, or by the blocks that lists name."""
-        _, signature, *_, run, lists, order = Arrangement.of(self._problem)
+        _, signature, *_, run, lists, order = Arrangement.of(self._problem).for_forward
         if lists is not None:
             return min(run, signature.block), lists.block
         return signature.block, 1 if order else TILE
@@ -77,6 +77,7 @@ class CpuKernels:
         if is_decoding(arrangement):
             job = DecodingJob.of(arrangement)
             return write_decoding, job.signature, job
+        arrangement = arrangement.for_forward
         return write_forward, arrangement.signature, ForwardJob.of(arrangement)
 
     def forward(self) -> NativeLaunch:

@@ -203,7 +203,7 @@ class Products:
         # A sum over keys can afford that, and would otherwise take a rounding error from every key of a long row.
         adds_first = adds and rows_in_entry == 2 and isinstance(depth, int)
         starts = [out.load(*place, lanes) if adds_first else constant(0, F32, lanes) for place in places]
-        if adds and not adds_first and isinstance(depth, int):
+        if adds and not adds_first:
             for place in places:
                 if place[1] * 4 % LINE == 0:
                     out.at(*place).pointer.prefetch(0, level=1)
@@ -221,7 +221,7 @@ class Products:
                 for column, total in zip(columns, sums[row * len(columns) :], strict=False):
                     total.value = multiply_add(factor, column, total.value)
 
-        unrolling = _UNROLLED // len(sums) if len(sums) >= 12 else 1  # smaller blocks are too rare to be worth the code
+        unrolling = _UNROLLED // max(len(sums), 12) if len(sums) >= 8 else 1  # smaller blocks are not worth the code
         steps = math.gcd(depth if isinstance(depth, int) else self.granule // self.pair, unrolling)
         with loop(0, depth, steps) as first:
             for step in range(steps):

@@ -18,7 +18,7 @@ CHUNK = 32  # keys of a partial tile that are bounded together before their pair
 # Tiles whose softmax an invariant call finds apart from the rest. Decoding may then give each segment to any thread.
 SEGMENT = 4
 # A task is a panel of blocks that share each loaded tile. Their state should stay in the second-level cache.
-_PANEL_BYTES, _AMX_PANEL_BYTES, _MAX_BLOCKS = 384 * 1024, 768 * 1024, 16
+_PANEL_BYTES, _AMX_PANEL_BYTES, _PANEL_ROWS = 384 * 1024, 768 * 1024, 512
 
 # Whether a gathered key came from its query's list. The kernel gives its value.
 LISTED = make(Op.LOAD, Type.BOOL, (KV_INDEX,), Array(-1, "bool"))
@@ -85,7 +85,7 @@ class Signature(NamedTuple):
 
     def max_blocks(self, floats_per_query: int) -> int:
         room = _AMX_PANEL_BYTES if self.unit is Unit.AMX else _PANEL_BYTES
-        return 1 if self.has_one_block else max(2, min(_MAX_BLOCKS, room // (4 * self.block * floats_per_query)))
+        return 1 if self.has_one_block else max(2, min(_PANEL_ROWS, room // (4 * floats_per_query)) // self.block)
 
     @property
     def tasks_per_thread(self) -> int:

@@ -316,8 +316,9 @@ class Softmax:
         state = self._states.load(patch.block)
         at_key = self._sweep.hooks.at_block(patch.block, [signature.variant.keep], patch.start, patch.stop)
         shift, total = state.shift, Variable(constant(0, F32, lanes))
-        # A quarter of the registers at once hide each other's latency, and do not spill.
-        keys = min(4, max(pair, signature.target.registers // 4 * signature.target.lanes // lanes))
+        # So many registers at once hide each other's latency, and do not spill.
+        registers = 8 if signature.target.registers >= 32 else 2
+        keys = min(4, max(pair, registers * signature.target.lanes // lanes))
         with loop(patch.start, patch.stop, keys) as first:
             powers = (self._logits.load(first, 0, keys * lanes) - joined([shift] * keys)) * self.scales.binary
             weights = parted(exp2_weight(powers, signature.exp2_degree), lanes)
