@@ -1,29 +1,36 @@
 """Sparse masks on a GPU: each case is checked, and then timed with its schedule and any reordering inside the time.
 
-    python benchmarks/gpu_sparse.py                 # the fixed cases
-    python benchmarks/gpu_sparse.py --drawn 12      # sizes, densities and block shapes drawn from --seed
-    python benchmarks/gpu_sparse.py partial --json results.json
+    python benchmarks/gpu_sparse.py --save sparse.json
+    python benchmarks/gpu_sparse.py partial neighborhood --drawn 0
 
-Beside each is the same call with no mask, timed on at most 16k tokens and scaled by the number of pairs.
+After the fixed cases come `--drawn` more, which take their sizes, densities and shapes from the seed. Each compiles in
+a process of its own, and they are timed one at a time. Beside each is a call with no mask on 8k tokens and 16 heads,
+scaled by the pairs: by the visible ones, or by all where every tile is partial.
 """
 
 import argparse
 import contextlib
-import json
 import math
+import multiprocessing
 import random
 import statistics
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
-from timing import print_head
+from saving import Row, save
+from timing import print_head, print_row
+from torch.nn.attention.flex_attention import BlockMask
 
 import attnloom
 from attnloom import masks
+from attnloom.compat.flex import mask_of
+from attnloom.frontends.cores import usable_cores
 
+DEVICE = "cuda"
 CHECKED_QUERIES = 96
-UNMASKED_TOKENS = 16384
+STEPS = "forward", "training"
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,42 @@ def random_blocks(size, share, per_head=True):
         return mask, lambda h, i, j: visible[h % len(visible), i // rows, j // columns]
 
     return build
+
+
+def listed_blocks(size, share):
+    """torch's `BlockMask`, whose function keeps all but the last key of each block. Its lists are read on each call."""
+
+    def build(case):
+        blocks = case.tokens // size
+        order = torch.rand(1, case.heads[0], blocks, blocks, device=DEVICE).argsort().int()
+        counts = torch.full_like(order[..., 0], round(share * blocks))
+        visible = order.argsort()[0] < counts[0, ..., None]
+        lists = BlockMask.from_kv_blocks(
+            counts, order, BLOCK_SIZE=size, mask_mod=lambda b, h, i, j: j % size < size - 1
+        )
+        return lists, lambda h, i, j: visible[h, i // size, j // size] & (j % size < size - 1)
+
+    return build
+
+
+def by_function(draw):
+    """`draw` takes the heads and the tokens, and gives the one function that both sides use."""
+
+    def build(case):
+        function = draw(case.heads[0], case.tokens)
+        return (lambda b, h, i, j: function(h, i, j)), function
+
+    return build
+
+
+def levels(heads, tokens):
+    array = torch.randint(4, (heads, tokens, tokens), device=DEVICE, dtype=torch.int8).mT
+    return lambda h, i, j: array[h, i, j] > 1
+
+
+def ranks(heads, tokens):
+    array = torch.rand(heads, tokens, device=DEVICE).argsort().int()
+    return lambda h, i, j: array[h, j] <= array[h, i]
 
 
 def equal_ids(per_head):
@@ -111,6 +154,7 @@ CASES = [
     Case("128-blocks", random_blocks(128, 1 / 8), 32768, (12, 12)),
     Case("64-blocks", random_blocks(64, 1 / 8), 32768, (12, 12)),
     Case("64-blocks as lists", top_k(64, 64, 64), 32768, (12, 12)),
+    Case("64-blocks as a BlockMask", listed_blocks(64, 1 / 8), 32768, (12, 12)),
     Case("2-d neighborhood", grid((256, 256), (33, 33)), 65536),
     Case("3-d neighborhood", grid((30, 48, 80), (19, 25, 25)), 115200, (4, 4)),
     Case("sliding tiles", grid((30, 48, 80), (18, 24, 24), stride=(6, 8, 8)), 115200, (4, 4)),
@@ -119,10 +163,12 @@ CASES = [
     Case("partial: equal ids", equal_ids(False), 8192),
     Case("partial: ids for each head", equal_ids(True), 8192),
     Case("partial: equal ids at 32k", equal_ids(False), 32768, (4, 4)),
+    Case("partial: ranks for each head", by_function(ranks), 8192),
     Case("partial: stripes", stripes(2), 8192),
     Case("partial: one array", random_blocks(1, 0.5, per_head=False), 8192),
     Case("partial: an array for each head", random_blocks(1, 0.5), 8192),
-    *(Case(f"partial: {size}-blocks for each head", random_blocks(size, 0.5), 8192) for size in (64, 40, 16, 8)),
+    Case("partial: transposed numbers for each head", by_function(levels), 8192),
+    *(Case(f"partial: {size}-blocks for each head", random_blocks(size, 0.5), 8192) for size in (64, 40, 8, 4)),
 ]
 
 
@@ -147,7 +193,7 @@ class Call:
     def __init__(self, case, backend):
         torch.manual_seed(0)
         self.case, (self.mask, self.reference) = case, case.masks(case)
-        self.options = {"mask": self.mask, "q_offset": case.tokens - case.q_len, "layout": "bshd", "backend": backend}
+        self.options = {"q_offset": case.tokens - case.q_len, "layout": "bshd", "backend": backend}
         self.inputs, self.dout = None, None
 
     @contextlib.contextmanager
@@ -162,7 +208,8 @@ class Call:
 
     def attend(self):
         q, k, v = *self.inputs[:2], self.inputs[-1][..., : self.case.dims[1]]
-        return attnloom.attention(q, k, v, **self.options)
+        mask = mask_of(self.mask, q.transpose(1, 2), k.transpose(1, 2)) if type(self.mask) is BlockMask else self.mask
+        return attnloom.attention(q, k, v, mask=mask, **self.options)
 
     def forward(self):
         with torch.no_grad():
@@ -198,7 +245,7 @@ class Call:
         return max(errors), visible.float().mean().item()
 
 
-def milliseconds(function, budget=40.0):
+def milliseconds(function, budget=20.0):
     """The median of some calls, by CUDA events."""
     times = []
     function()
@@ -213,68 +260,76 @@ def milliseconds(function, budget=40.0):
     return statistics.median(times)
 
 
-def prepare(case, backend=None, trains=True):
-    """Compile and check a case. Gives a function that times it, and that returns its record."""
-    call, small = Call(case, backend), min(case.tokens, UNMASKED_TOKENS)
-    # With lists of keys the dims may be ones that no dense kernel is meant for.
-    plain = Call(replace(case, masks=unmasked, tokens=small, queries=None), backend) if case.dims[0] <= 256 else None
+def serve(case, backend, parent):
+    """Compile and check a case, and time it when the parent says so."""
+    torch.set_num_threads(1)
+    call = Call(case, backend)
     with call.allocated():
-        error, share = call.check(trains)
-    passes = ["forward", "training"][: 1 + trains]
-    if plain:
-        with plain.allocated():
-            for name in passes:
-                getattr(plain, name)()
-    record = {"case": case.name, "tokens": case.tokens, "heads": case.heads, "dims": case.dims}
-    record |= {"error": error, "is_right": error < 1e-2, "visible": share}
-
-    def measure():
-        if record["is_right"]:
-            with call.allocated():
-                record.update({name: milliseconds(getattr(call, name)) for name in passes})
-            scale = case.q_len * case.tokens / small**2
-            record.update({f"unmasked {name}": _unmasked(plain, name) * scale for name in passes if plain})
-        return record
-
-    return measure
-
-
-def _unmasked(call, name):
+        error, share = call.check(trains=True)
+    torch.cuda.empty_cache()
+    parent.send((torch.cuda.get_device_name(), error, share))
+    parent.recv()
     with call.allocated():
-        return milliseconds(getattr(call, name), budget=10.0)
+        parent.send([milliseconds(getattr(call, step)) for step in STEPS])
 
 
-def line(record):
-    shape = f"{record['tokens']}, {'/'.join(map(str, record['heads']))}, {record['dims'][0]}"
-    cells = [record["case"], shape, f"{record['visible']:.1%}"]
-    for prefix in "", "unmasked ":
-        cells.append(" / ".join(f"{record[prefix + x]:.2f}" for x in ("forward", "training") if prefix + x in record))
-    return f"| {' | '.join(cells)} |" + ("" if record["is_right"] else f" WRONG by {record['error']:.2g}")
+def measured(cases, backend, seconds):
+    """Each case with its device, error, visible share and times; or with None, if it failed or took too long."""
+    context, deadline, workers = multiprocessing.get_context("fork"), time.monotonic() + seconds, []
+    for case in cases:
+        ours, theirs = context.Pipe()
+        workers.append((context.Process(target=serve, args=(case, backend, theirs), daemon=True), ours))
+        workers[-1][0].start()
+        theirs.close()
+    checks = []
+    for process, pipe in workers:
+        checks.append(None)
+        with contextlib.suppress(EOFError):
+            checks[-1] = pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else process.kill()
+    for case, (_, pipe), check in zip(cases, workers, checks, strict=True):
+        if check:
+            pipe.send(None)
+        yield case, check and (*check, pipe.recv())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="run the cases whose names contain one of these")
-    parser.add_argument("--drawn", type=int, default=0, help="run this many drawn cases instead of the fixed ones")
+    parser.add_argument("--drawn", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend")
-    parser.add_argument("--forward-only", action="store_true")
-    parser.add_argument("--json", help="where to save the records")
+    parser.add_argument("--compile-seconds", type=float, default=600, help="cases not ready by then are left out")
+    parser.add_argument("--save", help="a file for the results")
     arguments = parser.parse_args()
-    cases = [drawn(arguments.seed, number) for number in range(arguments.drawn)] or CASES
-    print_head("Sparse masks", ["Case", "Tokens, heads, dim"], ["Visible", "Forward / training, ms", "No mask, ms"])
-    records = []
-    for case in cases:
-        if not arguments.names or any(name in case.name for name in arguments.names):
-            records.append(prepare(case, arguments.backend, not arguments.forward_only)())
-            print(line(records[-1]), flush=True)
-    if arguments.json:
-        with open(arguments.json, "w") as file:
-            json.dump({"device": torch.cuda.get_device_name(), "torch": torch.__version__, "records": records}, file)
-    raise SystemExit(not all(record["is_right"] for record in records))
+    cases = [*CASES, *(drawn(arguments.seed, number) for number in range(arguments.drawn))]
+    cases = [case for case in cases if any(name in case.name for name in arguments.names or [""])]
+    # No dense kernel is meant for the dims of latent attention, so that is set against dim 128, by its arithmetic.
+    plain = {dim: Case("no mask", unmasked, 8192, dims=(dim, dim)) for dim in {min(x.dims[0], 128) for x in cases}}
+    cases, at_once = [*plain.values(), *cases], 2 * usable_cores()
+    print_head("Milliseconds:", ["Case"], ["Visible", "Forward", "Training", "Over no mask"])
+    rates, rows, failures = {}, [], 0
+    for first in range(0, len(cases), at_once):
+        for case, found in measured(cases[first : first + at_once], arguments.backend, arguments.compile_seconds):
+            title = f"{case.name}; {case.tokens} tokens, {case.heads[0]}/{case.heads[1]} heads, dim {case.dims[0]}"
+            if not found or not found[1] < 1e-2:
+                print_row(title, f"WRONG by {found[1]:.2g}" if found else "not run")
+                failures += 1
+                continue
+            (device, _, share, times), dim = found, min(case.dims[0], 128)
+            work = case.heads[0] * case.q_len * case.tokens * sum(case.dims)
+            rate = rates.setdefault(dim, [ms / work for ms in times] if case is plain[dim] else [math.nan] * 2)
+            suite, peer = "partial tiles", "no mask"
+            if not case.name.startswith(("partial", "no mask")):
+                suite = f"seed {arguments.seed}" if case.name.startswith("drawn") else "sparse"
+                work, peer = work * share, "no mask x visible share"
+            new = [Row(suite, title, step, ms, peer, x * work) for step, ms, x in zip(STEPS, times, rate, strict=True)]
+            ratios = " / ".join(f"{row.ms / row.peer_ms:.2f}" for row in new)
+            print_row(title, f"{share:.1%}", *(f"{ms:.2f}" for ms in times), ratios)
+            if arguments.save and case is not plain[dim] and not math.isnan(rate[0]):
+                rows += new
+                save(arguments.save, f"{device}, torch {torch.__version__}", rows)
+    raise SystemExit(failures > 0)
 
-
-DEVICE = "cuda"
 
 if __name__ == "__main__":
     main()

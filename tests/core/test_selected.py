@@ -20,7 +20,7 @@ from attnloom.sharding.lists import with_own_lists
 from attnloom.sharding.parts import Part, place
 from tests import oracle
 from tests.conformance.cases import F32, Case
-from tests.conformance.jax_targets import JaxTarget
+from tests.conformance.jax_targets import JAX_HAS_GPU, JaxTarget
 from tests.conformance.targets import HAS_GPU, HAS_HOPPER, TorchTarget
 from tests.conformance.test_cases import check, run
 from tests.gpu.support import DEVICE, intercept, problem_of
@@ -77,7 +77,7 @@ def test_portable_matches_the_oracle(seed, monkeypatch):
     check(random_case(seed), run(TorchTarget("portable"), random_case(seed)))
 
 
-@pytest.mark.parametrize(("backend", "seed"), [("portable", 2), ("tpu", 6)])
+@pytest.mark.parametrize(("backend", "seed"), [("cpu", 4), ("portable", 2), ("tpu", 6)])
 def test_jax_matches_the_oracle(backend, seed):
     with (target := JaxTarget(backend)).session():
         check(random_case(seed), run(target, random_case(seed)))
@@ -90,6 +90,14 @@ def test_jax_matches_the_oracle(backend, seed):
 def test_a_gpu_matches_the_oracle(backend, seed):
     case = random_case(seed, torch.bfloat16, 64, scale=6)
     check(case, run(TorchTarget(backend, "cuda"), case))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not JAX_HAS_GPU, reason="needs JAX on a GPU")
+@pytest.mark.parametrize("backend", ["triton", "hopper"] if HAS_HOPPER else ["triton"])
+def test_jax_on_a_gpu_matches_the_oracle(backend):
+    case = random_case(2, torch.bfloat16, 64, scale=6)
+    check(case, run(JaxTarget(backend, "gpu"), case))
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"] if HAS_HOPPER else ["triton"])
