@@ -80,22 +80,36 @@ def test_classes_are_exact(name, by_keys):
     assert torch.equal(listed_classes(rows, truth.shape[-1]), truth)
 
 
+BOTH = torch.stack([DENSE, ~DENSE])[:, 40:]
+LEVELS = (BOTH * 3.0 + 1).mT.contiguous().mT.bfloat16()
+THINNED, ROWS = BOTH[:, ::3, ::5], BOTH[:, :, ::50]
+ARRAYS = {
+    "booleans": lambda b, h, i, j: BOTH[h, i, j],
+    "transposed numbers": lambda b, h, i, j: (LEVELS[h, i, j] < 2) & (LEVELS[h, i, j] > -1),
+    "small blocks": lambda b, h, i, j: THINNED[h, i // 3, (j + 3) // 5],
+    "blocks for each query": lambda b, h, i, j: ROWS[h, i, (j + 60) // 70],
+}
+
+
 @pytest.mark.parametrize("by_keys", [False, True], ids=["by-queries", "by-keys"])
-def test_an_array_of_pairs_is_classed_and_packed_in_one_pass(by_keys):
-    array, lengths, tile = torch.stack([DENSE, ~DENSE])[:, 40:], (70, 100), (32, 64)
-    frontend, problem, inputs = problem_of(*lengths, mask=lambda b, h, i, j: ~array[h, i, j], q_offset=9)
+@pytest.mark.parametrize("name", ARRAYS)
+def test_an_array_of_pairs_is_classed_and_packed_in_one_pass(name, by_keys):
+    mask, lengths, tile = ARRAYS[name], (70, 100), (32, 64)
+    frontend, problem, inputs = problem_of(*lengths, mask=mask, q_offset=9)
     scheduler, program = Scheduler(problem, chip_of(problem.device), *tile, by_keys), Program(chip_of(problem.device))
     captures, spec = capture_inputs(program, problem), scheduler.pairs.words(program, by_keys).spec
     scheduler._build(program, captures, program.output(scheduler.shape, "int32"), program.output(spec.shape, "int32"))
     rows, table = (x.cpu() for x in run(frontend, program.finish(), inputs.captures)[:2])
-    truth = true_classes(lambda b, h, i, j: ~array[h, i + 9, j], tile, lengths, (1, 2), by_keys)
-    assert torch.equal(listed_classes(rows, truth.shape[-1]), truth)
+    truth = true_classes(lambda b, h, i, j: mask(b, h, i + 9, j), tile, lengths, (1, 2), by_keys)
+    for found in rows, run(frontend, scheduler.launch, (inputs.q, *inputs.captures))[0].cpu():
+        assert torch.equal(listed_classes(found, truth.shape[-1]), truth)
 
     h, i, j = np.indices((2, *lengths))
-    column = (i if by_keys else j) % tile[not by_keys]
-    known = {HEAD: h, Q_INDEX: i, KV_INDEX: j}
-    (words,) = Evaluator((), [array, table.numpy()])([scheduler.pairs.word_at(1, by_keys)], known)
-    assert np.array_equal(words >> (column // 8 * 2 + column % 2) & 1, array.cpu()[h, i + 9, j])
+    column, word = (i if by_keys else j) % tile[not by_keys], scheduler.pairs.word_at(len(captures), by_keys)
+    arrays = [*(np.empty(x.shape) for x in inputs.captures), table.numpy()]
+    (words,) = Evaluator(problem.scalars, arrays)([word], {HEAD: h, Q_INDEX: i, KV_INDEX: j})
+    visible = mask(0, *(torch.from_numpy(x).to(DEVICE) for x in (h, i + 9, j))).cpu()
+    assert np.array_equal(words >> (column // 8 * 2 + column % 2) & 1, visible)
 
 
 def test_a_copy_is_made_only_for_what_the_mask_reads():

@@ -89,7 +89,7 @@ class Scheduler:
         mask, slot, limits = problem.variant.mask, len(problem.captures), reaches(problem, tile_q, tile_kv)
         if self.pairs:
             classes, more = self.pairs.classes_at(slot)
-            self._plan = plan(mask, slot + 1, limits + more, (self.pairs.read, classes))
+            self._plan = plan(mask, slot + 1, limits + more, (self.pairs.condition, classes))
         else:
             self._plan = plan(mask, slot, limits)
         self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
@@ -117,7 +117,7 @@ class Scheduler:
     ) -> Schedule:
         problem, own, other, overlaps = self._problem, self._own, self._other, self._chip.overlaps_launches
         code, head_copies, copies = plan_code(self._plan), self._copies[1], self._copies[0] * self._copies[1]
-        tables = [self.pairs.classes(program, captures, words, own.is_keys)] if self.pairs else []
+        tables = [self.pairs.classes(program, problem, captures, words, own.is_keys)] if self.pairs else []
         for span in self._plan.spans:
             spec = Spec.contiguous(span.shape(problem.batch, problem.heads, problem.kv_len), "int32")
             tables.append(Captured(program.scratch(math.prod(spec.shape), "int32", zeroed=True), spec))

@@ -9,8 +9,9 @@ from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.hopper import work
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
+from attnloom.backends.gpu.hopper.bit_planes import PlaneCode, plane_code
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
-from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, reads_ahead, word_of
+from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, reads_ahead, reads_table, word_of
 from attnloom.backends.gpu.hopper.tiles import PART, depth, padded
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
@@ -38,6 +39,7 @@ class Constants:
     tiles: ForwardTiles | BackwardTiles
     is_pooled: bool  # otherwise the variant's mask gives a word; see `visibility`
     reads_ahead: bool
+    plane_code: PlaneCode | None
     keys_are_rows: bool
     parts: int
     columns: int
@@ -66,7 +68,7 @@ class Constants:
 
     @property
     def cache_key(self) -> str:
-        return self.variant.cache_key + (self.uniform_test.cache_key if self.uniform_test else "") + repr(self)
+        return "".join(x.cache_key for x in (self.variant, self.uniform_test, self.plane_code) if x) + repr(self)
 
 
 class Pass:
@@ -88,7 +90,7 @@ class Pass:
 
         pairs = pair_array(problem, tiles.queries, tiles.keys)
         word = word_of(problem, by_keys, columns, pairs)
-        self._pairs = None if word is None else pairs
+        self._pairs = pairs if reads_table(word, problem) else None
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
         self.variant = variant_code(replace(problem, variant=lowered), chip, slots)
         uniform = uniform_tiles(problem.variant.score, tiles.queries, tiles.keys)
@@ -113,6 +115,7 @@ class Pass:
             tiles,
             word is None,
             reads_ahead(word),
+            plane_code(problem, by_keys, columns) if word is None else None,
             by_keys,
             rows // PART,
             columns,
@@ -127,14 +130,16 @@ class Pass:
     def begin(self, program: Program, captures: Sequence[Pointer] | None = None) -> tuple[Schedule, Masking]:
         """Declare the captures as the next inputs unless they are given, and build the schedule."""
         captures = capture_inputs(program, self.problem) if captures is None else captures
+        code, columns = self.constants.plane_code, self.constants.columns
+        planes = code.add_to(program, self.problem, captures, self.lengths[1], columns) if code else 0
         stored = [self._pairs.words(program, self.by_keys)] if self._pairs else []
         schedule = self.scheduler.add_to(program, captures, *(table.pointer for table in stored))
         form, (batch, heads) = self.constants, self.copies
         tile, counts = (form.parts * PART, form.columns), (self.row_tiles, self.column_tiles)
-        share = pool_share(self.problem, self.copies, tile, counts) if form.is_pooled else 0
+        share = pool_share(self.problem, self.copies, tile, counts, bool(code)) if form.is_pooled else 0
         places = self.row_tiles * share
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
-        pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1))
+        pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1), planes)
         uniform_operands = form.uniform_test.operands(self.problem, captures) if form.uniform_test else 0
         masking = Masking(self.variant.operands(self.problem, captures, *stored), uniform_operands, pool, *self.lengths)
         if places:

@@ -2,7 +2,7 @@
 
 A mask made of intervals, boxes or blocks gives its words directly, and an array of pairs is packed into words first.
 Any other is tested pair by pair, once for all the heads that share it, into a pool. Each row of the schedule has a
-fixed share of the pool; its other partial tiles are tested in place.
+fixed share of the pool; its other partial tiles are compared by `bit_planes`, or else tested in place.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from attnloom.backends.gpu.hopper.bit_plane_kernels import RECORD, compared, records_of
 from attnloom.backends.gpu.hopper.registers import (
     PART,
     QUADS,
@@ -37,6 +38,7 @@ class Pool(NamedTuple):
     share: Any  # the places for each row of the schedule; 0 for a mask that gives words
     batch_stride: Any  # in places
     head_stride: Any
+    planes: Any  # for the tiles that have no place, if the mask has a `PlaneCode`
 
 
 class Masking(NamedTuple):
@@ -119,6 +121,21 @@ def _computed(shared, first_row, first_column, C: gl.constexpr):
 
 
 @gluon.jit
+def _from_planes(planes, b, h, first_row, first_column, C: gl.constexpr):
+    CODE: gl.constexpr = C.plane_code
+    rows, quads = row_indices(first_row, QUADS), gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
+    records, bounds = (
+        records_of(planes, b, h, first_column // C.columns, CODE),
+        CODE.bounds(planes.operands, b, h, rows),
+    )
+    found = ()
+    for i in gl.static_range(len(bounds)):
+        found += (compared(records + i * RECORD, quads, bounds[i]),)
+    word = CODE.word(planes.operands, b, h, rows, first_column + 2 * quads, found)
+    return gl.full([PART, 4], -1, gl.int32, QUADS) & word.to(gl.int32)
+
+
+@gluon.jit
 def _within_lengths(words, masking, first_row, first_column, C: gl.constexpr):
     columns = first_column + 2 * gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
     distance = gl.minimum(gl.maximum(masking.column_length - columns, 0), 128)
@@ -138,7 +155,10 @@ def pooled_words(masking, b, h, kind, first_row, first_column, part, C: gl.const
             words = gl.load(_pool_addresses(masking.pool, kind, part, C))
         elif kind == UNPOOLED:
             first_row = opaque(first_row)
-            words = _tested(C.variant.shared(masking.operands, b, h), first_row, first_column, C, C.columns // 2)
+            if C.plane_code is None:
+                words = _tested(C.variant.shared(masking.operands, b, h), first_row, first_column, C, C.columns // 2)
+            else:
+                words = _from_planes(masking.pool.planes, b, h, first_row, first_column, C)
             words = _within_lengths(words, masking, first_row, first_column, C)
     elif C.reads_ahead:  # noqa: SIM102
         if kind != FULL:

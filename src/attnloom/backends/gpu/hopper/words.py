@@ -8,6 +8,7 @@ long as it can be solved for the column or for a coordinate of a box. A read by 
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 from attnloom.call.problem import Problem
 from attnloom.expr.nodes import (
@@ -18,8 +19,10 @@ from attnloom.expr.nodes import (
     Op,
     Type,
     apply,
+    cast,
     const,
     is_pairwise,
+    make,
     maximum,
     minimum,
     substitute,
@@ -85,6 +88,25 @@ def as_word(
         return _Words(root, column, span, is_aligned, dict([stored] if stored else [])).of(root)
     except _NoWord:
         return None
+
+
+class Sliced(NamedTuple):
+    """A comparison that cannot be solved for the column, and leaves that stand for the words of its results."""
+
+    value: Node  # of the column
+    bound: Node
+    below: Node
+    equal: Node
+
+
+def sliced_word(mask: Node, column: Node, span: int) -> tuple[Node | None, tuple[Sliced, ...]]:
+    """Like `as_word`, but such comparisons are left to the caller; see `bit_planes`."""
+    root = separate(mask, column.axes)
+    words = _SlicedWords(root, column, span, True, {})
+    try:
+        return words.of(root), tuple(words.comparisons.values())
+    except _NoWord:
+        return None, ()
 
 
 class _NoWord(Exception):
@@ -216,3 +238,30 @@ class _Words:
         while node.op in (Op.ADD, Op.SUB) and not node.wraps and node.args[1] not in self._varying:
             node = node.args[0]
         return node is self._column
+
+
+class _SlicedWords(_Words):
+    @functools.cached_property
+    def comparisons(self) -> dict[tuple[Node, Node], Sliced]:
+        return {}
+
+    def _atom(self, node: Node) -> Node:
+        try:
+            return super()._atom(node)
+        except _NoWord:
+            if not is_pairwise(node):
+                return self._sliced(cast(node, Type.INT), const(1)).equal
+            if node.op not in COMPARISONS or node.args[0].type is not Type.INT or any(map(is_pairwise, node.args)):
+                raise
+        is_left = self._column.axes in node.args[0].axes
+        _, _, below, equal = self._sliced(*(node.args if is_left else node.args[::-1]))
+        if node.op is Op.EQ:
+            return equal
+        word = below | equal if (node.op is Op.LE) == is_left else below
+        return word if is_left else ~word
+
+    def _sliced(self, value: Node, bound: Node) -> Sliced:
+        # LOW and HIGH are leaves with their attribute's range, and a scramble has that of a word.
+        label = apply(Op.SCRAMBLE, self._column + len(self.comparisons))
+        leaves = (make(op, Type.INT, (), label) for op in (Op.LOW, Op.HIGH))
+        return self.comparisons.setdefault((value, bound), Sliced(value, bound, *leaves))
