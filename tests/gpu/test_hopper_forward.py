@@ -76,8 +76,19 @@ def _short(draw, heads):
     return length, length, {"score": scores.bias(normal(1, heads, length, length, dtype=torch.float32))}
 
 
+def _indexed_bias(draw):
+    q_len, kv_len = draw.randint(129, 600), draw.randint(129, 256)
+    table, index = normal(90, 4), normal(q_len, kv_len).abs().mul(20).long().clamp(max=89)
+    return q_len, kv_len, {"score": lambda s, b, h, i, j: s + table[index[i, j], h], "mask": masks.causal()}
+
+
 def _causal_lengths(draw):
     return draw.randint(100, 700), draw.randint(100, 700), {"mask": masks.causal()}
+
+
+def _scattered_documents(draw):
+    ids = torch.tensor([3, -1, 5, 3, 8]).repeat_interleave(torch.tensor([draw.randint(1, 400) for _ in range(5)]))
+    return len(ids), len(ids), {"mask": masks.documents(ids.to(DEVICE)) & masks.causal(), "invariant": True}
 
 
 def _long_keys(draw):
@@ -93,8 +104,12 @@ PLAIN = {
     "dilated": ((2, 2), (64, 64), lambda draw: _grid((draw.randint(3000, 4000),), 65, dilation=5)),
     "video": ((1, 1), (72, 72), lambda draw: _grid((9, 30, 61), (5, 9, 13))),
     "short": ((3, 3), (32, 32), lambda draw: _short(draw, 3)),
+    "bias by a table of indices": ((4, 2), (128, 128), _indexed_bias),
     "few queries": ((4, 1), (40, 40), lambda draw: (draw.randint(17, 64), draw.randint(129, 1000), {})),
     "split keys": ((2, 1), (128, 128), _long_keys),
+    "dim 24": ((2, 1), (24, 24), _causal_lengths),
+    "dims 200 and 136": ((2, 1), (200, 136), _causal_lengths),
+    "invariant, with an id in two places": ((2, 1), (64, 64), _scattered_documents),
     "dim 512": ((2, 1), (512, 512), _causal_lengths),
     "dims 576 and 64": ((2, 2), (576, 64), _causal_lengths),
     "dims 16 and 264": ((2, 2), (16, 264), _causal_lengths),
@@ -110,7 +125,9 @@ def test_matches_float64(name):
         q, k, v = (normal(2, *shape, seed=3 * seed + i) for i, shape in enumerate(shapes))
         q, options = q * (1 + 2 * seed % 6), {"q_offset": 0, "layout": "bshd", "return_lse": True, **options}
         found = attnloom.attention(q, k, v, **options, backend="hopper")
-        truth = attnloom.attention(q.double(), k.double(), v.double(), **options, backend="portable")
+        truth = attnloom.attention(
+            q.double(), k.double(), v.double(), **options | {"invariant": False}, backend="portable"
+        )
         errors, sizes = ((x - y).norm(dim=-1) for x, y in ((found[0], truth[0]), (truth[0], 0)))
         assert (errors <= 2 * torch.finfo(q.dtype).eps * sizes).all(), seed
         torch.testing.assert_close(found[1].double(), truth[1], rtol=1e-5, atol=1e-4)

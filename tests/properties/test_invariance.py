@@ -157,8 +157,9 @@ class Routes:
 def check(target, variant, seeds):
     """Returns how many routes the back end accepted."""
     is_interpreted, accepted = target.backend != "cpu" and target.device == "cpu", set()
+    longest = 2500 if target.device == "cpu" else 9000  # several segments
     for seed in seeds[: len(seeds) // 6 + 1] if is_interpreted else seeds:
-        routes = Routes(target, variant, seed, 150 if is_interpreted else 2500 if seed % 3 == 0 else 700)
+        routes = Routes(target, variant, seed, 150 if is_interpreted else longest if seed % 3 == 0 else 700)
         try:
             wholes = list(routes.whole())
         except attnloom.UnsupportedError:

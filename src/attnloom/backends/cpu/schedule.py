@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from attnloom.backends.cpu.boxes import Box, look_through, plan_with_boxes
-from attnloom.backends.cpu.cuts import Cuts, cuts_of, write_cuts
+from attnloom.backends.cpu.cuts import write_cuts
 from attnloom.backends.cpu.emitter import Emitter, Operands, kind_of
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.memory import Pointer, Scratch, ceil_div
@@ -56,6 +56,7 @@ from attnloom.expr.nodes import (
     make,
     substitute,
 )
+from attnloom.schedule.cuts import Cuts, cuts_of
 from attnloom.schedule.plan import Plan, Span
 
 # Bounds take HEAD for the same throughout a tile. Where it is not, this stands for it, as a value of the query's side.

@@ -69,6 +69,7 @@ class Descriptor:
     strides: tuple[int, ...]  # in elements; the last is 1, and the others are multiples of 16 bytes
     block_shape: tuple[int, ...]
     layout: Any = None  # Gluon's layout of a block in shared memory
+    columns: int | None = None  # that are copied, if fewer than a block's. A swizzled row keeps its width
 
 
 Leaf = Pointer | Descriptor | Integer | int | float

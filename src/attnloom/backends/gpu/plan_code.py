@@ -47,16 +47,21 @@ def plan_code(plan: Plan) -> Code:
 @functools.lru_cache(maxsize=256)
 def reach_code(mask: Node) -> Code:
     """`may_see`, which bounds a mask on two ranges of indices without visiting their tokens. False is a proof."""
-
-    def unsummarised(node: Node) -> Node:
-        if node.op in (Op.LOW, Op.HIGH) and node.attr not in (Q_INDEX, KV_INDEX):
-            return const(node.low if node.op is Op.LOW else node.high)
-        return node
-
     ends = dict(
         zip((*extremes(Q_INDEX), *extremes(KV_INDEX)), ("q_first", "q_last", "kv_first", "kv_last"), strict=True)
     )
     module = Module()
     body = module.function("may_see", f"operands, b, h, {', '.join(ends.values())}", _OUTER | ends)
-    body.line(f"return {body.value(rewrite(Bounds(mask)[mask].high, unsummarised))}")
+    body.line(f"return {body.value(unsummarised(Bounds(mask)[mask].high))}")
     return Code(module)
+
+
+def unsummarised(bound: Node) -> Node:
+    """The same bound, or a looser one, from the tiles' first and last indices alone."""
+
+    def whole_range(node: Node) -> Node:
+        if node.op in (Op.LOW, Op.HIGH) and node.attr not in (Q_INDEX, KV_INDEX):
+            return const(node.low if node.op is Op.LOW else node.high)
+        return node
+
+    return rewrite(bound, whole_range)

@@ -240,8 +240,10 @@ class _Parameters:
         for leaf, cell in zip(leaves, places[3:], strict=True):
             if isinstance(leaf, Descriptor):
                 assert isinstance(self._driver, driver.Cuda)
-                rank = len(leaf.shape)
-                address, write = self._driver.tensor_map(self._memory, cell, cell + 2 + 2 * rank, rank, next(maps))
+                rank, form = len(leaf.shape), next(maps)
+                if leaf.columns:
+                    form = {**form, "block_size": [*form["block_size"][:-1], leaf.columns]}
+                address, write = self._driver.tensor_map(self._memory, cell, cell + 2 + 2 * rank, rank, form)
                 self.actions.append(write)
                 table += [address, *(base + 8 * (cell + 2 + i) for i in range(2 * rank))]
             else:

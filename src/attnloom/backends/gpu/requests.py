@@ -16,16 +16,18 @@ from attnloom.call.problem import Problem
 # What a row holds beside its runs.
 ROWS_IN_USE = tl.constexpr(EXTRA.value)
 REQUEST = tl.constexpr(EXTRA.value + 1)
-TILE = tl.constexpr(EXTRA.value + 2)  # within the request
+FIRST_QUERY = tl.constexpr(EXTRA.value + 2)  # within the request
 FIRST_TOKEN = tl.constexpr(EXTRA.value + 3)  # of the request, in q
-Q_LENGTH = tl.constexpr(EXTRA.value + 4)
-KV_LENGTH = tl.constexpr(EXTRA.value + 5)
+Q_END = tl.constexpr(EXTRA.value + 4)  # the request's lengths, or the ends of a document in it
+KV_END = tl.constexpr(EXTRA.value + 5)
+FIRST_KEY = tl.constexpr(EXTRA.value + 6)  # from which the tiles count; this and the next are for `documents`
+IS_MIXED = tl.constexpr(EXTRA.value + 7)
 
 _BLOCK = tl.constexpr(256)
 
 
 class Lengths(NamedTuple):
-    address: Any
+    address: Any  # 0 if every request has the most
     stride: Any
     most: Any
 
@@ -47,18 +49,27 @@ class Ragged(NamedTuple):
         return Ragged(few, problem.q_len // tile + min(problem.batch, problem.q_len // (few + 1)))
 
     def requests(self, problem: Problem, captures: Sequence[Pointer]) -> Requests:
-        assert problem.paged.q_lengths is not None
+        slots = (problem.paging.q_lengths, problem.paging.kv_lengths) if problem.paging else (None, None)
         q, kv = (
-            Lengths(captures[slot], problem.captures[slot].strides[0], most)
-            for slot, most in ((problem.paged.q_lengths, problem.q_len), (problem.paged.kv_lengths, problem.kv_len))
+            Lengths(0, 0, most) if slot is None else Lengths(captures[slot], problem.captures[slot].strides[0], most)
+            for slot, most in zip(slots, (problem.q_len, problem.kv_len), strict=True)
         )
         return Requests(problem.batch, q, kv, self.few, self.rows)
 
 
 @jit
-def _read(lengths, request, is_request):
-    stored = tl.load(lengths.address + request.to(tl.int64) * lengths.stride, is_request, 0)
-    return tl.minimum(tl.maximum(stored, 0), lengths.most).to(tl.int32)
+def read_lengths(lengths, request, is_request):
+    found = tl.where(is_request, lengths.most, 0)
+    if lengths.address.dtype.is_ptr():
+        stored = tl.load(lengths.address + request.to(tl.int64) * lengths.stride, is_request, 0)
+        found = tl.minimum(tl.maximum(stored, 0), lengths.most).to(tl.int32)
+    return found
+
+
+@jit
+def store_record(row, record):
+    for i in tl.static_range(len(record)):
+        tl.store(row + EXTRA + i, record[i])
 
 
 @jit
@@ -73,7 +84,7 @@ def classify_requests(
     b, tile, first_token, q_length = 0, 0, 0, 0
     for base in range(0, requests.count, _BLOCK):
         request = base + tl.arange(0, _BLOCK)
-        wanted = _read(requests.q, request, request < requests.count).to(tl.int64)
+        wanted = read_lengths(requests.q, request, request < requests.count).to(tl.int64)
         ends = used + tl.cumsum(wanted, 0)
         starts = tl.minimum(ends - wanted, requests.q.most).to(tl.int32)
         lengths = tl.minimum(ends, requests.q.most).to(tl.int32) - starts
@@ -85,10 +96,8 @@ def classify_requests(
         first_token += tl.sum(tl.where(is_own, starts, 0), 0)
         q_length += tl.sum(tl.where(is_own, lengths, 0), 0)
         in_use, used = in_use + tl.sum(counts, 0), tl.max(ends, 0)
-    row, kv_length = schedule_row(schedule, 0, h, number), _read(requests.kv, b, True)
-    record = in_use, b, tile, first_token, q_length, kv_length
-    for i in tl.static_range(len(record)):
-        tl.store(row + EXTRA + i, record[i])
+    row, kv_length = schedule_row(schedule, 0, h, number), read_lengths(requests.kv, b, True)
+    store_record(row, (in_use, b, tile * TILE_Q, first_token, q_length, kv_length))
     if number < in_use:
         classify_row(
             operands, row, schedule.capacity, summaries, b, h, head_copies, tile, q_length, kv_length, requests.kv.most,

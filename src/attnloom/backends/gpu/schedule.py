@@ -45,22 +45,22 @@ class _Summaries(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Kinds:
+class Kinds:
     """A side's summaries: how many, and a bit for each that is a minimum."""
 
     count: int = 0
     lows: int = 0
 
     @staticmethod
-    def of(summaries: Sequence[Node]) -> _Kinds:
-        return _Kinds(len(summaries), sum((node.op is Op.LOW) << i for i, node in enumerate(summaries)))
+    def of(summaries: Sequence[Node]) -> Kinds:
+        return Kinds(len(summaries), sum((node.op is Op.LOW) << i for i, node in enumerate(summaries)))
 
 
 class _Side(NamedTuple):
     is_keys: bool
     length: int
     tile: int
-    kinds: _Kinds
+    kinds: Kinds
 
     @property
     def tiles(self) -> int:
@@ -92,8 +92,8 @@ class Scheduler:
             self._plan = plan(mask, slot + 1, limits + more, (self.pairs.condition, classes))
         else:
             self._plan = plan(mask, slot, limits)
-        self._queries = _Side(False, problem.q_len, tile_q, _Kinds.of(self._plan.q_summaries))
-        self._keys = _Side(True, problem.kv_len, tile_kv, _Kinds.of(self._plan.kv_summaries))
+        self._queries = _Side(False, problem.q_len, tile_q, Kinds.of(self._plan.q_summaries))
+        self._keys = _Side(True, problem.kv_len, tile_kv, Kinds.of(self._plan.kv_summaries))
         self._own, self._other = (self._keys, self._queries) if by_keys else (self._queries, self._keys)
         self._copies, most = self._plan.copies(problem.batch, problem.heads), MAX_RUNS
         if limits or self.pairs or (self._plan.kv_summaries and not self._plan.spans):
@@ -133,7 +133,7 @@ class Scheduler:
             program.call(kernel, (programs,), *args, overlaps, num_warps=warps, num_stages=1, launch_pdl=overlaps)
 
         for side in self._keys, self._queries:  # in this order, as the queries' summaries read the spans
-            kinds = side.kinds if side is other else _Kinds()
+            kinds = side.kinds if side is other else Kinds()
             if kinds.count or (side.is_keys and self._plan.spans):
                 constants = code, side.tile, side.is_keys, kinds
                 call(kernels.survey, copies * side.tiles, operands, summaries, side.length, head_copies, *constants)

@@ -61,7 +61,14 @@ class VariantCode(Code):
     Then `exp2(value * c - row_max * c)` is safe. Otherwise the factor is 1, and the maximum must be subtracted first.
     """
 
-    def __init__(self, variant: Lowered, slots: tuple[int, ...], approximates_tanh: bool, tangent: Node | None) -> None:
+    def __init__(
+        self,
+        variant: Lowered,
+        slots: tuple[int, ...],
+        approximates_tanh: bool,
+        tangent: Node | None,
+        given: Node | None,
+    ) -> None:
         self.has_mask, self.has_dropout = variant.has_mask, variant.has_dropout
         score = _with_positive_cap(variant.score)
         factor, value = _factored(score, _SCALE)
@@ -83,6 +90,8 @@ class VariantCode(Code):
         per_read = [node for load, slope in reads for node in (slope, *load.args)]
         tangents = [] if tangent is None else [_times(*_factored(tangent, _SCALE))]
         tile = _stage(module, [variant.mask, variant.keep, value, slope, *per_read, *tangents], [factor, slope_factor])
+        if given is not None:
+            tile[given] = "cols[len(cols) - 1]"
 
         def function(name: str, parameters: str) -> Function:
             return _reading_shared(module, name, parameters, tile)
@@ -116,9 +125,14 @@ class VariantCode(Code):
 _variant_code = functools.lru_cache(maxsize=256)(VariantCode)
 
 
-def variant_code(problem: Problem, chip: Chip, slots: tuple[int, ...] = (), tangent: Node | None = None) -> VariantCode:
-    """The code for a problem, with gradients to the captures in `slots`."""
-    return _variant_code(problem.variant, slots, chip.is_nvidia() and problem.dtype != "float32", tangent)
+def variant_code(
+    problem: Problem, chip: Chip, slots: tuple[int, ...] = (), tangent: Node | None = None, given: Node | None = None
+) -> VariantCode:
+    """The code for a problem, with gradients to the captures in `slots`.
+
+    The kernel itself finds a tile of the score's node `given`, and appends it to the `cols` that it passes to `score`.
+    """
+    return _variant_code(problem.variant, slots, chip.is_nvidia() and problem.dtype != "float32", tangent, given)
 
 
 def capture_inputs(program: Program, problem: Problem) -> list[Pointer]:

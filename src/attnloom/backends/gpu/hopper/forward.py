@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnloom.backends.gpu.hopper import rows, softmax, splits, strips
+from attnloom.backends.gpu.hopper import bias, rows, softmax, splits, strips
 from attnloom.backends.gpu.hopper.dequantise import dequantise, stage
 from attnloom.backends.gpu.hopper.forward_loads import Channels, key_count, plan, query_span, split_of, stream
 from attnloom.backends.gpu.hopper.registers import (
@@ -24,10 +24,12 @@ from attnloom.backends.gpu.hopper.registers import (
     add_product,
     column_indices,
     keep_packed,
+    opaque,
     pack,
     per_row,
     product,
     row_indices,
+    thread_sums,
     uniform,
     unpack,
     warp_exceeds,
@@ -62,7 +64,9 @@ class Results(NamedTuple):
     lse_strides: Any
     sinks: Any
     keep_scale: Any
+    cut_operands: Any
     partials: Any  # if items are split
+    bias: Any  # if it was copied
 
 
 class _Passed(NamedTuple):
@@ -105,6 +109,9 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
             gl.allocate_shared_memory(gl.float32, [PART], _UNSWIZZLED),
             _ring(gl.allocate_shared_memory(gl.float32, [PART], _UNSWIZZLED), 1, 1),
         )
+    if C.dims[0] < T.dim:  # products take a few columns that no load fills
+        _clear(channels.q.buffers)
+        _clear(channels.k.buffers)
     fence_async_shared()
     instruction("griddepcontrol.wait;")
     FEW: gl.constexpr = T.spare_registers
@@ -121,6 +128,14 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
 @gluon.jit
 def _tiles(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr):
     return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], gl.NVMMASharedLayout(min(128, 2 * WIDTH), 16))
+
+
+@gluon.jit
+def _clear(buffers):
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
+    SHAPE: gl.constexpr = [buffers.shape[1], buffers.shape[2]]
+    for i in range(buffers.shape[0]):
+        buffers.index(i).store(gl.full(SHAPE, 0, buffers.dtype, LAYOUT))
 
 
 @gluon.jit
@@ -151,10 +166,14 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         # An item's first Q.K goes with the last P.V of the one before. Before the first item and after the last, one of
         # the two reads stale memory and is thrown away: a product inside a branch would be serialised.
         old, old_max, old_sum = (item - 1, b, h, first_query), row_max, row_sum
-        b, h, tile, steps = take_item(channels.items, item)
-        h, first_query = h + OWN % C.tiles.heads, tile * C.tiles.queries + OWN // C.tiles.heads * PART
+        b, h, first_query, steps = take_item(channels.items, item)
+        h, first_query = h + OWN % C.tiles.heads, first_query + OWN // C.tiles.heads * PART
         shared = V.shared(masking.operands, b, h)
-        place = b, h, first_query, shared, V.queries(shared, row_indices(first_query, accumulator(KEYS)))
+        if C.tiles.group == 1:
+            by_row, q_idx = shared, row_indices(first_query, accumulator(KEYS))
+        else:
+            by_row, q_idx = V.shared(masking.operands, b, _heads(h, accumulator(KEYS), C)[:, None]), first_query
+        place = b, h, first_query, shared, by_row, V.queries(by_row, q_idx), results
         factor = V.factors(shared)[0]
         own_masking = Masking(
             masking.operands,
@@ -172,7 +191,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         )
         acc = _settle(channels, pending, step, item > 0)
         row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
-        first_weights, row_sum = softmax.weigh(values, row_max, factor, V)
+        first_weights, row_sum = softmax.weigh(values, row_max, factor, V, C.is_invariant)
         weights = _drop(pack(first_weights, DTYPE), place, first_key, C)
         if item > 0:
             is_whole = True
@@ -180,7 +199,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
                 first_slot, split, count = split_of(channels, item - 1)
                 if uniform(count) > 1:
                     is_whole, acc, old_max, old_sum = splits.merge(
-                        results.partials, first_slot, split, count, acc, old_max, old_sum, V, OWN
+                        results.partials, first_slot, split, count, acc, old_max, old_sum, C, OWN
                     )
             if is_whole:
                 _finish(channels, passed, results, masking, acc, old_max, old_sum, old, C, OWN)
@@ -234,13 +253,18 @@ def _step(
 ):
     """Start adding the weights of the step before to `acc`. Also gives this step's scores and first key."""
     V: gl.constexpr = C.variant
-    b, h, first_query, shared, queries = place
+    b, h, first_query, shared, by_row, queries, results = place
     if C.tiles.halves == 2:
         _pass_on(passed, step - 1, weights, decay, has_v)
     wait_full(channels.k, step, has_k)
     first_key = gl.where(has_k, read(channels.steps, step, 0), 0)
     kind = gl.where(has_k, read(channels.steps, step, 1), FULL)
     words = pooled_words(masking, b, h, kind, first_query, first_key, OWN // C.tiles.heads, C)
+    if C.cuts is not None:  # noqa: SIM102
+        if has_k & (read(channels.steps, step, 2) != 0):
+            words &= _own_keys(results.cut_operands, b, first_query, first_key, C)
+    if C.has_bias:
+        copied = bias.load(results.bias, b, h, first_query, first_key, C.tiles.keys)
     _fence_rows(C)
     if C.tiles.takes_turns:
         wait_turn(OWN)
@@ -258,7 +282,10 @@ def _step(
         signal(passed.weights, step - 1, has_v)
     release(channels.k, step, has_k)
     if C.uniform_test is None:
-        values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
+        keys = V.keys(by_row, column_indices(first_key, C.tiles.keys))
+        if C.has_bias:
+            keys += (bias.widened(copied),)
+        values = V.score(by_row, queries, keys, dots)[0]
         if kind != FULL:
             values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
     elif kind == FULL:
@@ -267,6 +294,23 @@ def _step(
         values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
         values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
     return pending, values, first_key
+
+
+@gluon.jit
+def _own_keys(operands, b, first_query, first_key, C: gl.constexpr):
+    """As words, for a document among whose keys lie others."""
+    CUTS: gl.constexpr = C.cuts
+    bits = gl.zeros([PART, 8], gl.int32, accumulator(8)) + (1 + (column_indices(0, 8) & 1))
+    words = gl.zeros([PART, 4], gl.int32, QUADS)
+    for start in range(0, C.tiles.keys, 8):
+        is_own = CUTS.holds(operands, b, first_query, column_indices(opaque(first_key + start), 8))
+        words |= thread_sums(gl.where(is_own, bits, 0)) << (start >> 2)
+    return words
+
+
+@gluon.jit
+def _heads(h, LAYOUT: gl.constexpr, C: gl.constexpr):
+    return h + gl.minimum(gl.arange(0, PART, gl.SliceLayout(1, LAYOUT)), C.tiles.group - 1)
 
 
 @gluon.jit
@@ -289,19 +333,19 @@ def _absorb(channels, pending, step, row_max, row_sum, values, factor, C: gl.con
     V: gl.constexpr = C.variant
     DTYPE: gl.constexpr = channels.v.buffers.dtype
     if C.tiles.overlaps:
-        weights, sums = softmax.weigh(values, row_max, factor, V)
+        weights, sums = softmax.weigh(values, row_max, factor, V, C.is_invariant)
         is_stale = softmax.is_stale(sums, DTYPE)
         wait_full(channels.v, step - 1)  # returns at once, but ptxas cannot hoist the wait for P.V across it
         acc = _settle(channels, pending, step, True)
         packed = pack(weights, DTYPE)
     else:
         acc = _settle(channels, pending, step, True)
-        weights, sums = softmax.weigh(values, row_max, factor, V)
+        weights, sums = softmax.weigh(values, row_max, factor, V, C.is_invariant)
         packed = pack(weights, DTYPE)
         is_stale = softmax.is_stale(sums, DTYPE)
     if is_stale:
-        acc, row_max, row_sum = softmax.rebase(acc, row_max, row_sum, values, factor, V)
-        weights, sums = softmax.weigh(values, row_max, factor, V)
+        acc, row_max, row_sum = softmax.rebase(acc, row_max, row_sum, values, factor, sums, DTYPE, V, C.is_invariant)
+        weights, sums = softmax.weigh(values, row_max, factor, V, C.is_invariant)
         packed = pack(weights, DTYPE)
     return acc, row_max, row_sum + sums, packed
 
@@ -311,7 +355,7 @@ def _drop(weights, place, first_key, C: gl.constexpr):
     V: gl.constexpr = C.variant
     if V.has_dropout:
         # Each key is hashed by one thread, and not by all the 32 that have its column.
-        shared, queries = place[3], place[4]
+        shared, queries = place[4], place[5]
         hashed = V.keys(shared, first_key + gl.arange(0, C.tiles.keys, gl.BlockedLayout([1], [32], [4], [0])))
         keys = ()
         for i in gl.static_range(len(hashed)):
@@ -333,7 +377,7 @@ def _pass_on(passed, step, weights, decay, is_real):
 def _follow(channels, passed, results, masking, C: gl.constexpr):
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator(channels.v.buffers.shape[2]))
     item, step, quads = 0, 0, gl.zeros([PART, 4], gl.float32, QUADS)
-    b, h, tile, steps = take_item(channels.items, item)
+    b, h, first_query, steps = take_item(channels.items, item)
     while steps != STOP:
         acc = zeros(channels.v.buffers.shape[2])
         for each in range(step, step + steps):
@@ -353,9 +397,9 @@ def _follow(channels, passed, results, masking, C: gl.constexpr):
         wait_full(passed.normalisers, item)
         acc *= passed.normalisers.buffers.load(ROWS)[:, None]
         release(passed.normalisers, item)
-        _store(channels, results, acc, span, h, tile * PART, acc.shape[1], 1)
+        _store(channels, results, acc, span, h, first_query, acc.shape[1], 1)
         item, step = item + 1, step + steps
-        b, h, tile, steps = take_item(channels.items, item)
+        b, h, first_query, steps = take_item(channels.items, item)
     tma.store_wait(0)
 
 
@@ -364,7 +408,8 @@ def _finish(channels, passed, results, masking, acc, row_max, row_sum, where, C:
     V: gl.constexpr = C.variant
     item, b, h, first_query = where
     span = query_span(channels, masking, item, b, C)
-    normaliser, lse, lse_error = softmax.finish(row_max, row_sum, results.sinks, h, V, C.has_sinks)
+    heads = h if C.tiles.group == 1 else _heads(h, QUADS, C)
+    normaliser, lse, lse_error = softmax.finish(row_max, row_sum, results.sinks, heads, V, C.has_sinks)
     normaliser *= results.keep_scale
     if C.tiles.halves == 2:
         wait_empty(passed.normalisers, item)

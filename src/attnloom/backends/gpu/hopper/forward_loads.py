@@ -12,7 +12,7 @@ from attnloom.backends.gpu.hopper.dequantise import tile_scales
 from attnloom.backends.gpu.hopper.registers import PART, uniform
 from attnloom.backends.gpu.hopper.rings import Ring, post, read, slot, wait_empty
 from attnloom.backends.gpu.hopper.strips import Span
-from attnloom.backends.gpu.hopper.visibility import UNPOOLED, checked_if_uniform, first_place
+from attnloom.backends.gpu.hopper.visibility import FULL, UNEVEN, UNPOOLED, checked_if_uniform, first_place
 from attnloom.backends.gpu.hopper.work import (
     SORTED,
     STOP,
@@ -38,33 +38,33 @@ class Keys(NamedTuple):
 
 class Channels(NamedTuple):
     items: Ring
-    requests: Any  # a second message for each item of a paged call, with the fields below
+    requests: Any  # a second message for each item of a ragged schedule, with the fields below
     splits: Any  # and a third if items are split: see `split_of`, and then the steps of the earlier splits
     gate: Any
     q: Ring
     k: Ring
     v: Ring
-    steps: Any  # a message for each step: its first key and its kind. There are more than steps in flight
+    steps: Any  # a message for each step: its first key, its kind and `IS_MIXED`. More fit than are in flight
     staged: Any  # k and v, if they have 8 bits
     offsets: Any  # of k and of v, if they are copied row by row
     out: Any
 
 
-_ROW, _FIRST_TOKEN, _Q_LENGTH, _KV_LENGTH = (gl.constexpr(field) for field in range(4))
+_ROW, _FIRST_TOKEN, _Q_END, _KV_END = (gl.constexpr(field) for field in range(4))
 
 
 @gluon.jit
 def query_span(channels, masking, item, b, C: gl.constexpr):
-    if C.is_paged:
-        span = Span(b, read(channels.requests, item, _FIRST_TOKEN), read(channels.requests, item, _Q_LENGTH))
+    if C.is_ragged:
+        span = Span(b, read(channels.requests, item, _FIRST_TOKEN), read(channels.requests, item, _Q_END))
     else:
-        span = Span(b, b, masking.row_length)
+        span = Span(b, b * 0, masking.row_length)
     return span
 
 
 @gluon.jit
 def key_count(channels, masking, item, C: gl.constexpr):
-    return read(channels.requests, item, _KV_LENGTH) if C.is_paged else masking.column_length
+    return read(channels.requests, item, _KV_END) if C.is_ragged else masking.column_length
 
 
 @gluon.jit
@@ -75,7 +75,7 @@ def split_of(channels, item):
 
 @gluon.jit
 def plan(channels, q, tokens, queue, masking, partials, C: gl.constexpr):
-    if C.is_paged:
+    if C.is_ragged:
         tiles = uniform(gl.load(queue.schedule.rows + requests.ROWS_IN_USE))
         tail = gl.minimum(gl.cdiv(queue.tail, gl.maximum(tiles, 1) * queue.together) * queue.together, queue.heads)
         queue = Queue(queue.counter, queue.schedule, queue.heads, queue.all_heads, tiles, queue.together, tail)
@@ -83,18 +83,23 @@ def plan(channels, q, tokens, queue, masking, partials, C: gl.constexpr):
     item, number, total = 0, gl.program_id(0), queue.all_heads * queue.tiles * most
     while number < total:
         b, h, tile = locate(queue, number // most, 1, C.ordering)
-        h *= C.tiles.heads
+        h *= C.tiles.heads * C.tiles.group
         row = schedule_row(queue.schedule, b, h, tile)
-        steps = gl.maximum(gl.load(row + ALL_TILES), 1)
         if C.splits:
-            split, count = number % most, gl.minimum(gl.maximum(steps // splits.LEAST_STEPS, 1), most)
-            if uniform((split < count).to(gl.int32)) != 0:
-                skipped = split * steps // count
-                post(channels.splits, item, (number - split, split, count, skipped))
-                _begin(channels, q, tokens, masking, row, item, b, h, tile, (split + 1) * steps // count - skipped, C)
+            all_steps = (
+                splits.segment_steps(row, queue.schedule.capacity) if C.is_invariant else splits.even_steps(row, most)
+            )
+            own, count = number % most, splits.count_of(all_steps)
+            is_in_turn = count > most  # then the tile's first number stands for all its splits
+            first_slot = gl.where(is_in_turn, gl.program_id(0), gl.num_programs(0) + number - own)
+            stop = gl.where(is_in_turn, gl.where(own == 0, count, 0), gl.minimum(own + 1, count))
+            for split in range(uniform(own), uniform(stop)):
+                skipped, steps = splits.share_of(all_steps, split)
+                post(channels.splits, item, (first_slot, split, count, skipped))
+                _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C)
                 item += 1
         else:
-            _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C)
+            _begin(channels, q, tokens, masking, row, item, b, h, tile, gl.maximum(gl.load(row + ALL_TILES), 1), C)
             item += 1
         # There is one draw for each number. The last leaves 0 for the next kernel, which spares a memset.
         drawn = draw(queue.counter)
@@ -104,15 +109,29 @@ def plan(channels, q, tokens, queue, masking, partials, C: gl.constexpr):
 
 
 @gluon.jit
+def _ranked_row(queue, rank, C: gl.constexpr):
+    row = schedule_row(queue.schedule, 0, 0, rank)
+    if C.ordering == SORTED:
+        row = schedule_row(queue.schedule, 0, 0, gl.load(row + ORDER))
+    return row
+
+
+@gluon.jit
 def _most_splits(queue, partials, C: gl.constexpr):
-    ends = ()
-    for last in gl.static_range(2):
-        tile = gl.maximum(queue.tiles - 1, 0) * last
-        if C.ordering == SORTED:
-            tile = gl.load(schedule_row(queue.schedule, 0, 0, tile) + ORDER)
-        ends += (gl.load(schedule_row(queue.schedule, 0, 0, tile) + ALL_TILES),)
-    heaviest, lightest = gl.maximum(ends[0], ends[1]), gl.minimum(ends[0], ends[1])
-    return splits.best_count(queue.all_heads * queue.tiles, heaviest, lightest, partials.slots)
+    """That run side by side. The two ends of the first head's order stand for the heaviest and the lightest tile."""
+    items = queue.all_heads * queue.tiles
+    ends = _ranked_row(queue, 0, C), _ranked_row(queue, gl.maximum(queue.tiles - 1, 0), C)
+    first_steps, last_steps = gl.load(ends[0] + ALL_TILES), gl.load(ends[1] + ALL_TILES)
+    if C.is_invariant:
+        most = 1
+        if uniform(((items > 0) & (items <= splits.WAVES * gl.num_programs(0))).to(gl.int32)) != 0:
+            heaviest = gl.where(first_steps > last_steps, ends[0], ends[1])
+            most = splits.count_of(splits.segment_steps(heaviest, queue.schedule.capacity))
+        most = uniform(gl.where(items * most <= partials.slots, most, 1))
+    else:
+        heaviest, lightest = gl.maximum(first_steps, last_steps), gl.minimum(first_steps, last_steps)
+        most = splits.best_count(items, heaviest, lightest, partials.slots)
+    return most
 
 
 @gluon.jit
@@ -120,21 +139,23 @@ def _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C: gl.con
     """Post an item and load its queries. Returns when the next one is wanted."""
     T: gl.constexpr = C.tiles
     PARTS: gl.constexpr = T.parts
-    span = Span(b, b, masking.row_length)
-    if C.is_paged:
+    span, first_query = Span(b, b * 0, masking.row_length), tile * T.queries
+    if C.is_ragged:
         b = gl.load(row + requests.REQUEST)
-        span = Span(b, gl.load(row + requests.FIRST_TOKEN), gl.load(row + requests.Q_LENGTH))
-        post(channels.requests, item, (tile, span.first, span.length, gl.load(row + requests.KV_LENGTH)))
-        tile = gl.load(row + requests.TILE)
-    post_item(channels.items, item, b, h, tile, steps)
+        span = Span(b, gl.load(row + requests.FIRST_TOKEN), gl.load(row + requests.Q_END))
+        post(channels.requests, item, (tile, span.first, span.length, gl.load(row + requests.KV_END)))
+        first_query = gl.load(row + requests.FIRST_QUERY)
+    post_item(channels.items, item, b, h, first_query, steps)
     wait_empty(channels.q, item)
     at = slot(channels.q, item)
     full = channels.q.full.index(at)
-    mbarrier.expect(full, T.parts * PART * T.width * 2)
+    mbarrier.expect(full, T.parts * PART * C.dims[0] * 2)
     for part in gl.static_range(PARTS):
-        first = tile * T.queries + part // T.heads * PART
+        first = first_query + part // T.heads * PART
         found = strips.locate(tokens, span, first, PART, q.descriptor.block_shape[-2])
-        strips.load(q, h + part % T.heads, found, full, channels.q.buffers, at * T.parts + part, PART, T.width)
+        strips.load(
+            q, h + part % T.heads, found, full, channels.q.buffers, at * T.parts + part, PART, T.width, C.dims[0]
+        )
     wait_until_asked(channels.gate, item)
 
 
@@ -142,14 +163,17 @@ def _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C: gl.con
 def stream(channels, keys, schedule, masking, C: gl.constexpr, OWN: gl.constexpr):
     """Of two streams, the first has the keys and the second the values."""
     item, step, pool = 0, 0, masking.pool
-    b, h, tile, steps = take_item(channels.items, item)
+    b, h, first_query, steps = take_item(channels.items, item)
     while steps != STOP:
-        number = read(channels.requests, item, _ROW) if C.is_paged else tile
+        number = read(channels.requests, item, _ROW) if C.is_ragged else first_query // C.tiles.queries
         row, place = schedule_row(schedule, b, h, number), first_place(pool, b, h, number)
-        span, kv_head = Span(b, b, key_count(channels, masking, item, C)), h // keys.group
+        span, kv_head = Span(b, b * 0, key_count(channels, masking, item, C)), h // keys.group
         partial_runs, full_runs = gl.load(row + PARTIAL_RUNS), gl.load(row + FULL_RUNS)
         stop_place, stop_step = place + pool.share, step + steps
         to_skip = read(channels.splits, item, 3) if C.splits else 0
+        origin, is_mixed = 0, 0
+        if C.cuts is not None:
+            origin, is_mixed = gl.load(row + requests.FIRST_KEY), gl.load(row + requests.IS_MIXED)
         while step < stop_step:
             # An item needs a step. If it has no run, it gets the first tile, all of which the mask hides.
             is_blank = partial_runs + full_runs == 0
@@ -164,19 +188,20 @@ def stream(channels, keys, schedule, masking, C: gl.constexpr, OWN: gl.constexpr
                 start = gl.maximum(start, stop - (stop_step - step))
             while stop > start:
                 stop -= 1
-                first_key = stop * C.tiles.keys
+                first_key = origin + stop * C.tiles.keys
                 found = _locate_keys(keys.tokens, span, first_key, C)
                 if OWN == 0:
                     kind = gl.where(is_blank, UNPOOLED, kind_of(is_partial, place, stop_place))
-                    kind = checked_if_uniform(kind, masking, b, h, tile * C.tiles.queries, first_key, C)
+                    kind = checked_if_uniform(kind, masking, b, h, first_query, first_key, C)
+                    kind = gl.where((kind == FULL) & (is_mixed != 0), UNEVEN, kind)
                     ask_for_next(channels.gate, steps, stop_step - step)
-                    post(channels.steps, step, (first_key, kind))
+                    post(channels.steps, step, (first_key, kind) if C.cuts is None else (first_key, kind, is_mixed))
                     _fill(channels, channels.k, keys, step, span, kv_head, first_key, found, C.tiles.width, C, 0)
                 if C.streams - 1 == OWN:
                     _fill(channels, channels.v, keys, step, span, kv_head, first_key, found, C.tiles.v_width, C, 1)
                 step, place = step + 1, place + is_partial.to(gl.int32)
         item += 1
-        b, h, tile, steps = take_item(channels.items, item)
+        b, h, first_query, steps = take_item(channels.items, item)
 
 
 @gluon.jit
@@ -204,7 +229,7 @@ def _fill(
         channels.staged[WHICH].scales.store(scales)
     full = ring.full.index(slot(ring, step))
     if C.strip:
-        mbarrier.expect(full, C.tiles.keys * WIDTH * ring.buffers.dtype.primitive_bitwidth // 8)
-        strips.load(array, kv_head, found, full, ring.buffers, slot(ring, step), C.tiles.keys, WIDTH)
+        mbarrier.expect(full, C.tiles.keys * C.dims[WHICH] * ring.buffers.dtype.primitive_bitwidth // 8)
+        strips.load(array, kv_head, found, full, ring.buffers, slot(ring, step), C.tiles.keys, WIDTH, C.dims[WHICH])
     else:
         rows.load(array, kv_head, found, channels.offsets[WHICH], full, ring.buffers, slot(ring, step), WIDTH)

@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
 
-from triton.experimental.gluon import language as gl
-
-from attnloom.backends.gpu.arguments import ALIGNMENT, Descriptor, Integer, Pointer, itemsize
+from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
-from attnloom.backends.gpu.emitter import strides_of
-from attnloom.backends.gpu.hopper import splits, strips
+from attnloom.backends.gpu.documents import DocumentScheduler, cuts_code
+from attnloom.backends.gpu.emitter import Code
+from attnloom.backends.gpu.hopper import bias, splits
 from attnloom.backends.gpu.hopper.dequantise import Scales
 from attnloom.backends.gpu.hopper.forward import Results, forward
+from attnloom.backends.gpu.hopper.forward_arrays import by_groups, key_side, ordered_sides, query_side
 from attnloom.backends.gpu.hopper.forward_loads import Keys
-from attnloom.backends.gpu.hopper.forward_tiles import LEAST_STRIP, ForwardTiles
+from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
 from attnloom.backends.gpu.hopper.programs import TAIL, Constants, Pass, keep_scale
-from attnloom.backends.gpu.hopper.rows import Rows
-from attnloom.backends.gpu.hopper.tiles import PART
 from attnloom.backends.gpu.hopper.work import Queue
-from attnloom.backends.gpu.order import tables
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.requests import Ragged
 from attnloom.backends.gpu.schedule import Schedule
 from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.triton.decoding import Arrays
-from attnloom.call.problem import Problem, Scale, Spec
+from attnloom.call.problem import Problem, Scale
 from attnloom.call.symbols import computed
+from attnloom.expr.nodes import Q_INDEX, const, substitute
+from attnloom.schedule.cuts import Cuts, cuts_of
 from attnloom.schedule.order import Ordering
 
-_STORED = {"float8_e4m3fn": "uint8"}
-_SPLIT_WAVES = 4  # of items, for which there is room for partial results: 37 MB at dim 128
+_SPLIT_ROWS = 512  # for each program, that have room for partial results: 37 MB at dim 128
 _MOST_SPLIT_WAVES = 2  # of whole items. With more, there is no room for two splits each
 _LEAST_SPLIT_STEPS = 16
 
@@ -40,11 +36,19 @@ _LEAST_SPLIT_STEPS = 16
 @dataclass(frozen=True, kw_only=True)
 class ForwardConstants(Constants):
     tiles: ForwardTiles
-    is_paged: bool
+    dims: tuple[int, int]
+    is_ragged: bool  # whether the schedule's rows say whose they are; see `requests`
+    is_invariant: bool
+    cuts: Code | None  # see `documents`
     splits: bool
+    has_bias: bool
     strip: int  # the rows in one copy of keys; 0 if they go one by one
     page_size: int  # 0 without a page table
     streams: int  # warps that load keys and values. Two are 3-35% faster with small strips or steps
+
+    @property
+    def cache_key(self) -> str:
+        return super().cache_key + (self.cuts.cache_key if self.cuts else "")
 
 
 def forward_launch(problem: Problem, chip: Chip, tiles: ForwardTiles, ordered: Ordering | None = None) -> GpuLaunch:
@@ -62,151 +66,109 @@ def add_forward(
     few: int = 0,
 ) -> None:
     """Of a paged call, requests with at most `few` queries are left alone, and so are rows that belong to none."""
-    (q, k, v, sinks, captures, (out, lse, lse_errors)), chip, paging = arrays, program.chip, problem.paging
-    k, v = (replace(x, dtype=_STORED.get(x.dtype, x.dtype)) for x in (k, v))
-    queries, keys = _sides(program, problem, tiles, captures, ordered)
-    ragged = Ragged.of(problem, tiles.queries, few) if paging else None
-    common = Pass(ordered.problem if ordered else problem, chip, tiles, ragged=ragged)
+    (q, k, v, sinks, captures, (out, lse, lse_errors)), paging = arrays, problem.paging
+    common, cuts = _scheduled(ordered.problem if ordered else problem, program.chip, tiles, few)
+    is_ragged, cut_code = bool(paging or cuts), cuts_code(cuts) if cuts else None
+    if ordered:
+        queries, keys = ordered_sides(program, tiles, ordered)
+    else:
+        queries, keys = query_side(problem, tiles, is_ragged), key_side(problem, tiles, captures)
+    copied = None
+    if common.bias is not None:
+        copied = bias.add_copy(program, common.problem, captures, common.bias, (tiles.queries, tiles.keys))
     schedule, masking = common.begin(program, captures)
-    queue = _queue(problem, chip, tiles, schedule, common.scheduler.shape[2])
-    programs, items = tiles.programs * chip.multiprocessors, queue.all_heads * queue.tiles
+    programs = tiles.programs * program.chip.multiprocessors
+    queue = _queue(problem, tiles, schedule, common.scheduler.shape[2], programs, is_ragged)
+    items = queue.all_heads * queue.tiles
     partials = _partials(program, problem, tiles, programs, items, common.column_tiles)
 
+    q_spec, out_spec, lse_spec = (by_groups(problem, x, tiles.group) for x in (problem.q, problem.out, problem.lse))
+    pools = keys.loaded(k, problem.k, tiles.width), keys.loaded(v, problem.v, tiles.v_width)
     scales = (paging.k_scale, paging.v_scale) if paging and tiles.dequantises else ()
     results = Results(
-        out=_array(out, problem.out, queries, tiles.out_width),
+        out=queries.stored(out, out_spec, tiles.out_width),
         tokens=queries.tokens,
         lse=lse,
         lse_errors=lse_errors,
-        lse_strides=problem.lse.strides,
+        lse_strides=lse_spec.strides,
         sinks=sinks,
         keep_scale=keep_scale(problem),
+        cut_operands=cut_code.operands(problem, captures) if cut_code else 0,
         partials=partials or 0,
+        bias=copied or 0,
     )
-    shared = {field.name: getattr(common.constants, field.name) for field in fields(Constants)}
+    shared = replace(common.constants, has_sinks=problem.has_sinks)
+    if tiles.group > 1:
+        shared = replace(shared, uniform_test=None)
     constants = ForwardConstants(
-        **shared | {"has_sinks": problem.has_sinks},
-        is_paged=bool(paging),
-        strip=keys.strip,
-        page_size=_page_size(problem),
+        **{field.name: getattr(shared, field.name) for field in fields(Constants)},
+        dims=(problem.dim, problem.v_dim),
+        is_ragged=is_ragged,
+        is_invariant=problem.invariant,
+        cuts=cut_code,
         splits=bool(partials),
+        has_bias=bool(copied),
+        strip=keys.strip,
+        page_size=problem.k.shape[2] if paging and paging.table is not None else 0,
         streams=2 if keys.strip < 128 or tiles.dequantises else 1,
     )
     program.call(
         forward,
         (programs if partials else computed(min, programs, items),),
-        _array(q, problem.q, queries, tiles.width),
-        Keys(
-            tuple(
-                _array(pointer, spec, keys, width) if keys.strip else _rows(pointer, spec)
-                for pointer, spec, width in ((k, problem.k, tiles.width), (v, problem.v, tiles.v_width))
-            ),
-            keys.tokens,
-            tuple(_scales(scale, captures) for scale in scales) or 0,
-            problem.group,
-        ),
+        queries.loaded(q, q_spec, tiles.width),
+        Keys(pools, keys.tokens, tuple(_scales(scale, captures) for scale in scales) or 0, problem.group),
         *(results, queue, masking, constants),
         num_warps=4,
         maxnreg=tiles.registers_at_launch,
         launch_pdl=True,
+        enable_fp_fusion=not problem.invariant,  # the compiler might fuse other pairs in another route's kernel
     )
 
 
-class _Side(NamedTuple):
-    """Where the tokens of the queries, or of the keys, lie; see `strips`."""
-
-    tokens: tuple[Any, ...]
-    strip: int  # 0 if rows are copied one by one
-    step: int | None  # None for plain tiles
-
-
-def _sides(
-    program: Program, problem: Problem, tiles: ForwardTiles, captures: Sequence[Pointer], ordered: Ordering | None
-) -> Sequence[_Side]:
-    if ordered:
-        return [
-            _Side(
-                strips.Listed(table.strips, table.tokens, ordered.step, ordered.strip),
-                min(ordered.strip, rows),
-                ordered.step,
-            )
-            for table, rows in zip(tables(program, ordered), (PART, tiles.keys), strict=True)
-        ]
-    if problem.paging:
-        strip = math.gcd(_page_size(problem), tiles.keys)
-        return _Side(strips.Packed(), PART, 1), _Side(_pages(problem, captures), strip * (strip >= LEAST_STRIP), 1)
-    return _Side(strips.Plain(), PART, None), _Side(strips.Plain(), tiles.keys, None)
-
-
-def _page_size(problem: Problem) -> int:
-    return problem.k.shape[2] if problem.paging and problem.paging.table is not None else 0
+def _scheduled(problem: Problem, chip: Chip, tiles: ForwardTiles, few: int) -> tuple[Pass, Cuts | None]:
+    """Also gives what the schedule has taken out of the mask."""
+    ragged: Ragged | DocumentScheduler | None = None
+    mask, cuts = problem.variant.mask, None
+    if problem.invariant and (problem.paging or cuts_of(mask)):
+        ragged = DocumentScheduler(problem, tiles.queries, tiles.keys)
+        mask, cuts = ragged.mask, ragged.cuts
+    elif problem.paging:
+        ragged = Ragged.of(problem, tiles.queries, few)
+    if tiles.group > 1:  # every row is the first query
+        mask = substitute(mask, {Q_INDEX: const(0)})
+    read = None if ragged or tiles.group > 1 else bias.shared_read(problem)
+    problem = replace(problem, variant=replace(problem.variant, mask=mask))
+    return Pass(problem, chip, tiles, ragged=ragged, bias=read), cuts
 
 
 def _partials(
     program: Program, problem: Problem, tiles: ForwardTiles, programs: int, items: int, steps: int
 ) -> splits.Partials | None:
-    """Room for splitting items, if that may pay. How a request is split would depend on the others."""
-    if tiles.halves > 1 or tiles.parts == 1 or (problem.paging and problem.deterministic):
+    """Room for splitting items, if that may pay. Only segments split a request whatever the others are."""
+    rows = tiles.parts * tiles.used_rows
+    if tiles.halves > 1:
         return None
-    if not problem.paging and (items > _MOST_SPLIT_WAVES * programs or steps < _LEAST_SPLIT_STEPS):
-        return None
-    slots = computed(min, _SPLIT_WAVES * programs, items * (steps // splits.LEAST_STEPS.value + 1))
-    states = program.scratch(slots * tiles.parts * PART * (tiles.v_width + 8), "float32")
-    return splits.Partials(states, program.scratch(slots * tiles.parts, "int32", zeroed=True), slots)
+    if not problem.invariant:
+        is_few = problem.paging or (items <= _MOST_SPLIT_WAVES * programs and steps >= _LEAST_SPLIT_STEPS)
+        if tiles.parts == 1 or not is_few or (problem.paging and problem.deterministic):
+            return None
+    least = (splits.SEGMENT if problem.invariant else splits.LEAST_STEPS).value
+    slots = computed(min, _SPLIT_ROWS // rows * programs, items * (steps // least + 1))
+    states = program.scratch((programs + slots) * rows * (tiles.v_width + 8), "float32")
+    return splits.Partials(states, program.scratch((programs + slots) * tiles.parts, "int32", zeroed=True), slots)
 
 
-def _queue(problem: Problem, chip: Chip, tiles: ForwardTiles, schedule: Schedule, rows: int) -> Queue:
-    counter, heads, items = (
-        schedule.rows + COUNTER.value,
-        problem.heads // tiles.heads,
-        TAIL * tiles.programs * chip.multiprocessors,
-    )
-    if problem.paging:  # the kernel counts the rows, and takes `tail` as a number of items
-        return Queue(counter, schedule, heads, heads, rows, problem.group // tiles.heads, items)
-    return Queue(
-        counter,
-        schedule,
-        heads,
-        problem.batch * heads,
-        rows,
-        problem.group // tiles.heads,
-        min(problem.batch * heads, -(-items // rows)),
-    )
-
-
-def _pages(problem: Problem, captures: Sequence[Pointer]) -> strips.Paged:
-    slot = problem.paged.table
-    if slot is None:
-        return strips.Paged(0, 0, 0, 0)
-    request_stride, page_stride = strides_of(problem.captures[slot])
-    return strips.Paged(captures[slot], request_stride, page_stride, problem.k.shape[0])
-
-
-def _rows(pointer: Pointer, spec: Spec) -> Rows:
-    vector = 16 // itemsize(pointer.dtype)
-    strides = (
-        Integer(stride * (size > 1), 64, vector) for size, stride in zip(spec.shape[:3], spec.strides, strict=False)
-    )
-    return Rows(pointer, *strides, Integer(spec.shape[3], 32, vector))
+def _queue(
+    problem: Problem, tiles: ForwardTiles, schedule: Schedule, rows: int, programs: int, is_ragged: bool
+) -> Queue:
+    """A group's heads go together, so that what one of them loads is still in L2 for the others."""
+    heads, together = (count // (tiles.heads * tiles.group) for count in (problem.heads, problem.group))
+    counter, count = schedule.rows + COUNTER.value, problem.batch * heads
+    if is_ragged:  # the kernel counts the rows, and takes `tail` as a number of items
+        tail = TAIL * programs if tiles.group == 1 else heads * rows  # single queries share no keys
+        return Queue(counter, schedule, heads, heads, rows, together, tail)
+    return Queue(counter, schedule, heads, count, rows, together, computed(min, count, -(-TAIL * programs // rows)))
 
 
 def _scales(scale: Scale, captures: Sequence[Pointer]) -> Scales:
     return Scales(scale.factor * 1.0, 0 if scale.slot is None else captures[scale.slot], *map(Integer, scale.strides))
-
-
-def _array(pointer: Pointer, spec: Spec, side: _Side, width: int) -> strips.Array:
-    _, rows, step = side
-    size = itemsize(pointer.dtype)
-    columns, unit = min(width & -width, 128 // size), ALIGNMENT // size
-    outer, head, token = (spec.strides[axis] if spec.shape[axis] > 1 else unit for axis in range(3))
-    layout = gl.NVMMASharedLayout(size * columns, 8 * size, rank=4 if step is None else 5)
-    if step is None:
-        return strips.Array(
-            Descriptor(pointer, spec.shape, (outer, head, token, 1), (1, 1, rows, columns), layout), 0, 0
-        )
-    far = strips.FAR.value
-    shape = far + 1, spec.shape[0], 2**31 - 1, far, spec.shape[3]
-    strides = 2**64 // far - step * token, outer, unit, step * token, 1
-    return strips.Array(
-        Descriptor(pointer, shape, strides, (1, 1, 1, rows, columns), layout), head // unit, token // unit
-    )

@@ -9,7 +9,7 @@ from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.hopper.forward_program import add_forward, forward_launch
 from attnloom.backends.gpu.hopper.forward_tiles import LEAST_STRIP, forward_tiles
 from attnloom.backends.gpu.hopper.kernels import HopperKernels
-from attnloom.backends.gpu.hopper.tiles import has_strips
+from attnloom.backends.gpu.hopper.tiles import has_strips, unsupported_arrays
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.reordering import VOLUME
 from attnloom.backends.gpu.triton import gathered
@@ -17,6 +17,7 @@ from attnloom.backends.gpu.triton.decoding import Arrays, add_decoding, tilings
 from attnloom.backends.gpu.triton.tiling import Tiling
 from attnloom.backends.gpu.wrapped import GpuKernels, Wrapped
 from attnloom.call.problem import Problem
+from attnloom.errors import UnsupportedError
 from attnloom.schedule.order import Ordering, ordering
 
 _FEW_QUERIES = 16  # up to here, a request's group of heads fits a tile or two of the decoding kernel
@@ -41,6 +42,18 @@ class Chunks(HopperKernels):
             return program.finish().load()
 
         return first_fitting(tilings(problem, self._chip, _FEW_QUERIES), load)
+
+
+class Invariant(Wrapped):
+    """Every route takes the one forward kernel. Gradients need only be deterministic."""
+
+    def forward(self) -> GpuLaunch:
+        if reason := unsupported_arrays(self.problem):
+            raise UnsupportedError(
+                f'invariant=True runs on "hopper" with these dims and this dtype, and {reason}. '
+                'Pass contiguous copies, or backend="triton" in every call whose bits must agree.'
+            )
+        return self.inner.forward()
 
 
 def following_order(problem: Problem, chip: Chip, kernels: GpuKernels) -> GpuKernels:

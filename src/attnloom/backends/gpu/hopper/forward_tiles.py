@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.hopper.tiles import PART
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
+from attnloom.backends.gpu.variant import variant_code
 from attnloom.call.problem import Problem
 from attnloom.expr.nodes import TRUE, Axes
+from attnloom.schedule.cuts import cuts_of
 from attnloom.schedule.grain import grain
 
 LEAST_STRIP = 8  # the rows that one swizzle spans
 _REGISTER_FILE = 512  # for one thread of each warpgroup
+_MOST_REGISTERS = 248
 _SHARED_MEMORY = 228 * 1024  # of a multiprocessor
 _RESERVED = 2048  # for each program: half by the driver, and half for barriers and messages
 _CHUNK = 64  # the columns that one swizzle spans
@@ -27,6 +32,7 @@ class ForwardTiles:
     stages: int = 2
     parts: int = 2  # of 64 queries, one for each warpgroup that runs a softmax
     heads: int = 1  # with two, the parts are the same queries of neighbours in a group
+    group: int = 1  # with more, the rows are that many heads of a single query
     halves: int = 1  # of the values; with two, a follower takes the second
     programs: int = 1  # on a multiprocessor
     q_slots: int = 2
@@ -40,6 +46,11 @@ class ForwardTiles:
     @property
     def queries(self) -> int:
         return self.parts // self.heads * PART
+
+    @property
+    def used_rows(self) -> int:
+        """Of a part."""
+        return PART if self.group == 1 else self.group
 
     @property
     def warpgroups(self) -> int:
@@ -71,7 +82,8 @@ class ForwardTiles:
     @property
     def registers_at_launch(self) -> int:
         """The single warps count as one more warpgroup."""
-        return _REGISTER_FILE // (self.programs * (self.warpgroups + 1 + self.dequantises)) // 8 * 8
+        wanted = _MOST_REGISTERS * self.warpgroups + self.spare_registers + self.dequantising_registers
+        return min(_REGISTER_FILE // self.programs, wanted) // (self.warpgroups + 1 + self.dequantises) // 8 * 8
 
     @property
     def registers(self) -> int:
@@ -94,15 +106,23 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     if max(dim, v_width) > 256:
         # Two stages of 32 keys are 1.3 times as fast as one of 64.
         wide = ForwardTiles(dim, max(v_width, 128), 32, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
-        return _fitted(replace(wide, out_width=64))
+        return _fitted(replace(wide, out_width=64, group=_rows_of_heads(problem)))
     if problem.k.dtype != problem.dtype:
         tiles = replace(tiles, dequantising_registers=40, out_width=min(v_width, 64))
-    elif problem.paging and problem.paging.table is not None and problem.k.shape[2] % LEAST_STRIP:
+    elif problem.paging and problem.paging.table is not None and not page_strip(problem):
         tiles = replace(tiles, out_width=min(v_width, 64))  # which leaves room for the rows' offsets
     if max(dim, v_width) <= 64:
         tiles = replace(tiles, stages=4, takes_turns=False, overlaps=not tiles.dequantises)
     elif dim > (128 if tiles.dequantises else 192) or v_width > 128:
         tiles = replace(tiles, keys=64, stages=3 if v_width <= 128 else 2)
+
+    if problem.invariant:  # then the keys in a tile follow from the dims alone
+        tiles = _fitted(tiles)
+        if (group := _rows_of_heads(problem)) > 1:
+            return _fitted(
+                replace(tiles, parts=1, group=group, takes_turns=False, stages=max(tiles.stages, 3), spare_registers=64)
+            )
+        return replace(tiles, heads=1 + ((bool(problem.paging) or problem.q_len <= PART) and _pairs_heads(problem)))
 
     is_fine, is_narrow = grain(problem) <= PART, max(dim, v_width) <= 64
     # Short items mostly wait for their first and last step, which three programs hide better than one.
@@ -118,6 +138,24 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     return _fitted(tiles)
 
 
+def page_strip(problem: Problem) -> int:
+    """The most keys that lie together in every tile of a call with a page table; 0 if too few for a strip."""
+    size = problem.k.shape[2]
+    begins_anywhere = problem.invariant and cuts_of(problem.variant.mask) is not None
+    return 0 if size % LEAST_STRIP or begins_anywhere else size & -size
+
+
+def _rows_of_heads(problem: Problem) -> int:
+    """Invariant decoding runs on this kernel too, and must read the keys once for as many heads as it can."""
+    mask, score = problem.variant.mask, problem.variant.score
+    is_capped_by_head = Axes.HEAD in score.axes and variant_code(problem, KNOWN["sm_90"]).is_bounded
+    if not problem.invariant or problem.q_len > 1 or Axes.HEAD in mask.axes or is_capped_by_head:
+        return 1
+    if problem.paging and problem.paging.q_lengths is not None:
+        return 1
+    return max(size for size in range(1, PART + 1) if problem.group % size == 0)
+
+
 def _pairs_heads(problem: Problem) -> bool:
     """Whether neighbouring heads have the same keys, and the same kind of every tile."""
     uniform = uniform_tiles(problem.variant.score, PART, PART) or TRUE
@@ -126,13 +164,8 @@ def _pairs_heads(problem: Problem) -> bool:
 
 def _fitted(tiles: ForwardTiles) -> ForwardTiles:
     """Give up what matters least, until the rest fits in shared memory."""
-    for change in (
-        {"q_slots": 1},
-        {"out_width": min(tiles.out_width, 64)},
-        {"out_width": 32},
-        {"stages": 2},
-        {"keys": 32},
-    ):
+    changes: list[dict[str, Any]] = [{"q_slots": 1}, {"out_width": min(tiles.out_width, 64)}, {"out_width": 32}]
+    for change in (*changes, {"stages": 2}, {"keys": 32}):
         if not tiles.fits:
             tiles = replace(tiles, **change)
     return tiles

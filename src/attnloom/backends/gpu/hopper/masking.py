@@ -56,8 +56,6 @@ def pool_share(
 
     Memory stays in proportion to the inputs: to q, or to an array with an entry for each pair, at a bit an entry.
     """
-    if problem.paging is not None:
-        return 0
     sharers = problem.batch * problem.heads // math.prod(copies)
     if has_planes and sharers < _LEAST_SHARERS:
         return 0

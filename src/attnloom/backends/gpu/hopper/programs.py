@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.gpu.documents import DocumentScheduler
 from attnloom.backends.gpu.hopper import work
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
 from attnloom.backends.gpu.hopper.bit_planes import PlaneCode, plane_code
@@ -22,7 +23,7 @@ from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
 from attnloom.call.problem import Problem, Spec
 from attnloom.expr.lowering import Lowered
-from attnloom.expr.nodes import SCORE, TRUE
+from attnloom.expr.nodes import SCORE, TRUE, Node
 from attnloom.schedule.plan import plan
 
 _REGISTER_FILE = 512  # for one thread of each warpgroup
@@ -61,12 +62,6 @@ class Constants:
         return 2 if self.is_deterministic else 1
 
     @property
-    def used_pieces(self) -> int:
-        """Of a share of dQ. The others are all padding."""
-        assert isinstance(self.tiles, BackwardTiles)
-        return -(-self.tiles.pieces * self.depth // self.width)
-
-    @property
     def cache_key(self) -> str:
         return "".join(x.cache_key for x in (self.variant, self.uniform_test, self.plane_code) if x) + repr(self)
 
@@ -80,7 +75,8 @@ class Pass:
         chip: Chip,
         tiles: ForwardTiles | BackwardTiles,
         slots: tuple[int, ...] = (),
-        ragged: Ragged | None = None,
+        ragged: Ragged | DocumentScheduler | None = None,
+        bias: Node | None = None,
     ) -> None:
         by_keys = isinstance(tiles, BackwardTiles)
         self.problem, self.chip, self.by_keys = problem, chip, by_keys
@@ -92,8 +88,8 @@ class Pass:
         word = word_of(problem, by_keys, columns, pairs)
         self._pairs = pairs if reads_table(word, problem) else None
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
-        self.variant = variant_code(replace(problem, variant=lowered), chip, slots)
-        uniform = uniform_tiles(problem.variant.score, tiles.queries, tiles.keys)
+        self.variant = variant_code(replace(problem, variant=lowered), chip, slots, given=bias)
+        uniform = uniform_tiles(problem.variant.score, tiles.queries, tiles.keys) if bias is None else None
         uniform_test = (
             None if uniform is None else variant_code(replace(problem, variant=Lowered(uniform, SCORE, TRUE)), chip)
         )
@@ -107,7 +103,13 @@ class Pass:
         )
         if by_keys and problem.deterministic:
             ordering = work.ASCENDING
-        self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, ordering is work.SORTED, ragged)
+        self.scheduler: Scheduler | DocumentScheduler
+        if isinstance(ragged, DocumentScheduler):
+            self.scheduler, ordering = ragged, work.SORTED if ragged.is_ordered else work.HEAVIER_END
+        else:
+            is_sorted = ordering is work.SORTED
+            self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, is_sorted, ragged)
+        self.bias, self._has_pool = bias, word is None and not ragged
 
         self.constants = Constants(
             self.variant,
@@ -115,7 +117,7 @@ class Pass:
             tiles,
             word is None,
             reads_ahead(word),
-            plane_code(problem, by_keys, columns) if word is None else None,
+            plane_code(problem, by_keys, columns) if self._has_pool else None,
             by_keys,
             rows // PART,
             columns,
@@ -136,7 +138,7 @@ class Pass:
         schedule = self.scheduler.add_to(program, captures, *(table.pointer for table in stored))
         form, (batch, heads) = self.constants, self.copies
         tile, counts = (form.parts * PART, form.columns), (self.row_tiles, self.column_tiles)
-        share = pool_share(self.problem, self.copies, tile, counts, bool(code)) if form.is_pooled else 0
+        share = pool_share(self.problem, self.copies, tile, counts, bool(code)) if self._has_pool else 0
         places = self.row_tiles * share
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
         pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1), planes)

@@ -18,6 +18,7 @@ _LOWEST = gl.constexpr(-3.4028234663852886e38)
 # Limits on one thread's sum of a step's weights in a row. Under a low one, sharp logits rebase in every few steps.
 _FLOAT16_LIMIT = gl.constexpr(2.0**15)
 _BFLOAT16_LIMIT = gl.constexpr(2.0**24)
+_FUSED = gl.constexpr("{ .reg .f32 t; neg.f32 t, $3; fma.rn.f32 $0, $1, $2, t; }")
 
 
 @gluon.jit
@@ -39,19 +40,27 @@ def raised_max(row_max, values, factor, V: gl.constexpr):
 
 
 @gluon.jit
-def weigh(values, row_max, factor, V: gl.constexpr):
+def weigh(values, row_max, factor, V: gl.constexpr, IS_INVARIANT: gl.constexpr):
     """The weights, and each thread's sums of them."""
-    if V.is_bounded:
+    if V.is_bounded and IS_INVARIANT:  # where the compiler fuses nothing. `gl.fma` makes ptxas serialise the products
+        terms = values, gl.full_like(values, factor * LOG2E), gl.broadcast(row_max[:, None], values)[0]
+        weights = gl.exp2(gl.inline_asm_elementwise(_FUSED, "=f,f,f,f", terms, gl.float32, True, 1))
+    elif V.is_bounded:
         weights = gl.exp2(values * (factor * LOG2E) - row_max[:, None])
     else:
         weights = gl.exp2((values - row_max[:, None]) * LOG2E)
     return weights, thread_sums(weights)
 
 
+@gluon.constexpr_function
+def _limit(dtype):
+    return _BFLOAT16_LIMIT if dtype.is_bf16() else _FLOAT16_LIMIT
+
+
 @gluon.jit
 def is_stale(sums, DTYPE: gl.constexpr):
     """Whether this warp must `rebase` before it uses the weights that have these sums."""
-    return warp_exceeds(sums, _BFLOAT16_LIMIT if DTYPE.is_bf16() else _FLOAT16_LIMIT)
+    return warp_exceeds(sums, _limit(DTYPE))
 
 
 @gluon.jit
@@ -60,9 +69,14 @@ def decay(row_max, new_max, V: gl.constexpr):
 
 
 @gluon.jit
-def rebase(acc, row_max, row_sum, values, factor, V: gl.constexpr):
+def rebase(
+    acc, row_max, row_sum, values, factor, sums, DTYPE: gl.constexpr, V: gl.constexpr, IS_INVARIANT: gl.constexpr
+):
     """Raise the maximum to cover `values`. No product may be in flight, or ptxas would serialise them all."""
     new_max = raised_max(row_max, values, factor, V)
+    if IS_INVARIANT:  # a row's bits must not depend on the rows that share its warp
+        is_over = gl.max(gl.where(sums <= _limit(DTYPE), 0, 1), 1)
+        new_max = gl.where(gl.convert_layout(is_over, row_max.type.layout, assert_trivial=True) != 0, new_max, row_max)
     share = decay(row_max, new_max, V)
     return acc * per_row(share, acc), new_max, row_sum * per_row(share, row_sum)
 

@@ -24,6 +24,7 @@ _UNROLLED = gl.constexpr(4)  # strips; more would spill the loading warp's regis
 
 class Array(NamedTuple):
     descriptor: Any
+    tail: Any  # for the last chunk of columns, if that is narrower than the others
     head_stride: Any  # in steps of `shift`
     token_stride: Any
 
@@ -44,9 +45,15 @@ class Listed(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Requests lie end to end."""
+    """Requests or documents lie end to end."""
 
-    packed: int = 0
+    outer_step: Any  # from one `b` to the next: 0 for requests
+
+
+class Grouped(NamedTuple):
+    """The rows are some heads of one query. The array is seen as `[batch or request, head, row, dim]`."""
+
+    rows: Any
 
 
 class Paged(NamedTuple):
@@ -60,7 +67,7 @@ class Span(NamedTuple):
     """One batch entry's, or one request's, share of an array."""
 
     b: Any
-    first: Any  # token, among `Packed` ones
+    first: Any  # token, among `Packed` requests
     length: Any
 
 
@@ -95,10 +102,12 @@ def locate(tokens, span, first, ROWS: gl.constexpr, STRIP: gl.constexpr, PAGE_SI
         before = place % tokens.size if ROWS == STRIP else 0
         count = gl.minimum(gl.maximum(gl.load(entry + 1) - before, 0), STRIP)
         found = span.b, gl.load(entry) + (before + count) * tokens.step, count
+    elif is_a(tokens.type, "rows"):
+        found = span.b, tokens.rows, tokens.rows
     else:
         count = gl.minimum(gl.maximum(span.length - place, 0), STRIP)
-        if is_a(tokens.type, "packed"):
-            outer, token = 0, span.first + place
+        if is_a(tokens.type, "outer_step"):
+            outer, token = span.b * tokens.outer_step, span.first + place
         else:
             outer, token = page_of(tokens, span, place, PAGE_SIZE)
         found = outer, token + count, count
@@ -111,25 +120,33 @@ def token_at(tokens, span, place):
     if is_a(tokens.type, "strips"):
         token = gl.load(tokens.tokens + place)
         found = span.b, token, token >= 0
-    elif is_a(tokens.type, "packed"):
-        found = 0, span.first + place, place < span.length
+    elif is_a(tokens.type, "outer_step"):
+        found = span.b * tokens.outer_step, span.first + place, place < span.length
+    elif is_a(tokens.type, "rows"):
+        found = span.b, place, place < tokens.rows
     else:
         found = span.b, place, place < span.length
     return found
 
 
 @gluon.jit
-def load(array, h, strips, barrier, buffers, index, ROWS: gl.constexpr, WIDTH: gl.constexpr):
-    """Fill the `index`-th tile of `ROWS` by `WIDTH` in some buffers. The barrier must expect its bytes."""
+def load(array, h, strips, barrier, buffers, index, ROWS: gl.constexpr, WIDTH: gl.constexpr, DIM: gl.constexpr):
+    """Fill the `index`-th tile of `ROWS` by `WIDTH` in some buffers. The barrier must expect its bytes.
+
+    Columns past `DIM` keep what they held. A box that overhung them by half a sector would take twice as long.
+    """
     COUNT: gl.constexpr = ROWS // array.descriptor.block_shape[-2]
-    CHUNKS: gl.constexpr = WIDTH // array.descriptor.block_shape[-1]
+    CHUNK: gl.constexpr = array.descriptor.block_shape[-1]
     boxes = _boxes(array, buffers)
     for base in range(0, uniform(gl.to_tensor(COUNT)) if COUNT > _UNROLLED else 1, _UNROLLED):
         for i in gl.static_range(min(COUNT, _UNROLLED)):
             at = _coordinates(array, h, strips, base + i)
-            for chunk in gl.static_range(CHUNKS):
-                box = boxes.index(index * (CHUNKS * COUNT) + base + (chunk * COUNT + i))
-                tma_load(array.descriptor, _with(at, chunk * array.descriptor.block_shape[-1]), barrier, box)
+            for column in gl.static_range(0, DIM, CHUNK):
+                box = boxes.index(index * (WIDTH // CHUNK * COUNT) + base + (column // CHUNK * COUNT + i))
+                if column > 0 and column + CHUNK > DIM:
+                    tma_load(array.tail, _with(at, column), barrier, box)
+                else:
+                    tma_load(array.descriptor, _with(at, column), barrier, box)
 
 
 @gluon.jit

@@ -37,29 +37,34 @@ def has_strips(problem: Problem, step: int = 1) -> bool:
 
 def unsupported(problem: Problem) -> str | None:
     """Why the kernels cannot take a problem, even on the right GPU; None if they can."""
-    if problem.invariant:
-        return "it cannot promise invariant=True"
+    return unsupported_kind(problem) or unsupported_arrays(problem)
+
+
+def unsupported_kind(problem: Problem) -> str | None:
+    """By the dtypes and the dims alone."""
     if problem.dtype not in ("float16", "bfloat16"):
         return "it needs float16 or bfloat16"
     if problem.dim % 8 or problem.v_dim % 8 or problem.v_dim > MAX_V_DIM:
         return f"it needs head dims that are multiples of 8, and that of v at most {MAX_V_DIM}"
-    if not all(map(is_addressable, (problem.q, problem.k, problem.v))):
-        return "it needs q, k and v with addresses, rows and strides that are multiples of 16 bytes, and none negative"
-    if problem.paging:
-        return _unsupported_pages(problem)
-    rows = problem.batch * problem.heads * (max(problem.q_len, problem.kv_len) + 2 * PART)
-    if rows >= 2**29:
-        return "it needs fewer than 2**29 tokens over all batch entries and heads"
+    if problem.k.dtype != problem.v.dtype:
+        return "it needs pages of keys and of values with one dtype"
+    widest = 128 if problem.invariant else 256  # beyond 128, a tile of 8-bit keys is shorter than others
+    if problem.k.dtype != problem.dtype and (
+        max(problem.dim, problem.v_dim) > widest or (problem.dim | problem.v_dim) % 16
+    ):
+        return f"it needs head dims that are multiples of 16, up to {widest}, with 8-bit pages"
     return None
 
 
-def _unsupported_pages(problem: Problem) -> str | None:
-    if problem.k.dtype != problem.v.dtype:
-        return "it needs pages of keys and of values with one dtype"
-    if problem.k.dtype == problem.dtype and not problem.paged.k_scale == problem.paged.v_scale == Scale():
+def unsupported_arrays(problem: Problem) -> str | None:
+    paging = problem.paging
+    if not all(map(is_addressable, (problem.q, problem.k, problem.v))):
+        return "it needs q, k and v with addresses, rows and strides that are multiples of 16 bytes, and none negative"
+    if paging and problem.k.dtype == problem.dtype and not paging.k_scale == paging.v_scale == Scale():
         return "it takes scales only with 8-bit pages"
-    if problem.k.dtype != problem.dtype and max(problem.dim, problem.v_dim) > 256:
-        return "it needs head dims up to 256 with 8-bit pages"
-    if problem.heads * problem.q.shape[2] >= 2**29 or not has_strips(problem):
-        return "it needs q, and each page with all its heads, to span fewer than 2**33 elements"
+    tokens = problem.q.shape[2] if problem.paging else problem.batch * (max(problem.q_len, problem.kv_len) + 2 * PART)
+    if problem.heads * tokens >= 2**29:
+        return "it needs fewer than 2**29 tokens over all batch entries and heads"
+    if (problem.paging or problem.invariant) and not has_strips(problem):
+        return "it needs each batch entry or page, with all its heads, to span fewer than 2**33 elements"
     return None

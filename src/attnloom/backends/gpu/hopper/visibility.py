@@ -173,7 +173,7 @@ def hide(tile, filler, pooled, masking, shared, first_row, first_column, C: gl.c
     if not C.is_pooled:
         first_row = opaque(first_row)
         if not C.reads_ahead:
-            words = _computed(shared, first_row, first_column, C)
+            words &= _computed(shared, first_row, first_column, C)
         words = _within_lengths(words, masking, first_row, first_column, C)
     # One row at a time and in order, so that ptxas can move seven bits into predicates with each instruction.
     words = spread(words, tile)

@@ -1,0 +1,52 @@
+"""The schedule of an invariant call, against every pair of the mask."""
+
+import pytest
+import torch
+
+from attnloom.backends.gpu import requests
+from attnloom.backends.gpu.chips import chip_of
+from attnloom.backends.gpu.documents import DocumentScheduler
+from attnloom.backends.gpu.program import Program
+from attnloom.backends.gpu.variant import capture_inputs
+from attnloom.schedule.plan import TileClass
+from tests.gpu.support import DEVICE, problem_of, run
+from tests.gpu.test_schedule import listed_classes
+
+pytestmark = pytest.mark.usefixtures("triton_runs")
+
+LENGTH, TILE = 90, 16
+SIZES = torch.tensor([3, 40, 1, 21, 25])
+IDS = torch.stack([torch.tensor(ids).repeat_interleave(SIZES) for ids in ([5, 2, 9, 7, 1], [4, 2, 8, 2, 0])]).to(DEVICE)
+IS_REAL = (torch.arange(LENGTH) >= torch.tensor([[0], [37]])).to(DEVICE)
+
+MASKS = {
+    "documents": (lambda b, i, j: IDS[b, i] == IDS[b, j], lambda i, j: j <= i),
+    "padding": (lambda b, i, j: IS_REAL[b, j], lambda i, j: abs(i - j) < 30),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_tiles_count_from_each_document(name):
+    cut, rest = MASKS[name]
+    frontend, problem, inputs = problem_of(LENGTH, LENGTH, mask=lambda b, h, i, j: cut(b, i, j) & rest(i, j))
+    scheduler, program = DocumentScheduler(problem, TILE, TILE), Program(chip_of(problem.device))
+    program.input(problem.dtype)
+    scheduler.add_to(program, capture_inputs(program, problem), program.output(scheduler.shape, "int32"))
+    rows = run(frontend, program.finish(), (inputs.q, *inputs.captures))[0].cpu()
+    rows = rows[:, :, : rows[0, 0, 0, requests.ROWS_IN_USE.value]]
+
+    visits, j = torch.zeros(2, LENGTH), torch.arange(LENGTH, device=DEVICE)
+    for row, classes in zip(rows[0, 0], listed_classes(rows, LENGTH // TILE + 1)[0, 0], strict=True):
+        fields = requests.REQUEST, requests.FIRST_QUERY, requests.Q_END, requests.FIRST_KEY, requests.KV_END
+        b, first_query, q_end, first_key, kv_end = (int(row[field.value]) for field in fields)
+        visits[b, first_query:q_end] += 1
+        i = j[first_query:q_end, None]
+        is_own = cut(b, i, j[None]).expand(len(i), LENGTH)
+        own_keys = is_own[0].nonzero()
+        assert (is_own == is_own[0]).all()
+        assert (first_key, kv_end) == (own_keys[0], own_keys[-1] + 1)
+        assert row[requests.IS_MIXED.value] == (len(own_keys) < kv_end - first_key)
+        for kind, keys in zip(classes, j[first_key:kv_end].split(TILE), strict=False):
+            assert (kind != TileClass.EMPTY) == rest(i, keys).any()
+            assert (kind == TileClass.FULL) == (rest(i, keys).all() and len(keys) == TILE)
+    assert (visits == 1).all()
