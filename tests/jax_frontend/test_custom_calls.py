@@ -132,7 +132,7 @@ def test_export_with_a_symbolic_batch():
 
     def exported(*shapes):
         kinds = jax.export.symbolic_args_specs(args, shapes)
-        unchecked = [jax.export.DisabledSafetyCheck.custom_call("attnloom_on_cpu")]
+        unchecked = [jax.export.DisabledSafetyCheck.custom_call(f"attnloom_on_{kind}") for kind in ("cpu", "gpu")]
         return jax.export.export(jax.jit(function), disabled_checks=unchecked)(*kinds)
 
     q, k, v = (jnp.concatenate([x, -x[:1]]) for x in qkv())

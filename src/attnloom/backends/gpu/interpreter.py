@@ -58,7 +58,7 @@ def _as_python(function: Callable[..., Any]) -> Any:
 
 def _mend(scope: Any, builder: Any) -> None:
     """The interpreter truncates to bfloat16 and multiplies its bit patterns as integers; a GPU does neither."""
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast = builder.cast_impl
 
     def convert(source: Any, target: Any, rounding: Any = None) -> Any:
         stored = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}.get(source.dtype.scalar)
@@ -67,6 +67,11 @@ def _mend(scope: Any, builder: Any) -> None:
         if target.scalar == tl.bfloat16:
             return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return cast(source, target)
+
+    def dot(a: Any, b: Any, total: Any, *options: Any) -> Any:
+        """In float64, since BLAS rounds a row by its place in the tile."""
+        left, right = (convert(x, tl.float32).data.astype(np.float64) for x in (a, b))
+        return interpreter.TensorHandle((left @ right + total.data).astype(total.data.dtype), total.dtype.scalar)
 
     def typed_binary_op(a: Any, b: Any, op: Any, original: Any = builder.binary_op) -> Any:
         """It gives a comparison its operands' type, and would broadcast a single one as that."""
@@ -77,9 +82,7 @@ def _mend(scope: Any, builder: Any) -> None:
     scope.set_attr(builder, "binary_op", typed_binary_op)
     scope.set_attr(builder, "cast_impl", convert)
     scope.set_attr(builder, "create_fp_to_fp", convert)
-    scope.set_attr(
-        builder, "create_dot", lambda a, b, *rest: dot(convert(a, tl.float32), convert(b, tl.float32), *rest)
-    )
+    scope.set_attr(builder, "create_dot", dot)
     # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses.
     scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     scope.set_attr(triton.JITFunction, "__call__", lambda self, *args, **named: _as_python(self.fn)(*args, **named))

@@ -202,13 +202,13 @@ def _with_autograd(*args: Any) -> Any:
     if internals.is_forward_mode() or needs_gradient((*inputs[:4], *inputs.captures)):
         return (*autograd.attend(OneDevice(stored.call(inputs.captures)), inputs),)
     with internals.below_autograd():
-        return attention(*args)
+        return attention(*_joined(stored, inputs))
 
 
 def _with_autocast(*args: Any) -> Any:
     with_dtype = autocast(*args[:3])
     with torch.autocast(args[0].device.type, enabled=False):
-        return attention(*with_dtype, *args[3:])
+        return attention(*_joined(*_split((*with_dtype, *args[3:]))))
 
 
 for _key, _kernel in ("Autograd", _with_autograd), ("AutocastCPU", _with_autocast), ("AutocastCUDA", _with_autocast):

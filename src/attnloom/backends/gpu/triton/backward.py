@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Integer, Pointer
-from attnloom.backends.gpu.operations import LOG2E, jit
-from attnloom.backends.gpu.triton import blocks, planes
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.triton import blocks, planes, softmax
 from attnloom.backends.gpu.triton.blocks import View, token_addresses
 from attnloom.backends.gpu.triton.forward import locate_queries
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
@@ -45,10 +45,7 @@ def tile_gradients(
     scores, slope = V.score(shared, rows, cols, dots)
     if not IS_FULL:
         scores = tl.where(V.mask(shared, rows, cols) & exists, scores, -float("inf"))
-    if CONFIG.folds_max:
-        weights = tl.exp2(scores * (factor * LOG2E) - lse * LOG2E)
-    else:
-        weights = tl.exp2((scores * factor - lse - terms[2]) * LOG2E)
+    weights = softmax.final_weights(scores, factor, lse, terms[2])
     kept = weights
     if V.has_dropout:
         keep = V.keep(shared, rows, cols)

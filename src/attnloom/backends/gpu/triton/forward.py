@@ -50,5 +50,6 @@ def attention_forward(q, k, v, sinks, results, schedule, operands, sizes, V: tl.
     destinations = ()
     for i in tl.static_range(len(results)):
         destinations += (token_addresses(results[i], b, h, tile * TILE_Q, TILE_Q),)
+    lost = softmax.rounded_off(state[0], factor, CONFIG)
     state = state[0] * factor, state[1], state[2]
-    softmax.finish(state, sizes.keep_scale, sinks, h, destinations, is_query, CONFIG)
+    softmax.finish(state, sizes.keep_scale, sinks, h, destinations, is_query, CONFIG, lost)

@@ -70,9 +70,25 @@ def normalise(top, row_sum, sinks, h, CONFIG: tl.constexpr):
 
 
 @jit
-def finish(state, gain, sinks, h, destinations, is_row, CONFIG: tl.constexpr):
+def rounded_off(row_max, factor, CONFIG: tl.constexpr):
+    """What `row_max * factor` lacks of the score that has weight 1. At scores of 1e6 that is a few percent."""
+    row_max, rate = tl.where(row_max == -float("inf"), 0.0, row_max), factor * LOG2E
+    lost = tl.fma(row_max, factor, -(row_max * factor))
+    if CONFIG.folds_max:
+        lost -= tl.fma(row_max, rate, -(row_max * rate)) * (1.0 / LOG2E)
+    return lost
+
+
+@jit
+def final_weights(values, factor, lse, lse_error):
+    """For the passes that follow the forward one. Nothing large is rounded before lse is subtracted."""
+    return tl.exp2(tl.fma(values, factor, -lse) * LOG2E - lse_error * LOG2E)
+
+
+@jit
+def finish(state, gain, sinks, h, destinations, is_row, CONFIG: tl.constexpr, lost=0.0):
     """Store the output, times `gain`, the lse and its error. The state's first part is `normalise`'s `top`."""
     normaliser, lse, lse_error = normalise(state[0], state[1], sinks, h, CONFIG)
     blocks.store(destinations[0], is_row, state[2], (gain * normaliser)[:, None], CONFIG.v_dim)
     tl.store(destinations[1], lse, is_row)
-    tl.store(destinations[2], lse_error, is_row)
+    tl.store(destinations[2], lse_error + lost, is_row)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import LOG2E, jit
-from attnloom.backends.gpu.triton import blocks, planes
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.triton import blocks, planes, softmax
 from attnloom.backends.gpu.triton.blocks import token_addresses
 from attnloom.backends.gpu.triton.forward import locate_queries
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
@@ -104,10 +104,7 @@ def step(
     scores, slope = V.score(shared, rows, cols, dots)
     if not IS_FULL:
         scores = tl.where(V.mask(shared, rows, cols) & is_key[None, :], scores, -float("inf"))
-    if CONFIG.folds_max:
-        weights = tl.exp2(scores * (factor * LOG2E) - terms[0] * LOG2E)
-    else:
-        weights = tl.exp2((scores * factor - terms[0] - terms[1]) * LOG2E)
+    weights = softmax.final_weights(scores, factor, terms[0], terms[1])
     keep = V.keep(shared, rows, cols)
     if HAS.v:
         total = planes.add_weighted(total, _dropped(weights, keep, V), v_tangents, CONFIG)
