@@ -27,9 +27,9 @@ lint: $(VENV)/.ready
 docs: $(VENV)/.ready
 	$(BIN)/mkdocs build --strict --quiet
 
-# Over 20,000 random cases.
-test-long: $(VENV)/.ready
-	PROPERTY_SCALE=20 $(PYTEST) tests/properties --timeout=0
+# Every grid in full, the slowest tests, and twenty times the random cases.
+test-long: $(VENV)/triton-oldest
+	PROPERTY_SCALE=20 $(PYTEST) --timeout=0
 
 # Every model type of transformers that can be built tiny, against "eager", and the slower tests of whole models.
 test-models: $(VENV)/.ready

@@ -3,6 +3,7 @@
     python benchmarks/host.py [--device cuda] [--save results.json]
 
 Calls are queued without waiting, and are too small to keep a GPU busy. On the CPU the time includes the kernel's.
+Arrays are `bhsd` unless a row says `bshd`, for which SDPA's time includes its transposes.
 """
 
 import argparse
@@ -31,7 +32,12 @@ def workloads(device):
     cache = torch.randn(2, 1, 4, length + CALLS, 64, dtype=dtype, device=device)
     grown = [cache[:, :, :, : length + step].unbind() for step in range(1, CALLS + 1)]
     ids = [torch.zeros(length + step, dtype=torch.int32, device=device) for step in range(1, CALLS + 1)]
+    by_token = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
     return {
+        "warm, bshd": (
+            lambda i: attention(*by_token, mask=causal, layout="bshd"),
+            lambda i: sdpa(*[x.transpose(1, 2) for x in by_token], is_causal=True).transpose(1, 2),
+        ),
         "warm": (lambda i: attention(q, k, v, mask=causal), lambda i: sdpa(q, k, v, is_causal=True)),
         "warm, training": (
             lambda i: torch.autograd.grad(attention(*leaves, mask=causal), leaves, cotangent),

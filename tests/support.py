@@ -5,11 +5,13 @@ import random
 
 from attnloom.backends import prepared, registry
 
+SCALE = float(os.environ.get("PROPERTY_SCALE", "1"))  # multiplies the size of every sample
+SEED = int(os.environ.get("PROPERTY_SEED", "0"))  # picks other samples
+
 
 def sample(items, count, salt):
-    """`count` of the items, in their order. PROPERTY_SCALE multiplies that number, and PROPERTY_SEED picks others."""
-    count = min(len(items), round(count * float(os.environ.get("PROPERTY_SCALE", "1"))))
-    places = random.Random(f"{salt} {os.environ.get('PROPERTY_SEED', '0')}").sample(range(len(items)), count)
+    """`count` of the items, in their order."""
+    places = random.Random(f"{salt} {SEED}").sample(range(len(items)), min(len(items), round(count * SCALE)))
     return [items[place] for place in sorted(places)]
 
 

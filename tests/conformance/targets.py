@@ -75,3 +75,9 @@ JAX_TARGETS = [
     pytest.param(JaxTarget("hopper", "gpu"), id="jax-hopper", marks=_needs_jax_gpu + _needs_hopper),
 ]
 TARGETS = [*TORCH_TARGETS, *JAX_TARGETS]
+
+
+def sampled(targets, shares):
+    """For a large grid: `shares` says, by a target's id, how much of it runs. On a GPU, all of it does."""
+    marks = {name: [] if HAS_GPU else [pytest.mark.sampled(share)] for name, share in shares.items()}
+    return [pytest.param(*x.values, id=x.id, marks=[*x.marks, *marks.get(x.id, ())]) for x in targets]

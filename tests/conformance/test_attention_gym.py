@@ -7,6 +7,7 @@ from attn_gym import mods
 from torch.nn.attention.flex_attention import create_mask
 
 from tests.conformance.cases import F32, Case
+from tests.conformance.targets import TORCH_TARGETS, sampled
 from tests.conformance.test_cases import check, run
 
 LENGTH = 256
@@ -96,6 +97,7 @@ CASES = [
 ]
 
 
+@pytest.mark.parametrize("torch_target", sampled(TORCH_TARGETS, {"cpu": 0.4, "triton": 0.25}), indirect=True)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_runs_unmodified(torch_target, case):
     check(case, run(torch_target, case))

@@ -9,7 +9,9 @@ import torch
 import attnloom
 from tests import oracle
 from tests.conformance.cases import CASES
-from tests.conformance.targets import HAS_GPU, differentiate
+from tests.conformance.targets import HAS_GPU, TARGETS, differentiate, sampled
+
+SAMPLED = sampled(TARGETS, {"triton": 0.35, "jax-portable": 0.2, "jax-tpu": 0.12})
 
 
 @functools.lru_cache(maxsize=8)
@@ -49,11 +51,13 @@ def check(case, got):
         oracle.assert_as_good_as_plain(name, got[name], truth[name], plain[name], dtype, slack)
 
 
+@pytest.mark.parametrize("target", SAMPLED, indirect=True)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_matches_the_oracle(target, case):
     check(case, run(target, case))
 
 
+@pytest.mark.parametrize("target", SAMPLED, indirect=True)
 @pytest.mark.parametrize("name", ["gqa", "relative-bias-then-softcap", "learned-scalar-and-per-token"])
 def test_deterministic_gives_the_same_bits(target, name):
     case = next(case for case in CASES if case.name == name)

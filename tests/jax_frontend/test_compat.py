@@ -51,6 +51,7 @@ def test_no_batch_axis():
     assert_close(*(module.dot_product_attention(x, x, x, return_residual=True) for module in (compat, jax.nn)))
 
 
+@pytest.mark.long
 def test_an_nnx_layer_takes_arrays_and_masks():
     x, ids = normal(2, 30, 16), segments(2, 30)
     ours, theirs = (
@@ -92,6 +93,7 @@ def test_flax_dropout(is_shared):
     assert compat.flax_attention(zeros, zeros, identity, **options, deterministic=True).all()
 
 
+@pytest.mark.long
 def test_the_example_trains_and_agrees_with_flax():
     printed = run_script((ROOT / "examples/flax_training.py").read_text(), "--steps", 5, "--length", 256)
     (first, first_peer), (last, last_peer) = (

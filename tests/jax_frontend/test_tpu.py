@@ -23,6 +23,7 @@ LENGTH = 512
 IDS = jnp.repeat(jnp.arange(3), np.array([100, 156, 256]))
 
 
+@pytest.mark.long
 def test_agrees_with_splash_attention():
     pattern = splash.MultiHeadMask([splash.LocalMask((LENGTH, LENGTH), (199, 0), 0)] * 2)
     peer = splash.make_splash_mha_single_device(pattern, attn_logits_soft_cap=5.0, interpret=True)

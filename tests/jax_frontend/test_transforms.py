@@ -42,7 +42,7 @@ def test_forward_mode():
     check(lambda f: jax.jacfwd(f, 3), *args, backend="portable")
 
 
-@pytest.mark.skipif(not IS_LONG, reason="for make test-long")
+@pytest.mark.long
 def test_mapped_forward_mode():
     q, k, v = qkv(3)
 
@@ -83,6 +83,7 @@ def test_second_derivatives():
         check(penalised, *args, backend="cpu")
 
 
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("mapped", ["q", "ids", "k slopes", "sinks"])
 def test_vmap_of_grad(mapped):
     q, k, v = qkv()

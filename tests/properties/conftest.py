@@ -1,17 +1,15 @@
 """Each property runs on seeded cases. PROPERTY_SCALE multiplies their number, and PROPERTY_SEED gives others."""
 
-import os
-
 import pytest
 
 from tests.conformance.conftest import target, torch_target  # noqa: F401
+from tests.support import SCALE, SEED
 
 
 @pytest.fixture
 def seeds(record_property):
     def of(count):
-        first = int(os.environ.get("PROPERTY_SEED", "0")) * 10**7
-        chosen = range(first, first + round(count * float(os.environ.get("PROPERTY_SCALE", "1"))))
+        chosen = range(SEED * 10**7, SEED * 10**7 + round(count * SCALE))
         record_property("cases", len(chosen))
         return chosen
 

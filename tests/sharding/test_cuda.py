@@ -6,11 +6,18 @@ import pytest
 import torch
 
 from tests.gpu.support import needs_gpu
-from tests.sharding.test_torch import conforms, join
+from tests.sharding.cases import PACKED
+from tests.sharding.test_torch import BALANCED, BY_HEADS, join, same_as_one_device
 from tests.sharding.workers import Workers
 
 pytestmark = needs_gpu
-SHARDINGS = {"blocks": ("s", "s"), "by heads": ("s", "s", "heads"), "heads": ("h", "h"), "only KV": ("-", "s")}
+SHARDINGS = {
+    "blocks": ("s", {}),
+    "by heads": ("s", BY_HEADS),
+    "balanced": ("s", BALANCED),
+    "heads": ("h", {}),
+    "only KV": ("-", {"kv": "s"}),
+}
 
 
 def join_on_the_card(*args, backend):
@@ -18,7 +25,7 @@ def join_on_the_card(*args, backend):
     join(*args, backend)
 
 
-@pytest.fixture(scope="module", params=[("gloo", 2), ("nccl", 1)], ids=["gloo", "nccl"])
+@pytest.fixture(scope="module", params=[("gloo", 2), ("cpu:gloo,cuda:nccl", 1)], ids=["gloo", "nccl"])
 def workers(request):
     backend, count = request.param
     found = Workers(count, functools.partial(join_on_the_card, backend=backend))
@@ -27,5 +34,9 @@ def workers(request):
 
 
 @pytest.mark.parametrize("name", SHARDINGS)
-def test_conforms(workers, name):
-    workers.run(conforms, "causal", "cuda", *SHARDINGS[name])
+def test_same_as_one_device(workers, name):
+    if name == "balanced" and workers.count == 1:
+        pytest.skip("one rank has nothing to balance")
+    letters, how = SHARDINGS[name]
+    on_the_card = {"device": "cuda", "dtype": torch.bfloat16}
+    workers.run(same_as_one_device, PACKED.but(length=1100), (workers.count,), letters, how | on_the_card)

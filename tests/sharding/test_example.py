@@ -16,6 +16,7 @@ def losses(ranks):
     return [*map(float, re.findall(r"loss (\S+)", subprocess.check_output(command, env=environment, text=True)))]
 
 
+@pytest.mark.long
 def test_two_ranks_train_as_one_does():
     found = losses(2)
     assert found == pytest.approx(losses(1), abs=1e-3)

@@ -51,16 +51,21 @@ def put(array, mesh, letters, axes="bhsd"):
 
 
 def whole(array):
-    return (array.full_tensor() if isinstance(array, DTensor) else array).detach().double().numpy()
+    """Gathered on the CPU, since DTensor's own collectives crash under gloo on a GPU."""
+    if isinstance(array, DTensor):
+        like = {"shape": array.shape, "stride": array.stride()}
+        mesh = mesh_of(*array.device_mesh.shape) if array.is_cuda else array.device_mesh
+        array = DTensor.from_local(array.to_local().cpu(), mesh, array.placements, **like).full_tensor()
+    return array.detach().cpu().double().numpy()
 
 
 def same_as_one_device(case, shape, letters, how):
-    mesh, order = mesh_of(*shape), None
+    mesh, order = mesh_of(*shape, device=how.get("device", "cpu")), None
     if how.get("balanced"):
         order = case.order(shape[letters.index("s")])
         assert (order != np.arange(case.length)).any()
     dtype = how.get("dtype", torch.float64)
-    arrays = {name: torch.tensor(x) for name, x in case.reordered(case.arrays(), order).items()}
+    arrays = {name: torch.tensor(x).to(mesh.device_type) for name, x in case.reordered(case.arrays(), order).items()}
     arrays |= {name: arrays[name].to(dtype) for name in "qkv"}
     for name in ("q", "k", "v", "d_out", "d_lse"):
         arrays[name] = put(arrays[name], mesh, how.get("kv", letters) if name in "kv" else letters, case.layout)
@@ -139,21 +144,16 @@ def test_same_as_one_device(groups, name):
     groups[np.prod(SHARDINGS[name][1])].run(same_as_one_device, *SHARDINGS[name])
 
 
-def conforms(name, device="cpu", of_q="s", of_kv="s", exchange="blocks"):
-    case, mesh = next(case for case in CASES if case.name == name), mesh_of(dist.get_world_size(), device=device)
-
-    def sharded(array, letter):
-        placement = Shard(case.layout.index(letter)) if letter in case.layout else Replicate()
-        return DTensor.from_local(array, mesh).redistribute(placements=[placement])
+def conforms(name):
+    case, mesh = next(case for case in CASES if case.name == name), mesh_of(dist.get_world_size())
 
     def attend(a):
-        qkv, options = (sharded(a.q, of_q), sharded(a.k, of_kv), sharded(a.v, of_kv)), case.options(a, torch)
-        results = attnloom.attention(*qkv, **options, layout=case.layout, return_lse=True, parallel=parallel)
+        by_tokens = [Shard(case.layout.index("s"))]
+        qkv = (DTensor.from_local(x, mesh).redistribute(placements=by_tokens) for x in (a.q, a.k, a.v))
+        results = attnloom.attention(*qkv, **case.options(a, torch), layout=case.layout, return_lse=True)
         return [x.full_tensor() for x in results]
 
-    parallel = Parallel(exchange=exchange)
-    arrays, cotangents = case.arrays()
-    test_cases.check(case, differentiate(attend, {name: x.to(device) for name, x in arrays.items()}, cotangents))
+    test_cases.check(case, differentiate(attend, *case.arrays()))
 
 
 @pytest.mark.parametrize("case", sample(CASES, 4, "sharded"), ids=lambda case: case.name)

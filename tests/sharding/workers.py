@@ -1,5 +1,6 @@
 """Processes that start once and then run one check after another, all of them together."""
 
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,6 +14,7 @@ _PATIENCE = 240  # seconds
 
 def _serve(connection, set_up, *args):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", JAX_PLATFORMS="cpu")
+    faulthandler.enable(2)
     set_up(*args)
     while task := connection.recv():
         try:

@@ -102,6 +102,7 @@ for model in saved, torch._inductor.aoti_load_package(sys.argv[1] + "/package.pt
     run_fresh(code, tmp_path)
 
 
+@pytest.mark.long
 def test_saved_and_compiled_packages_in_a_fresh_process(tmp_path):
     check_packages(Model(), inputs(19), inputs(150), tmp_path)
 

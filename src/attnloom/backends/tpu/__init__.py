@@ -11,10 +11,10 @@ __all__ = ["prepare", "refusal"]
 
 
 def refusal(problem: Problem) -> str | None:
-    if problem.device.kind != "tpu":
-        return "it needs JAX arrays on a TPU, or jax.experimental.pallas.tpu.force_tpu_interpret_mode()"
     if problem.paging is not None:
         return "it does not read paged caches"
+    if problem.device.kind != "tpu":
+        return "it needs JAX arrays on a TPU, or jax.experimental.pallas.tpu.force_tpu_interpret_mode()"
     if problem.invariant:
         return "it cannot promise invariant=True"
     if problem.dtype == "float64":

@@ -102,7 +102,8 @@ class Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> Any:
-        if ctx.passes.call.options.paging is not None:  # before autograd can complain that the cache has changed since
+        # Before autograd can complain that the cache has changed since. A compiler only records the backward pass.
+        if ctx.passes.call.options.paging is not None and has_values([d_out, d_lse]):
             raise UnsupportedError(NO_GRADIENT)
         (out, lse, lse_error, q, k, v, sinks, *captures), wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
         inputs, result = Inputs(q, k, v, sinks, tuple(captures)), Result(out, lse, lse_error)
