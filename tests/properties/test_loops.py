@@ -6,8 +6,10 @@ from attnloom.expr.nodes import Op
 from attnloom.expr.values import reduced
 from tests.conformance.cases import F16, F32
 from tests.properties.test_back_ends import compare
+from tests.properties.test_values import slow_to_interpret
 
 
+@slow_to_interpret
 def test_loops_whose_extent_is_a_size(torch_target):
     dtype = F16 if torch_target.backend == "hopper" else F32
     torch.manual_seed(0)

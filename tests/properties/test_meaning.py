@@ -121,6 +121,8 @@ def scalar_case(framework, kind, text, dtype):
     if framework == "jax" and any(name in text for name in OWN_CONSTANTS) and dtype.endswith("16"):
         dtype = "float32"
     rows, columns = (stored(edge_values(dtype), dtype) for _ in "ab")
+    if rows.dtype.kind in "iu" and any(word in text for word in ("// b", "% b", "fmod", "div(")):
+        columns[columns == 0] = 1
     return Case(framework, text, rows, columns)
 
 
@@ -161,8 +163,6 @@ def is_defined(case):
 
 
 def check(case):
-    if case.rows.dtype.kind in "iu" and any(word in case.text for word in ("// b", "% b", "fmod", "div(")):
-        case.columns[case.columns == 0] = 1
     (value, *slopes), (got, kind) = case.wanted(), case.found()
     defined = is_defined(case)
     if kind is Type.FLOAT and value.dtype == np.float64:  # it was rounded to the score's precision as it was read

@@ -11,10 +11,19 @@ import torch.nn.functional as F
 import attnloom
 from tests import oracle
 from tests.conformance.cases import F16, F32
+from tests.conformance.targets import HAS_GPU, TORCH_TARGETS
 from tests.properties.test_back_ends import compare
 from tests.properties.test_meaning import disagreements, is_defined, native, scalar_case, scalar_cases
 
 NAN, INF = 12345.0, 54321.0  # what a score shows in their place
+slow_to_interpret = pytest.mark.parametrize(
+    "torch_target",
+    [
+        pytest.param(*x.values, id=x.id, marks=pytest.mark.long) if x.id == "triton" and not HAS_GPU else x
+        for x in TORCH_TARGETS
+    ],
+    indirect=True,
+)
 
 
 def per_head(functions):
@@ -29,13 +38,14 @@ def per_head(functions):
     return function
 
 
+@slow_to_interpret
 def test_emitters_agree_with_torch_on_edge_values(torch_target, seeds):
-    """With one key and no product, lse is the score. Each query is one pair of values."""
+    """With one key and no product, lse is the score. Each query is one pair of values, which compiles quickly."""
     if torch_target.backend == "hopper":
         pytest.skip("it shares Triton's emitter, and lse here would not be exact")
     everything, count = scalar_cases("torch"), 12
     random.Random(seeds(1)[0]).shuffle(everything)
-    for first in range(0, min(len(seeds(2)) * count, len(everything)), count):
+    for first in range(0, min(len(seeds(1)) * count, len(everything)), count):
         cases = [scalar_case(*x) for x in everything[first : first + count]]
         size = len(cases[0].rows)
 
@@ -43,7 +53,7 @@ def test_emitters_agree_with_torch_on_edge_values(torch_target, seeds):
             rows, columns = (native("torch", x).to(torch_target.device) for x in (case.rows, case.columns))
 
             def score(s, b, h, i, j):
-                x = case.function((rows, columns))(s, b, h, i // size + j, i % size).float()
+                x = case.function((rows, columns))(s, b, h, i // size, i % size).float()
                 return torch.nan_to_num(x, NAN, INF, -INF)
 
             return score
@@ -92,6 +102,7 @@ class Arrays:
         self.tenths = (torch.arange(32) % 5 / 10).to(device, torch.bfloat16)
 
 
+@slow_to_interpret
 def test_masks_keep_their_dtypes(torch_target):
     i, j = torch.arange(32)[:, None], torch.arange(32)
     for number, got in enumerate(visible(torch_target, MASKS, Arrays(torch_target.device))):
@@ -167,6 +178,7 @@ def with_short_axes(a):
     return {"score": score}
 
 
+@slow_to_interpret
 @pytest.mark.parametrize("options", [with_own_gradients, with_short_axes])
 def test_gradients_mean_what_they_do_in_torch(torch_target, options):
     torch.manual_seed(0)

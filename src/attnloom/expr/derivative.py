@@ -112,7 +112,7 @@ def derivative(root: Node, towards: Node) -> Node:
     for node in walk(root):
         if node in slopes or not node.type.is_float or node.op is Op.LOAD:
             continue
-        slopes[node] = found = {}
+        found = slopes[node] = dict[frozenset[Node], _Slope]()
         for pinned in dict.fromkeys(key for arg in node.args for key in slopes.get(arg, ())):
             inner = [slopes.get(arg, {}).get(pinned) or _none(node) for arg in node.args]
             if node.op is Op.REDUCE and (counter := node.args[1]) in towards.steps - pinned:

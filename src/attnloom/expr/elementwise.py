@@ -11,7 +11,8 @@ from attnloom.expr.functions import INF, rounded
 from attnloom.expr.nodes import LOG2E, Node, Op, Type, const, equal, maximum, where
 from attnloom.expr.operations import floats, numbers, operation, truth
 
-_float_power, _softplus, _gelu, _gelu_by_tanh = map(rounded, (fn.power, fn.softplus, fn.gelu, fn.gelu_by_tanh))
+_float_power, _softplus = rounded(fn.power), rounded(fn.softplus)
+_gelu, _gelu_by_tanh = rounded(fn.gelu), rounded(fn.gelu_by_tanh)
 
 
 @operation

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,7 +31,7 @@ class Picture(Protocol):
 PAINTERS: dict[Role, Callable[..., Picture]] = {}  # filled by `inspection.pictures`, which needs the layers between
 
 _MOST_TRACES = 256
-_traces: dict[Hashable, Traced] = {}  # in place of each array, its position among the parameters
+_traces: dict[Any, Traced] = {}  # in place of each array, its position among the parameters
 
 _TRIVIAL_SIZES = {0: 0, 1: 1}
 _measuring: set[Function] = set()

@@ -258,7 +258,7 @@ class Symbolic(StandIn):
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __rpow__ = _operator("pow", True)
     __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (__add__, __sub__, __mul__, __truediv__))
-    __ifloordiv__, __imod__, __ipow__ = map(_augmented, (__floordiv__, __mod__, pow))
+    __ifloordiv__, __imod__, __ipow__ = _augmented(__floordiv__), _augmented(__mod__), _augmented(pow)
     __iand__, __ior__, __ixor__ = map(_augmented, (__and__, __or__, __xor__))
     __ilshift__, __irshift__ = map(_augmented, (__lshift__, __rshift__))
     __hash__ = object.__hash__

@@ -264,7 +264,8 @@ def pad(x: View, widths: Sequence[tuple[int, int]], value: Node) -> View:
     return x
 
 
-_COMBINE = {Op.ADD: ops.plus, Op.MUL: ops.times, Op.MIN: ops.least, Op.MAX: ops.greatest}
+_COMBINE: dict[Op, Callable[[Node, Node], Node]] = {Op.ADD: ops.plus, Op.MUL: ops.times}
+_COMBINE |= {Op.MIN: ops.least, Op.MAX: ops.greatest}
 _ON_BOOLEANS = {Op.MIN: Op.AND, Op.MAX: Op.OR}
 
 

@@ -145,7 +145,8 @@ class _Traced(Tensor):
         if op.is_view:
             base = args[0] if getattr(args[0], "base", None) is None else args[0].base
             base.is_viewed = True
-            tree_map_only(cls, lambda x: vars(x).update(base=base, is_viewed=True), result)
+            for view in tree_flatten(result)[0]:
+                view.base, view.is_viewed = base, True
         return result
 
 

@@ -52,7 +52,8 @@ _AUGMENTED: dict[Any, str] = {
 }
 _AUGMENTED |= {getattr(operator, name): name for name in _AUGMENTED.values()}  # as a strict export spells them
 # Dynamo's own spellings of `x.data` and of `torch.tensor([i, j])`, which take nothing but tensors.
-_RESPELLED: dict[Any, Any] = {torch._C._autograd._get_data_attr: torch.detach, torch._refs.tensor: torch.tensor}
+_RESPELLED: dict[Any, Any] = {torch._refs.tensor: torch.tensor}
+_RESPELLED[vars(torch._C._autograd).get("_get_data_attr")] = torch.detach
 _HOOKS = dynamo_hooks()
 _state = threading.local()
 _F = TypeVar("_F", bound=Function)
