@@ -7,13 +7,22 @@ from attnloom.backends.gpu.triton import planes, softmax
 from attnloom.backends.gpu.triton.blocks import token_addresses
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
 
+_LAST_QUERIES = tl.constexpr(2**15)  # about twice what an H100 works on at once
+
 
 @jit
 def locate_queries(sizes, TILE: tl.constexpr):
-    """This program's batch entry, head and tile. Late queries usually see the most keys, so they go first."""
+    """This program's batch entry, head and tile. Late queries usually see the most keys, so they go first.
+
+    Heads go one by one, so that their keys stay in L2. The last few go side by side, or a long tile would end alone.
+    """
     tiles = tl.cdiv(sizes.q_len, TILE)
-    outer = tl.program_id(0) // tiles
-    return outer // sizes.heads, outer % sizes.heads, tiles - 1 - tl.program_id(0) % tiles
+    heads = tl.num_programs(0) // tiles
+    last = tl.minimum(heads, tl.cdiv(_LAST_QUERIES, sizes.q_len))
+    late = tl.program_id(0) - (heads - last) * tiles
+    outer = tl.where(late < 0, tl.program_id(0) // tiles, heads - last + late % last)
+    rank = tl.where(late < 0, tl.program_id(0) % tiles, late // last)
+    return outer // sizes.heads, outer % sizes.heads, tiles - 1 - rank
 
 
 @jit
