@@ -1,6 +1,7 @@
 """Continuous batching gives the tokens that each prompt gets alone from "eager"."""
 
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatching
 
 from attnloom import masks
 from attnloom.transformers import batching, customize
-from tests.compat.marks import DEVICES, thorough, thoroughly
+from tests.compat.marks import DEVICES, long
 from tests.models.support import SMOLLM, decoder
 
 PROMPTS = [torch.randint(3, 64, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 150, 9, 61, 15)]
@@ -32,7 +33,7 @@ def alone(model, prompts, count):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["llama", "gpt_oss", *thoroughly("gemma2")])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", *long("gemma2")])
 def test_windows_softcap_and_sinks(name, device, monkeypatch):
     page_sizes, original = set(), batching.paged_attention
     monkeypatch.setattr(batching, "paged_attention", lambda *x, **y: page_sizes.add(x[1].shape[1]) or original(*x, **y))
@@ -44,13 +45,13 @@ def test_windows_softcap_and_sinks(name, device, monkeypatch):
     assert (8 if name == "llama" else 1) in page_sizes
 
 
-@thorough
+@pytest.mark.long
 def test_a_customised_model():
     model = customize(decoder("llama"), mask=masks.causal() & (lambda b, h, i, j: (j < 2) | (i - j < 3)), layers=1)
     assert in_batch(model, PROMPTS, 6) == alone(model, PROMPTS, 6) != alone(decoder("llama"), PROMPTS, 6)
 
 
-@thorough
+@pytest.mark.long
 def test_a_real_checkpoint():
     texts = ["The capital of France is", "Once upon a time, in a small village by the sea,"]
     prompts = AutoTokenizer.from_pretrained(SMOLLM)(texts)["input_ids"]
@@ -58,3 +59,14 @@ def test_a_real_checkpoint():
     got = in_batch(model, prompts, 8)
     model.set_attn_implementation("eager")
     assert got == alone(model, prompts, 8)
+
+
+def test_the_server_admits_the_name():
+    from attnloom.transformers.serve import model_manager
+
+    validate = getattr(model_manager, "ModelLoader", model_manager.ModelManager)._validate_args
+    loader = types.SimpleNamespace(attn_implementation="attnloom", quantization=None)
+    validate(loader)
+    assert loader.attn_implementation == "attnloom"
+    with pytest.raises(ValueError, match="Unsupported attention"):
+        validate(types.SimpleNamespace(attn_implementation="other", quantization=None))

@@ -1,7 +1,8 @@
 """transformers' continuous batching (`generate_batch`, `transformers serve`) on `paged_attention`.
 
 A step in which every request decodes comes with a block table, and reads the pool in place. For any other step, and for
-every step of a model with sliding windows, transformers gathers each request's keys end to end.
+every step of a model with sliding windows, transformers gathers each request's keys end to end, and those are read as
+pages of one token.
 """
 
 from __future__ import annotations
@@ -15,13 +16,10 @@ from torch import Tensor
 from transformers.generation.continuous_batching import continuous_api, initialization
 
 from attnloom import masks
-from attnloom.api import attention, paged_attention
-from attnloom.compat.ragged import Ragged, Sequences
+from attnloom.api import paged_attention
 from attnloom.errors import UnsupportedError
 from attnloom.transformers.custom import custom_of
 from attnloom.transformers.wrapping import NAME, wrap
-
-_PADDING = 64  # under CUDA graphs, transformers rounds a step's queries up to a multiple of this
 
 
 def install() -> None:
@@ -90,12 +88,8 @@ def attend_in_batch(
         for pages, new in zip(pool, (k, v), strict=True):
             pages.flatten(0, 1).index_copy_(0, slots, new.index_select(0, rows))
         return paged_attention(q, *pool, table, lengths, mask=mask, **options)[None]
-    if custom is not None or len(q) < len(q_edges) + _PADDING:  # few queries, with many keys each: pages of one token
-        table, lengths, q_lengths = once(("pages", window), lambda: _as_pages(q_edges, kv_edges, step["max_length_k"]))
-        out = paged_attention(q, k[:, None], v[:, None], table, lengths, q_lengths=q_lengths, mask=mask, **options)
-        return out[None]
-    mask = once(("mask", window), lambda: _packed(q_edges, kv_edges, len(q), window))
-    return attention(q[None], k[None], v[None], mask=mask, q_offset=0, layout="bshd", **options)
+    table, lengths, q_lengths = once(("pages", window), lambda: _as_pages(q_edges, kv_edges, step["max_length_k"]))
+    return paged_attention(q, k[:, None], v[:, None], table, lengths, q_lengths=q_lengths, mask=mask, **options)[None]
 
 
 def _update_before_5_19(cache: Any, key: Tensor, value: Tensor, layer: int, window: int | None, step: Any) -> Any:
@@ -133,8 +127,3 @@ def _new_slots(table: Tensor, lengths: Tensor, page_size: int) -> tuple[Tensor, 
 def _as_pages(q_edges: Tensor, kv_edges: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
     table = kv_edges[:-1, None] + torch.arange(longest, dtype=kv_edges.dtype, device=kv_edges.device)
     return table, kv_edges.diff(), q_edges.diff()
-
-
-def _packed(q_edges: Tensor, kv_edges: Tensor, q_len: int, window: int | None) -> masks.Mask:
-    ragged = Ragged.of(Sequences.between(q_edges), Sequences.between(kv_edges), q_len, aligns_ends=True)
-    return masks.Mask(ragged.mask(window - 1 if window else None, 0)).frozen()
