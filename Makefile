@@ -31,10 +31,9 @@ docs: $(VENV)/.ready
 test-long: $(VENV)/triton-oldest
 	PROPERTY_SCALE=20 $(PYTEST) --timeout=0
 
-# Every model type of transformers that can be built tiny, against "eager", and the slower tests of whole models.
+# Every model type of transformers that can be built tiny, against "eager".
 test-models: $(VENV)/.ready
 	MODEL_TYPES=all HF_HUB_OFFLINE=1 $(PYTEST) tests/models/test_sweep.py
-	MODEL_TYPES=all $(PYTEST) tests/models tests/compat --ignore tests/models/test_sweep.py
 
 # JAX's newest releases need a recent Python, which PYTHON names.
 test-oldest test-newest: test-%: $(VENV)/.ready

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from attnloom import masks
 from attnloom.compat import replace_sdpa
-from tests.compat.marks import thorough, thoroughly
+from tests.compat.marks import long
 from tests.compat.support import WithArray
 from tests.torch_frontend.support import gradients
 
@@ -52,7 +52,7 @@ def wide_vae():
 
 
 @pytest.mark.parametrize("mask", [None, masks.band(2, 3)], ids=["plain", "masked"])
-@pytest.mark.parametrize("make", [wan, wide_vae, *thoroughly(unet, flux, vae)])
+@pytest.mark.parametrize("make", [wan, wide_vae, *long(unet, flux, vae)])
 def test_with_checkpoints(make, mask):
     model, run, shape = make()
     x = torch.randn(shape, requires_grad=True)
@@ -66,7 +66,7 @@ def test_with_checkpoints(make, mask):
     assert_close((got, gradients(got, [x])), (expected, gradients(expected, [x])), atol=2e-4, rtol=2e-4)
 
 
-@thorough
+@pytest.mark.long
 def test_the_example_makes_a_video_transformer_sparse(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["video", "--grid", "3", "4", "4", "--kernel", "3", "4", "4", "--heads", "1"])
     runpy.run_path(Path(__file__).parents[2] / "examples/video.py", run_name="__main__")

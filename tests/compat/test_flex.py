@@ -103,6 +103,7 @@ def test_create_block_mask_builds_tables_only_on_demand():
     assert torch.equal(ours._adjust(16, 16).to_dense(), theirs._adjust(16, 16).to_dense())
 
 
+@pytest.mark.long
 def test_compiles_with_either_block_mask():
     def model(q, k, v, slopes, ids, block_mask=None):
         mask_mod, score_mod = functions(slopes, ids)

@@ -90,6 +90,7 @@ def test_jagged(heads, is_causal, has_holes):
     assert_same(torch.cat(parts(out.values().transpose(0, -2), q_edges, q_lengths), -2), expected, (q, k, v))
 
 
+@pytest.mark.long
 def test_jagged_matches_the_original_and_compiles():
     x = jagged(torch.randn(20, 4, 8), torch.tensor([0, 5, 7, 20]))
     expected = original(x, x, x).values()

@@ -1,6 +1,4 @@
-"""The conformance cases that a pass runs on: a few for each back end, and all with a PROPERTY_SCALE above 1."""
-
-import os
+"""The conformance cases that a pass runs on: a few for each back end, and all in `make test-long`."""
 
 import jax
 import pytest
@@ -10,8 +8,6 @@ from attnloom import masks
 from tests.conformance.cases import CASES, Case
 from tests.conformance.jax_targets import JaxTarget, to_jax
 from tests.conformance.targets import TARGETS
-
-IS_LONG = float(os.environ.get("PROPERTY_SCALE", "1")) > 1
 
 
 def _selected(name, block, q_block, heads, **more):
@@ -56,8 +52,9 @@ def pairs(**names):
     for target in TARGETS:
         own = names.get("gpu" if target.marks else target.id.replace("-", "_"), "").split()
         for case in (*CASES, *ARRANGED):
-            if case.name in own or (IS_LONG and target.id != "jax-tpu"):
-                found.append(pytest.param(target.values[0], case, id=f"{target.id}-{case.name}", marks=target.marks))
+            if case.name in own or target.id != "jax-tpu":
+                marks = [*target.marks, *[pytest.mark.long] * (case.name not in own)]
+                found.append(pytest.param(target.values[0], case, id=f"{target.id}-{case.name}", marks=marks))
     return found
 
 

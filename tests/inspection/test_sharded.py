@@ -6,7 +6,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import attnloom
-from tests.inspection.sample import IS_LONG
 from tests.sharding.cases import EVERYTHING
 from tests.sharding.test_jax import assert_close, collectives, groups, mesh_of, spec_for  # noqa: F401
 
@@ -37,6 +36,7 @@ def same_as_one_device(kind, letters):
     assert "s" in letters or not [x for x in collectives(compiled) if len(x[2]) > 2]
 
 
-@pytest.mark.parametrize(("kind", "letters"), [("Auto", "hs"), *[("Auto", "bh"), ("Explicit", "bh")] * IS_LONG])
+@pytest.mark.parametrize(("kind", "letters"), [("Auto", "hs"), ("Auto", "bh"), ("Explicit", "bh")])
+@pytest.mark.long
 def test_same_as_one_device(groups, kind, letters):  # noqa: F811
     groups[1].run(same_as_one_device, kind, letters)

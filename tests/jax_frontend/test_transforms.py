@@ -9,8 +9,8 @@ import pytest
 
 import attnloom
 from attnloom import masks, scores
-from tests.inspection.sample import IS_LONG
 from tests.jax_frontend.support import assert_close, attend, dense, normal, qkv, segments, with_gradients
+from tests.support import SCALE
 
 IDS, SLOPES, SINKS = segments(2, 40), normal(2) / 9, normal(2, seed=1)
 
@@ -64,7 +64,7 @@ def test_a_loss_that_stops_the_tangent_needs_only_the_kernels():
     wanted = jax.jit(transform(functools.partial(layer, dense)))(*args)
     gradient = transform(functools.partial(layer, functools.partial(attend, backend="cpu")))  # which has no others
     assert_close(gradient(*args), wanted)
-    if IS_LONG:
+    if SCALE > 1:
         assert_close(jax.jit(gradient)(*args), wanted)
 
 
@@ -76,7 +76,7 @@ def test_second_derivatives():
         return jax.grad(lambda *x: sum(jnp.square(y).sum() for y in gradient(*x)) * 1e3, range(5))
 
     check(penalised, *args)
-    if IS_LONG:
+    if SCALE > 1:
         check(lambda f: jax.hessian(lambda *x: jnp.square(f(*x)).mean(), 3), *args)
         check(lambda f: jax.grad(lambda *x: jnp.square(jax.jvp(f, x, x)[1]).mean(), (0, 3, 4)), *args)
     with pytest.raises(attnloom.UnsupportedError, match="only first derivatives"):

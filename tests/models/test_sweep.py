@@ -62,6 +62,11 @@ def reference(model_type):
             expected = attempt(errors, outputs_and_gradients, model, inputs)
             if expected is not None and all(x.isfinite().all() for x in expected):
                 return fields, inputs, model, expected
+    with torch.device("meta"):  # a refusal needs no inputs
+        attempt(errors, tiny.build, model_type, attempt([], tiny.whole, model_type), "attnloom")
+    if errors and isinstance(errors[-1], attnloom.UnsupportedError):
+        pytest.skip(f"Refused: {str(errors[-1]).split()[0]}")
+    assert not errors or "attnloom" not in str(errors[-1])
     return pytest.skip(f"{model_type} was not built tiny: {errors[:1]!r:.150}")
 
 

@@ -16,12 +16,12 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 import attnloom.transformers
 from attnloom import masks
-from tests.compat.marks import thorough, thoroughly
-from tests.models.support import DECODERS, IDS, LEFT, PACKED, SMALL, SMOLLM, compare, decoder, generate, with_gradients
+from tests.compat.marks import long
+from tests.models.support import IDS, LEFT, PACKED, SMALL, SMOLLM, compare, decoder, generate, with_gradients
 from tests.torch_frontend.support import Compiled
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", ["gpt_oss", *long("llama", "mistral", "gemma2")])
 def test_padding_on_either_side_and_packing(name):
     model, padding = decoder(name), torch.cat([LEFT[:2], LEFT[2:].flip(1)])
     compare(model, lambda model: with_gradients(model, model(IDS, padding).logits[padding.bool()]))
@@ -29,7 +29,7 @@ def test_padding_on_either_side_and_packing(name):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", ["llama", "gemma2", *long("mistral", "gpt_oss")])
 def test_generate(name, cache):
     compare(decoder(name), lambda model: generate(model, cache, input_ids=IDS, attention_mask=LEFT))
 
@@ -49,7 +49,7 @@ def test_a_mask_of_four_axes(is_boolean):
     compare(model, lambda model: model(IDS, visible if is_boolean else visible.float().log()).logits, "sdpa")
 
 
-@pytest.mark.parametrize("name", ["t5", *thoroughly("bart")])
+@pytest.mark.parametrize("name", ["t5", *long("bart")])
 def test_cross_attention_and_position_biases(name):
     sizes = {"d_ff": 32, "d_kv": 8, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
     if name == "bart":
@@ -111,6 +111,7 @@ def test_nothing_is_as_large_as_tokens_by_tokens():
     assert sizes.largest <= 512 * SMALL["vocab_size"]
 
 
+@pytest.mark.long
 def test_training_under_autocast_with_checkpoints_and_dropout():
     model = decoder("llama", attention_dropout=0.3).train()
 
@@ -126,6 +127,7 @@ def test_training_under_autocast_with_checkpoints_and_dropout():
     assert not torch.allclose(model.eval()(IDS, LEFT).logits, expected[0], atol=0.1)
 
 
+@pytest.mark.long
 def test_compiles_to_one_graph():
     model = decoder("gemma2")
     compiled = Compiled(lambda **inputs: model(**inputs, use_cache=False).logits)
@@ -144,6 +146,7 @@ def test_compiled_steps_on_a_static_cache():
     assert len(compiled.graphs) == 1
 
 
+@pytest.mark.long
 def test_an_exported_model_runs_at_a_new_length():
     model, length = decoder("mistral", num_hidden_layers=1, use_cache=False), torch.export.Dim.DYNAMIC
     program = torch.export.export(model, (IDS[:, :7].clone(), LEFT[:, :7].clone()), dynamic_shapes=[{1: length}] * 2)
@@ -158,7 +161,7 @@ def test_the_mask_follows_a_layer_to_its_device():
     assert transformers.AttentionInterface()["attnloom"](None, q, q, q, mask.to("meta"))[0].shape == (3, 11, 4, 8)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", *thoroughly("gemma2")])
+@pytest.mark.parametrize("name", ["gpt_oss", *long("gemma2")])
 def test_output_attentions(name):
     def run(model):
         result = model(IDS, LEFT.flip(1), output_attentions=True)
@@ -213,6 +216,7 @@ def test_a_model_with_attention_of_its_own_is_refused_at_load(name):
         AutoModel.from_config(transformers.AutoConfig.for_model(name), attn_implementation="attnloom")
 
 
+@pytest.mark.long
 def test_real_checkpoint_gives_the_greedy_tokens_of_sdpa():
     prompts = ["The capital of France is", "Once upon a time, in a small village by the sea,"]
     batch = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")(prompts, return_tensors="pt", padding=True)
@@ -230,7 +234,8 @@ def test_real_checkpoint_gives_the_embeddings_of_sdpa():
 
 
 @pytest.mark.parametrize(
-    ("example", "options"), [("finetune", "--text text --output end"), pytest.param("custom_mask", "", marks=thorough)]
+    ("example", "options"),
+    [("finetune", "--text text --output end"), pytest.param("custom_mask", "", marks=pytest.mark.long)],
 )
 def test_the_examples_fine_tune(example, options, tmp_path, monkeypatch, capsys):
     tokenizer, examples = AutoTokenizer.from_pretrained(SMOLLM), Path(__file__).parents[2] / "examples"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import re
@@ -10,7 +11,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-BATCH, LENGTH, VOCABULARY, DEPTH, MOST_PARAMETERS = 2, 12, 128, 2, 2e7
+BATCH, LENGTH, VOCABULARY, DEPTH, MOST_PARAMETERS = 2, 12, 128, 2, 4e7
 # By the end of a field's name. The first match counts.
 SIZES = {
     r"(key_value|kv)_heads?": 2,
@@ -33,6 +34,8 @@ UNGROUPED = SIZES | {next(iter(SIZES)): 4}
 WIDE = {r"(^|_)n?_?heads?|n_head": 2, r"head_dim": 128, r"hidden_size": 256, r"index_topk": 8} | {
     key: size for key, size in SIZES.items() if "heads" not in key
 }
+# The last resort keeps the widths that depend on each other, and is only shallow.
+SHALLOW = {key: size for key, size in SIZES.items() if re.search("intermediate|experts|n_group|window", key)}
 # What the sizes above would leave inconsistent, or the default config leaves out, wherever the field occurs.
 FIXED = {
     "mamba_n_heads": 8,
@@ -45,6 +48,7 @@ FIXED = {
     "index_kpool": 2,
     "default_language": "en_XX",
 }
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
 BY_TYPE = {
     "bamba": {"attn_layer_indices": [1]},
     "swin": {"embed_dim": 24, "image_size": 64, "window_size": 2},
@@ -54,6 +58,22 @@ BY_TYPE = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "nemotron_h": {"layers_block_type": ["mamba", "attention"]},
+    "kolibri1_1": {
+        "index_layers": None,
+        "kv_source_layers": None,
+        "index_num_heads": 2,
+        "index_topk": 6,
+        "index_num_local_tokens": 2,
+        "index_num_sink_tokens": 1,
+        "index_compression": 2,
+    },
+    "esmc": {"num_key_value_heads": 4, "vocab_size": VOCABULARY},
+    "chameleon": {"vocabulary_map": {"<image>": 127}},
+    "blip-2": {"image_token_index": 127},
+    "glm4v_text": _SECTIONS,
+    "glm_ocr_text": _SECTIONS,
+    "glm_image_text": _SECTIONS,
+    "hunyuan_vl_text": _SECTIONS,
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
 }
 _DEPTHS = r"num_hidden_layers|num_layers|n_layers?|(en|de)coder_layers|depth"
@@ -82,7 +102,7 @@ def _shrunk(fields, sizes):
     for name, value in fields.items():
         if (name in _DERIVED and depth) or (name == "head_dim" and "qk_rope_head_dim" in fields):
             continue
-        if value is None and name in _OPTIONAL:
+        if value is None and name in _OPTIONAL and sizes is not SHALLOW:
             value = 64
         if type(value) is dict and ("model_type" in value or name == "rope_parameters"):
             value = _shrunk(value, sizes)
@@ -91,7 +111,7 @@ def _shrunk(fields, sizes):
         elif name in per_layer:
             value = [value[place] for place in kept]
             value = [min(x, 32) for x in value] if "intermediate" in name else value
-        elif name.endswith("mrope_section") and value and sizes is not WIDE:
+        elif name.endswith("mrope_section") and value and sizes in (SIZES, UNGROUPED):
             value = [4, 2, 2]
         elif name == "num_kv_shared_layers":
             value = 2
@@ -102,18 +122,21 @@ def _shrunk(fields, sizes):
                 value = value if value < VOCABULARY else VOCABULARY - 1 - value % 20
             elif "vocab" in name or name == "codebook_size":
                 value = min(value, VOCABULARY)
-            elif name == "image_size" and type(fields.get("patch_size")) is int:
+            elif name == "image_size" and sizes is not SHALLOW and type(fields.get("patch_size")) is int:
                 value = min(value, 4 * fields["patch_size"])
             else:
                 value = min(value, next((size for key, size in sizes.items() if re.search(f"({key})$", name)), value))
-        small[name] = FIXED.get(name, value)
+        small[name] = value if sizes is SHALLOW else FIXED.get(name, value)
     return small | BY_TYPE.get(fields.get("model_type"), {})
+
+
+def whole(model_type):
+    return transformers.AutoConfig.for_model(model_type).to_dict()
 
 
 def configs(model_type):
     """The fields of tiny configs, of which the model may take one."""
-    fields = transformers.AutoConfig.for_model(model_type).to_dict()
-    return [_shrunk(fields, sizes) for sizes in (SIZES, UNGROUPED, WIDE)]
+    return [_shrunk(whole(model_type), sizes) for sizes in (SIZES, UNGROUPED, WIDE, SHALLOW)]
 
 
 def build(model_type, fields, implementation):
@@ -134,8 +157,10 @@ def build(model_type, fields, implementation):
     with torch.no_grad():  # fresh models attend almost evenly, and some gates start at 0
         for parameter in model.parameters():
             if parameter.is_floating_point():
-                parameter += 0.1 * torch.randn_like(parameter)
-    return model
+                fan_in = parameter[0].numel() if parameter.ndim > 1 and len(parameter) else 1
+                parameter += min(0.1, 0.8 / max(fan_in, 1) ** 0.5) * torch.randn_like(parameter)
+    # Detectors rank their queries by scores that are nearly tied, so float32's rounding changes their order.
+    return model.double() if re.search("detr|d_fine|deim|doclayout", model_type) else model
 
 
 def inputs(model):
@@ -150,16 +175,30 @@ def inputs(model):
             side = part.image_size if type(part.image_size) is int else part.image_size[0]
             image = getattr(part, "num_channels", 3), min(side, 128), min(side, 128)
             shapes += [{"pixel_values": (BATCH, *image)}, {"pixel_values": (1, getattr(part, "num_frames", 2), *image)}]
-    shapes.append({"pixel_values": (BATCH, 3, 64, 64)})
+    shapes += [{"pixel_values": (1, 3, side, side)} for side in (64, 224)]
+    shapes += [{"pixel_values": (1, 2, 3, 64, 64)}, {"pixel_values_videos": (1, 2, 3, 64, 64)}]
+    shapes += [{"input_values": (1, getattr(config, "max_length", 1), 128)}, {"past_values": (BATCH, 64)}]
+    shapes += [{"input_features": (1, 40, bins)} for bins in (80, 128, 320)]
     features = "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim", "input_feat_size"
     for part, name in itertools.product(parts, features):
         if bins := getattr(part, name, None):
             frames = 2 * getattr(part, "max_source_positions", 20)
             shapes += [{"input_features": (BATCH, 40, bins)}, {"input_features": (1, bins, frames)}]
-    media = [{key: torch.randn(x, generator=generator)} for each in shapes for key, x in each.items() if key in names]
+    normal = functools.partial(torch.randn, generator=generator, dtype=model.dtype)
+    media = [{key: normal(x)} for each in shapes for key, x in each.items() if key in names]
     decoder = {"decoder_input_ids": ids[:, :5]} if "decoder_input_ids" in names else {}
     if "input_ids" in names:
         yield from (text | each | decoder for each in [*media, {}])
+    for each in media if "input_features_mask" in names else ():
+        shape = each.get("input_features", ids).shape
+        yield from (each | {"input_features_mask": torch.ones(shape[0], n, dtype=torch.long)} for n in shape[1:])
+    if "spatial_shapes" in names:  # patches, padded to one length
+        patches = torch.randn(BATCH, LENGTH, 3 * getattr(config, "vision_config", config).patch_size ** 2)
+        images = {"pixel_attention_mask": text["attention_mask"], "spatial_shapes": torch.tensor([[3, 4], [2, 5]])}
+        yield images | {"pixel_values": patches} | (text if "input_ids" in names else {})
+    if "pixel_position_ids" in names:
+        places = torch.cartesian_prod(torch.arange(6), torch.arange(3))[None]
+        yield {"pixel_values": torch.rand(1, 18, 3 * config.patch_size**2), "pixel_position_ids": places}
     if "grid_thw" in names:  # two images' patches, end to end
         patch = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
         patches, grid = torch.randn(24, patch, generator=generator), torch.tensor([[1, 4, 4], [1, 2, 4]])
