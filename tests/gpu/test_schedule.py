@@ -87,6 +87,7 @@ ARRAYS = {
     "booleans": lambda b, h, i, j: BOTH[h, i, j],
     "transposed numbers": lambda b, h, i, j: (LEVELS[h, i, j] < 2) & (LEVELS[h, i, j] > -1),
     "small blocks": lambda b, h, i, j: THINNED[h, i // 3, (j + 3) // 5],
+    "even blocks": lambda b, h, i, j: THINNED[h, (i - 9) // 2, (j + 2) // 6],
     "blocks for each query": lambda b, h, i, j: ROWS[h, i, (j + 60) // 70],
 }
 

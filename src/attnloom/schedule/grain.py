@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from attnloom.call.problem import Problem
 from attnloom.expr.bounds import Reaches
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, invariants, is_pairwise, side, walk
 from attnloom.schedule.known import Known, as_written
 
-COARSEST, FINEST = 128, 16
+COARSEST, FINEST = 128, 64
+_LEAST_AREA = 32 * 32  # of a block. Finer tiles take longer for each pair, and would meet a smaller one too often
 _MOST_REACH = 16  # beyond this, testing a tile's pairs is as quick as looking up its blocks
 
 
 def grain(problem: Problem) -> int:
-    """The side of the tiles that follow the blocks which a mask reads from arrays: 128, 64, 32 or 16.
+    """The side of the tiles that follow the blocks which a mask reads from arrays: 128 or 64.
 
-    It is 128 if finer tiles would skip little more, because the blocks are either that large or smaller than any tile.
+    It is 128 if finer tiles would skip little more, because the blocks are either that large or very small.
     """
-    known, found = Known.of(problem), COARSEST
+    known = Known.of(problem)
     for indices in _block_indices(problem.variant.mask):
         parts = [known.quotient(index) for index in indices]
         sizes = [part.divisor for part in parts if part and part.leaf in (Q_INDEX, KV_INDEX)]
-        if len(sizes) == len(parts) and all(size >= FINEST for size in sizes):
-            found = min(found, *map(_tile_for, sizes))
-    return found
+        is_large = len(sizes) == len(parts) and all(size >= 16 for size in sizes) and math.prod(sizes) >= _LEAST_AREA
+        if is_large and any(size < 2 * COARSEST and size != COARSEST for size in sizes):
+            return FINEST
+    return COARSEST
 
 
 def reaches(problem: Problem, tile_q: int, tile_kv: int, is_aligned: bool = True) -> Reaches:
@@ -49,14 +52,6 @@ def reaches(problem: Problem, tile_q: int, tile_kv: int, is_aligned: bool = True
 def _read_indices(mask: Node) -> tuple[Node, ...]:
     reads = (node for node in walk(mask) if node.op is Op.LOAD and (is_pairwise(node) or node.steps))
     return tuple(dict.fromkeys(index for read in reads for index in read.args if side(index)))
-
-
-def _tile_for(block: int) -> int:
-    if block >= 2 * COARSEST:
-        return COARSEST
-    if block > COARSEST:
-        return COARSEST // 2
-    return next(side for side in (128, 64, 32, 16) if side <= block)
 
 
 @functools.lru_cache(maxsize=256)

@@ -120,6 +120,7 @@ def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Nod
     always, sometimes = bounds[both].low, bounds[either].high
     leaves = [node for node in walk(sometimes, always) if node.op in (Op.LOW, Op.HIGH)]
     summaries = [node for node in leaves if node.attr not in (Q_INDEX, KV_INDEX)]
+    integers = (x.attr for x in summaries if x.attr.high - x.attr.low > 1)  # a flag has nothing between its extremes
     return Plan(
         mask=mask,
         spans=tuple(spans.values()),
@@ -127,5 +128,5 @@ def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Nod
         kv_summaries=tuple(node for node in summaries if side(node) is Axes.KV),
         sometimes=sometimes,
         always=always,
-        scans=bool(bounds.unknown) or any(node.op in _SCATTERING for node in walk(*(x.attr for x in summaries))),
+        scans=bool(bounds.unknown) or any(node.op in _SCATTERING for node in walk(*integers)),
     )

@@ -20,7 +20,7 @@ from attnloom.expr.bounds import Reaches
 from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Array, Axes, Node, Op, Type, const, make, side, size, walk
 from attnloom.schedule.known import Known, as_written
 
-_COARSE = 8  # blocks of this many tokens on both sides are few enough to look up where they are needed
+_COARSE = 32  # blocks of this many tokens are few enough to look up where they are needed
 
 
 class _Side(NamedTuple):
@@ -58,6 +58,10 @@ class PairArray(NamedTuple):
         """Whether the tokens of one side lie side by side, so that a load takes several."""
         return all(x.block == 1 for x in self.sides) and any(x.stride == 1 for x in self.sides)
 
+    def is_fine(self, by_keys: bool) -> bool:
+        """Whether a row of a tile meets enough entries to be worth a table of words."""
+        return self.sides[not by_keys].block < _COARSE
+
     def classes_at(self, slot: int) -> tuple[Node, Reaches]:
         """The class of a pair's tile, read from the table in that slot."""
         node = _load(Array(slot, "int8"), self.outer, *(x.tile_number for x in self.sides))
@@ -67,6 +71,8 @@ class PairArray(NamedTuple):
         """The word of a row and a thread's first column, read from the table in that slot."""
         rows, columns = self.sides[::-1] if by_keys else self.sides
         row = rows.leaf if self._is_in_lines else rows.entry
+        if not self._is_in_lines and rows.shift == 0:  # spare the kernel a division
+            row = next((rows.leaf >> bits for bits in range(8) if rows.block == 1 << bits), row)
         return _load(Array(slot, "int32"), self.outer, columns.tile_number, row, columns.leaf >> 1 & 3)
 
     def words(self, program: Program, by_keys: bool) -> Captured:
@@ -100,11 +106,14 @@ class PairArray(NamedTuple):
                 length, Integer(stride, 64, multiple), x.shift, x.block, x.extent, 1 if x is keys else keys.tiles
             )
 
+        lanes = 4 if way is GATHERED and columns.stride < rows.stride and columns.tile >= 32 else 1
+        run = 1 if columns.block % 2 or columns.shift % 2 else 2
         code, strides = _test(self.condition, self.read), tuple(Integer(x, 64, multiple) for x in spec.strides)
         program.call(
             *(class_pairs, (math.prod(classes.spec.shape),), code.operands(problem, captures), array, strides),
             *(spec.shape[1], axis(rows), axis(columns), classes.pointer, words or classes.pointer),
             *(code, rows.tile, columns.tile, words is not None, way.value),
+            *(lanes, run),
             num_warps=warps,
         )
         return classes

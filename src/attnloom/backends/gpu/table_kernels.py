@@ -42,6 +42,7 @@ def mark_listed(lists, strides, count, table, shape):
 def class_pairs(
     operands, array, strides, inner, rows, columns, classes, words,
     CODE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HAS_WORDS: tl.constexpr, WAY: tl.constexpr,
+    LANES: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """One tile of an array of `[outer, inner, ...]`; see `pair_arrays`. Neighbouring programs follow its lines."""
     program, row_tiles, column_tiles = tl.program_id(0), tl.cdiv(rows.length, ROWS), tl.cdiv(columns.length, COLUMNS)
@@ -55,7 +56,9 @@ def class_pairs(
     strip = (copy * column_tiles + column_tile).to(tl.int64) * 4
     if WAY == GATHERED:
         words += strip * rows.extent
-        kind = _pack_gathered(operands, array, rows, columns, row, column, words, CODE, ROWS, COLUMNS, HAS_WORDS)
+        kind = _pack_gathered(
+            operands, array, rows, columns, row, column, words, CODE, ROWS, COLUMNS, HAS_WORDS, LANES, RUN
+        )
     else:
         words += strip * (row_tiles * ROWS) + 4 * row
         if WAY == ALONG_ROWS:
@@ -111,8 +114,12 @@ def _pack_along_rows(lines, words, CODE: tl.constexpr, ROWS: tl.constexpr, COLUM
 def _pack_gathered(
     operands, array, rows, columns, row, column, words,
     CODE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STORES: tl.constexpr,
+    LANES: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """The words of each of the array's rows that the tile meets. Past the lengths, the last token repeats."""
+    """The words of each of the array's rows that the tile meets. Past the lengths, the last token repeats.
+
+    Each `RUN` columns share an entry. `LANES` share a word, so that a warp's load meets fewer rows.
+    """
     first = (row + rows.shift) // rows.block
     last = (tl.minimum(row + ROWS, rows.length) - 1 + rows.shift) // rows.block
     array += (column + columns.shift) // columns.block * columns.stride
@@ -120,17 +127,21 @@ def _pack_gathered(
     block = tl.minimum(columns.block, COLUMNS)
     start = tl.maximum((column + columns.shift) % columns.block - (columns.block - block), 0)
     inverse, last_place = tl.cdiv(2**16, block), tl.minimum(columns.length - column, COLUMNS) - 1
-    slots = tl.arange(0, 32)
-    quads, seen = slots % 4, tl.zeros([32], tl.int32)  # 1 for a visible pair, 2 for a hidden one
+    lanes, places = tl.arange(0, 32), tl.arange(0, 32 // LANES)
+    first_bit, seen = lanes % LANES * (COLUMNS // 4 // LANES), places * 0  # 1 for a visible pair, 2 for a hidden one
+    first_place = 4 * first_bit + lanes // LANES % 4 * 2
     for some in range(first, last + 1, 8):
-        own = tl.minimum(some + slots // 4, last)
-        line, bits = array + own * rows.stride, tl.zeros([32], tl.int32)
-        for bit in tl.static_range(COLUMNS // 4):
-            entry = (start + tl.minimum(bit // 2 * 8 + bit % 2 + 2 * quads, last_place)) * inverse >> 16
-            bits += CODE.holds(operands, tl.load(line + entry * columns.stride)) << bit
-        if STORES:
-            tl.store(words + 4 * own + quads, bits)
-        seen |= (bits != 0).to(tl.int32) | (bits != (-1 if COLUMNS == 128 else 2 ** (COLUMNS // 4) - 1)).to(
-            tl.int32
-        ) * 2
+        found = ()
+        for group in tl.static_range(0, 8, 8 // LANES):
+            line, bits = array + tl.minimum(some + group + lanes // (4 * LANES), last) * rows.stride, lanes * 0
+            for bit in tl.static_range(0, COLUMNS // 4 // LANES, RUN):
+                entry = (start + tl.minimum(first_place + bit // 2 * 8 + bit % 2, last_place)) * inverse >> 16
+                bits += CODE.holds(operands, tl.load(line + entry * columns.stride)) << bit
+            found += (tl.sum(tl.reshape(bits * (2**RUN - 1) << first_bit, [32 // LANES, LANES]), 1),)
+        for group in tl.static_range(LANES):
+            own, word = tl.minimum(some + group * (8 // LANES) + places // 4, last), found[group]
+            if STORES:
+                tl.store(words + 4 * own + places % 4, word)
+            has_hidden = word != (-1 if COLUMNS == 128 else 2 ** (COLUMNS // 4) - 1)
+            seen |= (word != 0).to(tl.int32) | has_hidden.to(tl.int32) * 2
     return tl.where(tl.max(seen, 0) == 1, _FULL, tl.where(tl.max(seen & 1, 0) == 0, _EMPTY, _PARTIAL))

@@ -39,7 +39,7 @@ def slice_values(planes, tiles, head_copies, length, CODE: tl.constexpr, COLUMNS
         record, values = records_of(planes, b, h, tile, CODE) + i * RECORD, found[i].to(tl.int64)
         least, greatest = tl.min(tl.min(values, 1), 0), tl.max(tl.max(values, 1), 0)
         values, reach, count = values - least, (greatest - least).to(tl.uint64, bitcast=True), 0
-        while reach != 0:
+        while (reach != 0) | (count == 0):
             for plane in tl.static_range(_TOGETHER):
                 word = tl.sum((values >> plane & 1).to(tl.int32) << bits, 1)
                 tl.store(record + _PLANES + 4 * (count + plane) + quads, word)
@@ -54,12 +54,11 @@ def slice_values(planes, tiles, head_copies, length, CODE: tl.constexpr, COLUMNS
 def compared(record, quads, bound):
     """The words of the columns whose value is below each row's bound, and of those where it equals it."""
     ends = record.to(tl.pointer_type(tl.int64))
-    least, greatest, count = tl.load(ends), tl.load(ends + 1), tl.load(record + _COUNT)
-    rest = bound.to(tl.int64) - least
+    least, greatest, count = tl.load(ends).to(bound.dtype), tl.load(ends + 1).to(bound.dtype), tl.load(record + _COUNT)
+    rest = bound - least
     below = (rest.to(tl.int32) + quads) * 0
+    # The first planes are always there, so that their loads need not wait for the count.
     below, equal = _take_planes(record + _PLANES + quads, rest, below, ~below)
-    # The first planes are read whatever their number, so that their loads need not wait for it.
-    below, equal = tl.where(count == 0, 0, below), tl.where(count == 0, -1, equal)
     for first in range(_TOGETHER, count, _TOGETHER):
         rest >>= _TOGETHER
         below, equal = _take_planes(record + _PLANES + 4 * first + quads, rest, below, equal)

@@ -29,7 +29,8 @@ class PlaneCode(Code):
         body = module.function("values", "operands, b, h, columns", outer | {column: "columns"})
         body.returns(*(body.value(x.value) for x in comparisons))
         body = module.function("bounds", "operands, b, h, rows", outer | {row: "rows"})
-        body.returns(*(f"tl.broadcast({body.value(x.bound)}, rows)[0]" for x in comparisons))
+        bounds = (f"{body.value(x.bound)}.to(tl.int{max(x.bound.bits, x.value.bits)})" for x in comparisons)
+        body.returns(*(f"tl.broadcast({bound}, rows)[0]" for bound in bounds))
         known = outer | {row: "rows", column: "columns"}
         for number, comparison in enumerate(comparisons):
             known |= {comparison.below: f"compared[{number}][0]", comparison.equal: f"compared[{number}][1]"}

@@ -24,9 +24,8 @@ def word_of(problem: Problem, by_keys: bool, columns: int, pairs: PairArray | No
     """
     is_aligned = not problem.invariant  # which may begin a tile where a document does
     column, slot = Q_INDEX if by_keys else KV_INDEX, len(problem.captures)
-    word = as_word(with_divisors_shown(problem, is_aligned), column, columns, is_aligned)
-    if word is not None or pairs is None:
-        return word
+    if pairs is None or not pairs.is_fine(by_keys):
+        return as_word(with_divisors_shown(problem, is_aligned), column, columns, is_aligned)
     rest = with_mask(problem, _without(problem.variant.mask, pairs.condition))
     return as_word(with_divisors_shown(rest, True), column, columns, True, (_STORED, pairs.word_at(slot, by_keys)))
 
@@ -34,10 +33,6 @@ def word_of(problem: Problem, by_keys: bool, columns: int, pairs: PairArray | No
 @functools.lru_cache(maxsize=256)
 def _without(mask: Node, condition: Node) -> Node:
     return substitute(mask, {condition: _STORED})
-
-
-def reads_table(word: Node | None, problem: Problem) -> bool:
-    return word is not None and any(x.op is Op.LOAD and x.attr.slot == len(problem.captures) for x in walk(word))
 
 
 def reads_ahead(word: Node | None) -> bool:

@@ -12,7 +12,7 @@ from attnloom.backends.gpu.hopper import work
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
 from attnloom.backends.gpu.hopper.bit_planes import PlaneCode, plane_code
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
-from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, reads_ahead, reads_table, word_of
+from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, reads_ahead, word_of
 from attnloom.backends.gpu.hopper.tiles import PART, depth, padded
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
@@ -86,7 +86,7 @@ class Pass:
 
         pairs = pair_array(problem, tiles.queries, tiles.keys)
         word = word_of(problem, by_keys, columns, pairs)
-        self._pairs = pairs if reads_table(word, problem) else None
+        self._pairs = pairs if word is not None and pairs and pairs.is_fine(by_keys) else None
         lowered = problem.variant if word is None else replace(problem.variant, mask=word)
         self.variant = variant_code(replace(problem, variant=lowered), chip, slots, given=bias)
         uniform = uniform_tiles(problem.variant.score, tiles.queries, tiles.keys) if bias is None else None
