@@ -168,7 +168,7 @@ CASES = [
     Case("partial: one array", random_blocks(1, 0.5, per_head=False), 8192),
     Case("partial: an array for each head", random_blocks(1, 0.5), 8192),
     Case("partial: transposed numbers for each head", by_function(levels), 8192),
-    *(Case(f"partial: {size}-blocks for each head", random_blocks(size, 0.5), 8192) for size in (64, 40, 8, 4)),
+    *(Case(f"partial: {size}-blocks for each head", random_blocks(size, 0.5), 8192) for size in (64, 40, 16, 8, 4)),
 ]
 
 
