@@ -9,6 +9,8 @@ import torch
 
 import attnloom
 from attnloom import masks
+from attnloom.schedule.grain import grain
+from attnloom.schedule.plan import plan
 from attnloom.schedule.trees import ancestry, subtrees
 
 LENGTH = 2**17
@@ -46,7 +48,7 @@ STOCK = {
 }
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.long] * ("neighborhood" in x)) for x in STOCK])
 def test_stock_masks_visit_few_tiles_beyond_those_needed(name):
     mask, slack = STOCK[name]
     tiles = explain(mask).tiles
@@ -60,6 +62,21 @@ def test_a_tree_is_full_before_its_first_node():
     assert tiles.visited - tiles.full == 1
 
 
+def test_a_flag_of_one_side_leaves_no_tile_to_scan():
+    def scans(mask):
+        problem = explain(mask, 256)._problem
+        return plan(problem.variant.mask, len(problem.captures)).scans
+
+    assert not scans(masks.causal() & (lambda b, h, i, j: j % 64 < 63))
+    assert scans(lambda b, h, i, j: j % 64 < i % 50)
+
+
+@pytest.mark.parametrize(("size", "side"), [(8, 128), (16, 128), ((16, 64), 64), (40, 64), (128, 128), (192, 64)])
+def test_tiles_are_finer_only_for_blocks_of_middling_size(size, side):
+    counts = [-(-384 // block) for block in np.broadcast_to(size, 2)]
+    assert grain(explain(masks.blocks(np.ones(counts, bool), size), 384)._problem) == side
+
+
 def test_a_dense_mask_skips_its_empty_tiles():
     plan = explain(masks.dense(np.kron(np.eye(4), np.ones((512, 512))) > 0), 2048)
     assert plan.tiles.visited == plan.tiles.full == plan.tiles.total // 4
@@ -67,8 +84,6 @@ def test_a_dense_mask_skips_its_empty_tiles():
 
 
 def test_schedules_are_per_entry_and_head_only_where_the_mask_is():
-    from attnloom.schedule.plan import plan
-
     def copies(mask):
         problem = explain(mask, 256, 3, 4)._problem
         return plan(problem.variant.mask, len(problem.captures)).copies(3, 4)

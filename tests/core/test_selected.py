@@ -71,13 +71,16 @@ def random_case(seed, dtype=F32, dim=8, scale=1, blocks=None):
     )
 
 
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("seed", range(24))
 def test_portable_matches_the_oracle(seed, monkeypatch):
     monkeypatch.setattr("attnloom.backends.portable.gathered._ELEMENTS_AT_ONCE", 2**14)
     check(random_case(seed), run(TorchTarget("portable"), random_case(seed)))
 
 
-@pytest.mark.parametrize(("backend", "seed"), [("cpu", 4), ("portable", 2), ("tpu", 6)])
+@pytest.mark.parametrize(
+    ("backend", "seed"), [("cpu", 4), ("portable", 2), pytest.param("tpu", 6, marks=pytest.mark.long)]
+)
 def test_jax_matches_the_oracle(backend, seed):
     with (target := JaxTarget(backend)).session():
         check(random_case(seed), run(target, random_case(seed)))
@@ -168,6 +171,7 @@ def test_explain_counts_the_visible_pairs(seed):
     assert pairs.visible == case.reference(a)["mask"](*oracle.grid(2, 4, *case.lengths)).sum() <= pairs.computed
 
 
+@pytest.mark.long
 def test_the_example_learns_which_blocks_to_choose():
     command = [sys.executable, Path(__file__).parents[2] / "examples/sparse_training.py", "--steps", "40"]
     first, *_, last = re.findall(r"(\d+)% +\d+%", subprocess.check_output(command, text=True))

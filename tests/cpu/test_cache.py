@@ -102,6 +102,7 @@ def test_the_key_holds_the_code_the_target_and_the_compiler(folder, monkeypatch)
     assert [*counts, entries_after(neon, 1)] == [1, 1, 2, 3, 4]
 
 
+@pytest.mark.long
 def test_eight_processes_fill_it_at_once_and_a_ninth_compiles_nothing(folder):
     script = """
         import numpy as np, attnloom

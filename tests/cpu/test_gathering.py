@@ -67,10 +67,10 @@ def listed(lists, heads, block, q_block):
     ("heads", "groups", "block", "q_block", "count"),
     [
         ((32, 2), 2, 1, 1, 200),
-        ((16, 1), 1, 24, 1, 7),
-        ((12, 4), 1, 50, 4, 3),
+        pytest.param((16, 1), 1, 24, 1, 7, marks=pytest.mark.long),
+        pytest.param((12, 4), 1, 50, 4, 3, marks=pytest.mark.long),
         ((6, 1), 2, 7, 70, 30),
-        ((96, 2), 2, 1, 1, 9),
+        pytest.param((96, 2), 2, 1, 1, 9, marks=pytest.mark.long),
     ],
 )
 def test_selected_keys(gathers, heads, groups, block, q_block, count):
@@ -85,7 +85,7 @@ def test_selected_keys(gathers, heads, groups, block, q_block, count):
         )
 
 
-@pytest.mark.parametrize("q_block", [1, 20])
+@pytest.mark.parametrize("q_block", [1, pytest.param(20, marks=pytest.mark.long)])
 def test_selected_keys_within_and_beside_other_masks(gathers, q_block):
     torch.manual_seed(0)
     lists, ids = draw_lists((1, 2, 300 // q_block, 20), 300, 8), torch.arange(300) // 170
@@ -127,7 +127,7 @@ def test_selected_keys_in_pages(gathers, q_lengths):
     check(got, clean, mask=lambda b, h, i, j: is_listed(b, h, i - first[b], j) & (j <= i))
 
 
-@pytest.mark.parametrize(("rows", "columns", "reach"), [(37, 45, 3), (20, 70, 5)])
+@pytest.mark.parametrize(("rows", "columns", "reach"), [(37, 45, 3), pytest.param(20, 70, 5, marks=pytest.mark.long)])
 def test_a_grid_that_is_no_whole_number_of_boxes(gathers, rows, columns, reach):
     torch.manual_seed(0)
 

@@ -18,6 +18,7 @@ def test_between_guard_pages(name):
     succeeds(f"from tests.cpu.guard_pages import check_edges; check_edges({name!r})", OMP_NUM_THREADS="1")
 
 
+@pytest.mark.long
 def test_guard_pages_catch_an_off_by_one():
     script = """
         import resource
@@ -30,7 +31,7 @@ def test_guard_pages_catch_an_off_by_one():
     assert -status in (signal.SIGSEGV, signal.SIGBUS), output
 
 
-@pytest.mark.parametrize("name", ["everything-f32", "bf16"])
+@pytest.mark.parametrize("name", ["everything-f32", pytest.param("bf16", marks=pytest.mark.long)])
 def test_with_bounds_checks(name):
     for case in EDGES[name]:
         with running(checks_bounds=True, threads=3):

@@ -147,6 +147,7 @@ def test_torch_lends_its_threads_but_not_to_a_forked_child():
     """, prelude="")  # fmt: skip
 
 
+@pytest.mark.long
 def test_ctrl_c_stops_a_long_call():
     """Either pass would take many minutes. A handler that does not raise runs once, and the result is still right."""
     succeeds(

@@ -17,17 +17,21 @@ from tests.properties.test_invariance import MORE_VARIANTS, Routes
 PLAIN = next(option for option in target.available().values() if option.unit is Unit.FMA)
 
 
-@pytest.mark.parametrize("unit", [Unit.DOT, Unit.AMX])
+@pytest.mark.parametrize("unit", [pytest.param(Unit.DOT, marks=pytest.mark.long), Unit.AMX])
 def test_bfloat16_layouts_with_the_instructions_spelled_out(unit):
     spelled_out = PLAIN._replace(unit=unit, lanes=16)
     with running(spelled_out, checks_bounds=unit is Unit.AMX):
         for case in EDGES["bf16"]:
             conforms(case)
-    if unit is Unit.AMX:
-        with running(spelled_out):
-            conforms(everything(BF16, (32, 7), (70, 150)))
 
 
+@pytest.mark.long
+def test_every_hook_with_amx_spelled_out():
+    with running(PLAIN._replace(unit=Unit.AMX, lanes=16)):
+        conforms(everything(BF16, (32, 7), (70, 150)))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("unit", [Unit.DOT, Unit.AMX])
 def test_decoding_rounds_as_the_bfloat16_instructions_do(unit):
     with running(PLAIN._replace(unit=unit, lanes=16), threads=3):

@@ -24,12 +24,26 @@ def _speckled(b, h, q, k):
     return (q * 7 + k * 3 + h + b) % 5 < 2
 
 
+def _ranked(a):
+    """Hashes that take all 64 bit planes, and a flag of the keys."""
+    ranks, is_real = (normal(HEADS, KV_LEN, dtype=torch.float32) * 2.0**60).long(), normal(3, KV_LEN) > -1
+    return {"mask": lambda b, h, q, k: (ranks[h, k] <= ranks[h, q]) & is_real[b, k]}
+
+
+def _levels(a):
+    levels = normal(3, KV_LEN, Q_LEN + 3)
+    return {"mask": lambda b, h, q, k: (levels[b, k, q + 3] < 0.5) & (k < q + 700)}
+
+
 OPTIONS = {
     "dense": lambda a: {},
     "causal": lambda a: {"mask": masks.causal(), "q_offset": -300},
     "documents": lambda a: {"mask": masks.documents(_ids(Q_LEN), _ids(KV_LEN)) & masks.causal()},
     "per-head": lambda a: {"mask": lambda b, h, q, k: (abs(q - k) < 150 * h) & (h != 5)},
     "speckled": lambda a: {"mask": _speckled},
+    "ranked": _ranked,
+    "levels": _levels,
+    "small-blocks": lambda a: {"mask": masks.blocks(normal(HEADS, 634, 101) > 1, (3, 22))},
     # Tiles go last to first, so this score raises the maximum at every step.
     "rising": lambda a: {"score": lambda s, b, h, q, k: s - k * 0.1},
     "softcap-dropout": lambda a: {"mask": masks.sliding_window(500), "score": scores.softcap(5), "dropout": 0.2},

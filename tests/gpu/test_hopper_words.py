@@ -119,8 +119,8 @@ def test_refusals_name_the_cause():
     assert unsupported(problem) is None
     assert "H100" in hopper.refusal(problem)
     assert "bfloat16" in unsupported(problem_of(8, 8, dims=(64, 64), dtype=torch.float32, device="cpu")[1])
-    for dims in (60, 64), (64, 264):
-        assert "multiples of 8, up to 256" in unsupported(problem_of(8, 8, dims=dims, device="cpu")[1])
+    for dims in (60, 64), (64, 520):
+        assert "multiples of 8" in unsupported(problem_of(8, 8, dims=dims, device="cpu")[1])
     for k in problem.k._replace(aligned=False), problem.k._replace(strides=(1088, 544, 68, 1)):
         assert "16 bytes" in unsupported(dataclasses.replace(problem, k=k))
     long = {name: getattr(problem, name)._replace(shape=(1, 1, 2**21, 64)) for name in "qkv"}

@@ -59,6 +59,7 @@ PLAIN = next(option for option in targets.available().values() if option.unit is
     [PLAIN._replace(unit=Unit.AMX, lanes=16), list(targets.available().values())[-1]],
     ids=["AMX spelled out", "four lanes"],
 )
+@pytest.mark.long
 def test_other_targets(compiled_with, other):
     compiled_with(target=other)
     batch = Batch((1300, 200, 90), (1, 3, 45), heads=(6, 2), dims=(40, 24), dtype=torch.bfloat16)
