@@ -21,6 +21,7 @@ FASTEST = next(iter(targets.available()))
 
 
 @pytest.mark.parametrize("name", dict.fromkeys([FASTEST, "avx2"]))
+@pytest.mark.long
 def test_between_guard_pages(name):
     if name not in targets.available():
         pytest.skip(f"this processor lacks {name}")
