@@ -31,8 +31,6 @@ class Target(NamedTuple):
     # Whether to broadcast two rows of a product at once, for 10 loads to 24 multiply-adds rather than 14.
     # On Ice Lake the inner loop then reaches 98% of the peak rather than 90%.
     prefers_row_pairs: bool = False
-    # The cache that decoding fetches its keys into. On Zen 5, the first level is up to a third faster than the second.
-    stream_level: int = 2
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -69,8 +67,7 @@ def x86(name: str) -> Target:
     features, lanes, registers, unit = _X86[name]
     flags = ",".join(f"+{feature}" for feature in features)
     cpu = "x86-64-v4" if lanes == 16 else "x86-64-v3"
-    plain = Target(name, llvm.get_process_triple(), cpu, flags, lanes, registers, unit)
-    return plain._replace(stream_level=1) if _is_amd() else plain._replace(prefers_row_pairs=lanes == 16)
+    return Target(name, llvm.get_process_triple(), cpu, flags, lanes, registers, unit, lanes == 16 and not _is_amd())
 
 
 def _grants_tiles() -> bool:

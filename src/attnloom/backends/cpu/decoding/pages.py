@@ -12,7 +12,6 @@ from attnloom.backends.cpu.forward import FIRST_CAPTURE
 from attnloom.backends.cpu.launch import Program, Tensor
 from attnloom.backends.cpu.lookahead import COPY_AHEAD, fetching
 from attnloom.backends.cpu.memory import LINE, Pointer, Scratch
-from attnloom.backends.cpu.module import current
 from attnloom.backends.cpu.products import Products, Row, Source
 from attnloom.backends.cpu.signature import TILE
 from attnloom.backends.cpu.vector import (
@@ -114,8 +113,8 @@ class Pool(Located):
 
         def of_token(key: Value) -> Row:
             token, later = (head.offset(self.offsets.load(key + ahead)) for ahead in (0, COPY_AHEAD))
-            scale, level = self.scale(kv_head, key), current().target.stream_level
-            return fetching(lambda first, lanes: self.load(token, scale, first, lanes, lanes), later, level)
+            scale = self.scale(kv_head, key)
+            return fetching(lambda first, lanes: self.load(token, scale, first, lanes, lanes), later, level=1)
 
         return of_token
 

@@ -120,14 +120,9 @@ def _computed(shared, first_row, first_column, C: gl.constexpr):
     )
 
 
-import os
-
-PF = gl.constexpr(int(os.environ.get("PF", 1)))
-
-
 @gluon.jit
 def _prefetch(record):
-    """The sectors of its first 16 planes. A step waits for them, and L2 would take a fifth of its time to answer."""
+    """The sectors of its first 16 planes. Waiting for L2 instead costs an H100 a tenth of each step."""
     sectors = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) % 32, 8)
     gl.inline_asm_elementwise(
         "prefetch.global.L1 [$1];", "=r,l", [(record + 8 * sectors).to(gl.int64)], gl.int32, False, 1
@@ -145,8 +140,7 @@ def _from_planes(planes, b, h, first_row, first_column, C: gl.constexpr):
     found = ()
     for i in gl.static_range(len(bounds)):
         found += (compared(records + i * RECORD, quads, bounds[i]),)
-        if PF:
-            _prefetch(records + (i - gl.where(first_column > 0, len(bounds), 0)) * RECORD)  # tiles go last to first
+        _prefetch(records + (i - gl.where(first_column > 0, len(bounds), 0)) * RECORD)  # tiles go last to first
     word = CODE.word(planes.operands, b, h, rows, first_column + 2 * quads, found)
     return gl.full([PART, 4], -1, gl.int32, QUADS) & word.to(gl.int32)
 
