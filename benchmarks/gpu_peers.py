@@ -33,8 +33,10 @@ def sdpa(backend, case, variant):
     def attend(q, k, v):
         if copies:
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        # cuDNN refuses a bias that wants a gradient, even where none is recorded.
+        biases = [(bias if torch.is_grad_enabled() else bias.detach())[None] for bias in variant.learned]
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, *(bias[None] for bias in variant.learned), **options)
+            return scaled_dot_product_attention(q, k, v, *biases, **options)
 
     return _heads_first(attend)
 

@@ -79,7 +79,7 @@ def prepare(case, contenders):
     reference = Reference(case, cached_variant(case), cached_arrays(case))
     records = {contender: {} for contender in contenders}
     for contender in contenders:
-        for name in ("training",) if contender == "deterministic" else ("forward", "training"):
+        for name in ("training",) if contender == "deterministic" else ("training", "forward"):
             start = time.perf_counter()
             try:
                 results = call_of(case, contender, name)()

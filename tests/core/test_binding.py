@@ -63,7 +63,7 @@ def recordings(request, monkeypatch):
         monkeypatch.setattr(backend, "unavailable", lambda device: None)
         monkeypatch.setattr(backend, "chip_of", lambda device: chips.KNOWN["sm_90"])
     monkeypatch.setattr(Tensors, "setting", lambda *_: Setting(Device("cuda")))
-    monkeypatch.setattr(program.GpuLaunch, "compile", lambda launch: [None] * len(launch.signatures))
+    monkeypatch.setattr(program.GpuLaunch, "compile", lambda launch, *_: [None] * len(launch.signatures))
     monkeypatch.setattr(program.GpuLaunch, "__call__", lambda *_: None)
     monkeypatch.setattr(Frontend, "bind", checked_bind)
     forget_choices()

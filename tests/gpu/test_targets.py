@@ -1,6 +1,7 @@
 """The `triton` kernels compile for chips that are not here, and a chip that Triton refuses gets another back end."""
 
 import re
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,12 +11,14 @@ import triton
 import attnloom
 from attnloom import masks, scores
 from attnloom.backends import registry
+from attnloom.backends.gpu import chips
 from attnloom.backends.gpu import triton as backend
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.compiler import TilingError, confuses_assembler
 from attnloom.backends.gpu.triton.attention import Attention
 from attnloom.backends.gpu.triton.gathering import Gathering
 from attnloom.backends.protocol import Given, KernelError, Varied
+from attnloom.call.problem import Device
 from tests import oracle
 from tests.gpu.support import intercept, problem_of
 from tests.support import forget_choices
@@ -81,6 +84,27 @@ def test_tiles_shrink_until_they_fit():
     check(Attention(problem, small).forward(), 1)
     with pytest.raises(TilingError, match="shared memory"):
         Attention(problem, small._replace(shared_memory=64)).forward()
+
+
+@pytest.mark.parametrize(
+    ("what", "needs"),
+    [("shared memory", {"shared": 2**18}), ("tensor memory", {"tmem_size": 1024}), ("threads", {"num_warps": 64})],
+)
+def test_a_kernel_that_could_not_be_launched_is_refused(what, needs):
+    """Triton compiles these without a word, and leaves the checks to its own launcher."""
+    launch = Attention(training_problem((16, 16)), KNOWN["sm_100"]).forward()
+    (kernel,) = launch.compile()
+    assert kernel.metadata.tmem_size > 0
+    with (
+        mock.patch.object(kernel, "metadata", kernel.metadata._replace(**needs)),
+        pytest.raises(TilingError, match=what),
+    ):
+        launch.compile()
+
+
+def test_windows_gets_a_reason(monkeypatch):
+    monkeypatch.setattr(chips, "sys", SimpleNamespace(platform="win32"))
+    assert "Windows" in chips.unavailable(Device("cuda", 99))
 
 
 @pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="this release still compiles for gfx1030")

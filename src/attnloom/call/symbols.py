@@ -220,14 +220,23 @@ def computed(function: Callable[..., Any], *args: Any) -> Any:
 
 def pinned(value: Any) -> Any:
     """With plain numbers for the symbols, also inside tuples and dataclasses: for what is compiled into a kernel."""
+    return _without_symbols(value, Symbol.pin)
+
+
+def example(value: Any) -> Any:
+    """With the first call's numbers, and no guard: only for work that cannot change what a call does."""
+    return _without_symbols(value, _example)
+
+
+def _without_symbols(value: Any, number: Callable[[Symbol], Any]) -> Any:
     if type(value) is Symbol:
-        return value.pin()
+        return number(value)
     if isinstance(value, tuple):
-        items = list(map(pinned, value))
+        items = [_without_symbols(item, number) for item in value]
         return value if all(map(operator.is_, items, value)) else getattr(value, "_make", tuple)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-        changes = {name: new for name, old in fields.items() if (new := pinned(old)) is not old}
+        changes = {name: new for name, old in fields.items() if (new := _without_symbols(old, number)) is not old}
         return dataclasses.replace(value, **changes) if changes else value
     return value
 

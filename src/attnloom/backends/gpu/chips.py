@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import sys
 from typing import NamedTuple
 
 from attnloom.backends.gpu import driver
@@ -73,6 +74,8 @@ def unavailable(device: Device) -> str | None:
 def _obstacle(device: Device) -> str | None:
     if device.kind not in ("cuda", "hip", "cpu"):
         return "it needs an NVIDIA or AMD GPU"
+    if sys.platform == "win32" and device.kind != "cpu":
+        return "it needs Linux, as it does not know the GPU's driver on Windows"
     if importlib.util.find_spec("triton") is None:
         return "it needs the triton package"
     import triton

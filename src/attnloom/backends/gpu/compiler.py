@@ -93,9 +93,9 @@ def compilations() -> int:
     return _entry.cache_info().misses
 
 
-def compile_all(signatures: Sequence[Signature], chip: Chip) -> list[Any]:
-    """Triton's compiled kernels. Those that are missing compile side by side."""
-    missing = list(dict.fromkeys(signature for signature in signatures if not _entry(signature, chip.name).is_done))
+def compile_all(signatures: Sequence[Signature], chip: Chip, later: Sequence[Signature] = ()) -> list[Any]:
+    """Triton's compiled kernels. Those that are missing compile side by side, with any that may be wanted `later`."""
+    missing = [x for x in dict.fromkeys([*later, *signatures]) if not _entry(x, chip.name).is_done]
     if len(missing) > 1 and chip.kind != "interpreter":
         # No thread starts while Python exits; the loop below then does the work.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(missing)) as pool:

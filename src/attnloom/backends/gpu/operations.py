@@ -95,6 +95,13 @@ def _sine_series(angle):
 
 
 @jit
+def in_log2(lse, error):
+    """`lse + error` in units of log2, as the nearest float and the rest, which large logits need."""
+    high = lse * LOG2E
+    return high, tl.fma(lse, LOG2E, -high) + error * LOG2E
+
+
+@jit
 def fixed_point_shift(peak, count_bits):
     """The power of two that fills an int64 with the sum of 2**count_bits numbers, given the bits of the largest."""
     return tl.minimum(_TOTAL_BITS - count_bits - ((peak >> 23) - 126), 126)

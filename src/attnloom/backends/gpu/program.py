@@ -145,14 +145,14 @@ class GpuLaunch:
         self._steps, self._pointers = steps, pointers
         self._idle: list[_Parameters] = []  # a call writes into a block of parameters, so it borrows one
 
-    def compile(self) -> list[Any]:
+    def compile(self, later: Sequence[Signature] = ()) -> list[Any]:
         """Triton's compiled kernels, in order. The schedules' compile beside them. This needs no GPU."""
         others = [signature for schedule in self.schedules for signature in schedule.signatures]
-        return compile_all([*self.signatures, *others], self.chip)[: len(self.signatures)]
+        return compile_all([*self.signatures, *others], self.chip, later)[: len(self.signatures)]
 
-    def load(self) -> GpuLaunch:
+    def load(self, later: Sequence[Signature] = ()) -> GpuLaunch:
         """Compile and load now, so that a `KernelError` comes while another back end can still take over."""
-        self.compile()
+        self.compile(later)
         if self.chip.is_present:
             for launch in (self, *self.schedules):
                 with launch._driver.entered(launch.chip.number):

@@ -90,12 +90,15 @@ class VariantCode(Code):
         per_read = [node for load, slope in reads for node in (slope, *load.args)]
         tangents = [] if tangent is None else [_times(*_factored(tangent, _SCALE))]
         tile = _stage(module, [variant.mask, variant.keep, value, slope, *per_read, *tangents], [factor, slope_factor])
-        if given is not None:
-            tile[given] = "cols[len(cols) - 1]"
 
         def function(name: str, parameters: str) -> Function:
             return _reading_shared(module, name, parameters, tile)
 
+        self.is_given = given is not None
+        if given is not None:
+            body = function("given", "shared, rows, cols")
+            body.line(f"return {body.value(given)}")
+            tile[given] = "cols[len(cols) - 1]"
         for name, root in ("mask", variant.mask), ("keep", variant.keep):
             body = function(name, "shared, rows, cols")
             body.line(f"return {body.value(root)}")
@@ -131,6 +134,7 @@ def variant_code(
     """The code for a problem, with gradients to the captures in `slots`.
 
     The kernel itself finds a tile of the score's node `given`, and appends it to the `cols` that it passes to `score`.
+    It may get that from `V.given(shared, rows, cols)`, outside a loop.
     """
     return _variant_code(problem.variant, slots, chip.is_nvidia() and problem.dtype != "float32", tangent, given)
 

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from attnloom.backends.gpu.hopper import columns
+from attnloom.backends.gpu.hopper import columns, strips
 from attnloom.backends.gpu.hopper.backward_compute import compute
 from attnloom.backends.gpu.hopper.division import batch_and_head
 from attnloom.backends.gpu.hopper.items import (
@@ -22,22 +22,25 @@ from attnloom.backends.gpu.hopper.items import (
     streams_of,
     tile_and_section,
 )
+from attnloom.backends.gpu.hopper.prelude import STATISTICS
 from attnloom.backends.gpu.hopper.query_gradient import (
     LINE,
     add_shares,
     round_early,
     zero_ahead,
 )
+from attnloom.backends.gpu.hopper.registers import uniform
 from attnloom.backends.gpu.hopper.rings import (
     Ring,
     barriers,
-    blocks,
+    clear,
     instruction,
     mailbox,
     post,
     read,
     reserve,
     slot,
+    specialize,
     tma_load,
     wait_empty,
 )
@@ -64,6 +67,7 @@ from attnloom.backends.gpu.schedule_kernels import FULL_RUNS, PARTIAL_RUNS, sche
 
 
 class Resident(NamedTuple):
+    tokens: Any  # see `strips`
     k: Any
     v: Any
     dk: Any  # a pair: that of a KV head's first part, and that of the others
@@ -71,6 +75,7 @@ class Resident(NamedTuple):
 
 
 class Streamed(NamedTuple):
+    tokens: Any
     q: Any
     do: Any
     statistics: Any  # see `prelude`
@@ -92,27 +97,34 @@ class _Channels(NamedTuple):
 
 @gluon.jit
 def backward(resident, streamed, sums, ranks, rounding, work, masking, targets, keep_scale, C: gl.constexpr):
-    """`C` is a `Constants`."""
+    """`C` is a `BackwardConstants`."""
     T: gl.constexpr = C.tiles
+    QK: gl.constexpr = C.tiles.qk
+    V: gl.constexpr = C.tiles.v
+    DTYPE: gl.constexpr = resident.k.descriptor.dtype
     PIECES: gl.constexpr = T.dq_pieces
     V_READERS: gl.constexpr = 1 if T.has_roles and not C.measures else 2  # of V and dO
-    q = _ring(streamed.q, T.stages, T.sections * T.qk, 2)
+    q = _ring(DTYPE, T.stages, T.queries, QK, 2)
     if T.has_roles:
-        do = _ring(streamed.do, T.do_stages, T.sections * T.v, V_READERS)
+        do = _ring(DTYPE, T.do_stages, T.queries, V, V_READERS)
     else:
-        do = Ring(blocks(streamed.do, T.stages), q.full, q.empty)
-    ds = gl.allocate_shared_memory(resident.k.dtype, [2, T.keys, T.queries], gl.NVMMASharedLayout(2 * T.queries, 16))
+        do = Ring(_buffers(DTYPE, T.stages, T.queries, V), q.full, q.empty)
+    if C.dims[0] < QK.whole:  # no load reaches those columns
+        clear(q.buffers)
+    if C.dims[1] < V.whole:
+        clear(do.buffers)
+    ds = gl.allocate_shared_memory(DTYPE, [2, T.keys, T.queries], gl.NVMMASharedLayout(2 * T.queries, 16))
     staging = gl.allocate_shared_memory(
         gl.float32, [T.staged, sums.lines[0].block_shape[0], LINE], sums.lines[0].layout
     )
     channels = _Channels(
         Ring(mailbox(ITEM_SLOTS), barriers(ITEM_SLOTS, 1), barriers(ITEM_SLOTS, 3 + C.adders)),
         barriers(1, 1),
-        _ring(resident.k, T.k_slots, T.sections * T.qk, 2),
-        _ring(resident.v, T.v_slots, T.sections * T.v, V_READERS),
+        _ring(DTYPE, T.k_slots, T.keys, QK, 2),
+        _ring(DTYPE, T.v_slots, T.keys, V, V_READERS),
         q,
         do,
-        gl.allocate_shared_memory(gl.float32, [T.stages * C.statistics, T.queries], streamed.statistics.layout),
+        gl.allocate_shared_memory(gl.float32, [T.stages * STATISTICS, T.queries], streamed.statistics.layout),
         mailbox(8),
         mailbox(8),
         Ring(ds, barriers(2, 1), barriers(2, 1)) if T.has_roles else Ring(ds, barriers(2, 2), 0),
@@ -121,33 +133,15 @@ def backward(resident, streamed, sums, ranks, rounding, work, masking, targets, 
     fence_async_shared()
     instruction("griddepcontrol.wait;")
     FEW: gl.constexpr = T.spare_registers
-    if T.rounding_registers:
-        gl.warp_specialize(
-            [
-                (compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 0)),
-                (compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 1)),
-                (round_early, (sums, rounding, work, masking.operands, C)),
-                (_plan, (channels, resident, work, C)),
-                (_stream, (channels, streamed, work, masking, sums.q_tiles, C)),
-                (add_shares, (channels.items, channels.shares, channels.staging, sums, ranks, work, C, 0)),
-                (_assist, (channels, sums, ranks, rounding, work, masking.operands, C)),
-            ],
-            [4, 4, 1, 1, 1, 1],
-            [T.registers, T.rounding_registers, FEW, FEW, FEW, FEW],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 0)),
-                (compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 1)),
-                (_plan, (channels, resident, work, C)),
-                (_stream, (channels, streamed, work, masking, sums.q_tiles, C)),
-                (add_shares, (channels.items, channels.shares, channels.staging, sums, ranks, work, C, 0)),
-                (_assist, (channels, sums, ranks, rounding, work, masking.operands, C)),
-            ],
-            [4, 1, 1, 1, 1],
-            [T.registers, FEW, FEW, FEW, FEW],
-        )
+    specialize(
+        (True, 4, 0, compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 0)),
+        (True, 4, T.registers, compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 1)),
+        (T.rounding_registers > 0, 4, T.rounding_registers, round_early, (sums, rounding, work, masking.operands, C)),
+        (True, 1, FEW, _plan, (channels, resident, work, C)),
+        (True, 1, FEW, _stream, (channels, streamed, work, masking, sums.q_tiles, C)),
+        (True, 1, FEW, add_shares, (channels.items, channels.shares, channels.staging, sums, ranks, work, C, 0)),
+        (True, 1, FEW, _assist, (channels, sums, ranks, rounding, work, masking.operands, C)),
+    )
     if C.measures:
         reserve(channels.ds.full)
         if T.has_roles:
@@ -157,9 +151,14 @@ def backward(resident, streamed, sums, ranks, rounding, work, masking, targets, 
 
 
 @gluon.jit
-def _ring(array, SLOTS: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr):
-    buffers = blocks(array, SLOTS * columns.buffer_count(WIDTH, array.block_shape[3]))
-    return Ring(buffers, barriers(SLOTS, 1), barriers(SLOTS, READERS))
+def _buffers(DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, SECTIONS: gl.constexpr):
+    SHAPE: gl.constexpr = [SLOTS * SECTIONS.buffers, ROWS, SECTIONS.buffer]
+    return gl.allocate_shared_memory(DTYPE, SHAPE, gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def _ring(DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, SECTIONS: gl.constexpr, READERS: gl.constexpr):
+    return Ring(_buffers(DTYPE, SLOTS, ROWS, SECTIONS), barriers(SLOTS, 1), barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -173,14 +172,22 @@ def _assist(channels, sums, ranks, rounding, work, operands, C: gl.constexpr):
 
 
 @gluon.jit
-def _start_load(ring, n, array, b, h, first, WIDTH: gl.constexpr):
+def _locate(tokens, array, b, first, ROWS: gl.constexpr):
+    return strips.locate(tokens, strips.Span(b, 0, 0), first, ROWS, array.descriptor.block_shape[-2])
+
+
+@gluon.jit
+def _load(ring, n, array, h, found, WIDTH: gl.constexpr, DIM: gl.constexpr, MORE_BYTES: gl.constexpr = 0):
+    ROWS: gl.constexpr = ring.buffers.shape[1]
     full = ring.full.index(slot(ring, n))
-    mbarrier.expect(full, columns.size(ring.buffers.shape, WIDTH))
-    columns.load(array, b, h, first, full, ring.buffers, slot(ring, n), WIDTH)
+    mbarrier.expect(full, 2 * ROWS * DIM + MORE_BYTES)
+    strips.load(array, h, found, full, ring.buffers, slot(ring, n), ROWS, WIDTH, DIM)
 
 
 @gluon.jit
 def _plan(channels, resident, work, C: gl.constexpr):
+    QK: gl.constexpr = C.tiles.qk
+    V: gl.constexpr = C.tiles.v
     streams, division = work.streams, division_of(work.streams)
     queue = queue_of(work, division, C)
     # Even the first item is drawn. Programs wait for each other's items, so one that is not running must hold none.
@@ -192,23 +199,25 @@ def _plan(channels, resident, work, C: gl.constexpr):
         kv_head = stream // streams.members
         share = tile * C.tiles.sections + number % C.tiles.sections
         post_item(channels.items, item, kv_head, part, share, count_steps(work, division, part, tile))
-        b, h = kv_head // streams.kv_heads, kv_head % streams.kv_heads
-        _retire(channels.k, resident.dk, channels.items, item, streams, division, C.tiles.qk, C)
-        _start_load(channels.k, item, resident.k, b, h, tile * C.tiles.keys, C.tiles.sections * C.tiles.qk)
-        _retire(channels.v, resident.dv, channels.items, item, streams, division, C.tiles.v, C)
-        _start_load(channels.v, item, resident.v, b, h, tile * C.tiles.keys, C.tiles.sections * C.tiles.v)
+        h = kv_head % streams.kv_heads
+        found = _locate(resident.tokens, resident.k, kv_head // streams.kv_heads, tile * C.tiles.keys, C.tiles.keys)
+        # Their padding is loaded too, as zeros, since a gradient has been there.
+        _retire(channels.k, resident.dk, resident.tokens, channels.items, item, streams, division, QK, C)
+        _load(channels.k, item, resident.k, h, found, QK.padded, QK.padded)
+        _retire(channels.v, resident.dv, resident.tokens, channels.items, item, streams, division, V, C)
+        _load(channels.v, item, resident.v, h, found, V.padded, V.padded)
         wait_until_asked(channels.gate, item)
         item, number = item + 1, draw(queue.counter)
     post_item(channels.items, item, 0, 0, 0, STOP)
-    for i in gl.static_range(2):
+    for i in range(uniform(gl.to_tensor(2))):
         if i < C.tiles.v_slots:
-            _retire(channels.v, resident.dv, channels.items, item + i, streams, division, C.tiles.v, C)
+            _retire(channels.v, resident.dv, resident.tokens, channels.items, item + i, streams, division, V, C)
         if i < C.tiles.k_slots:
-            _retire(channels.k, resident.dk, channels.items, item + i, streams, division, C.tiles.qk, C)
+            _retire(channels.k, resident.dk, resident.tokens, channels.items, item + i, streams, division, QK, C)
 
 
 @gluon.jit
-def _retire(ring, gradients, items, item, streams, division, WIDTH: gl.constexpr, C: gl.constexpr):
+def _retire(ring, gradients, tokens, items, item, streams, division, SECTIONS: gl.constexpr, C: gl.constexpr):
     """Free an item's slot, by storing the gradient that an earlier item left there."""
     earlier = item - ring.full.shape[0]
     if earlier >= 0:
@@ -216,13 +225,16 @@ def _retire(ring, gradients, items, item, streams, division, WIDTH: gl.constexpr
         tile, section = tile_and_section(read(items.buffers, earlier, 2), C)
         own_part = read(items.buffers, earlier, 1) - ((kv_head * division.spans) << division.cut_bits)
         place = kv_head + gl.maximum(own_part - 1, 0) * (streams.count // streams.members)
-        b, h = place // streams.kv_heads, place % streams.kv_heads
-        at = slot(ring, item) * C.tiles.sections + section
+        h = place % streams.kv_heads
+        found = _locate(tokens, gradients[0], place // streams.kv_heads, tile * C.tiles.keys, C.tiles.keys)
+        first = columns.first_buffer(slot(ring, item), section, SECTIONS)
         wait_empty(ring, item)
-        if own_part == 0:
-            columns.store(gradients[0], b, h, tile * C.tiles.keys, section * WIDTH, ring.buffers, at, WIDTH)
-        else:
-            columns.store(gradients[1], b, h, tile * C.tiles.keys, section * WIDTH, ring.buffers, at, WIDTH)
+        for i in range(0, SECTIONS.width, SECTIONS.buffer):
+            if own_part == 0:
+                strips.store(gradients[0], h, found, section * SECTIONS.step + i, ring.buffers, first)
+            else:
+                strips.store(gradients[1], h, found, section * SECTIONS.step + i, ring.buffers, first)
+            first += 1
         tma.store_wait(0)
 
 
@@ -270,19 +282,17 @@ def _load_step(channels, streamed, streams, masking, step, stream, q_tile, kv_ti
     at, first_query = slot(channels.q, step), q_tile * QUERIES
     b, h = batch_and_head(streams, stream)
     kind = checked_if_uniform(kind, masking, b, h, first_query, kv_tile * C.tiles.keys, C)
-    full = channels.q.full.index(at)
+    full, found = channels.q.full.index(at), _locate(streamed.tokens, streamed.q, b, first_query, QUERIES)
     wait_empty(channels.q, step)
     post(channels.steps, step, (first_query, kind, b, h))
     post(channels.shares, step, (stream, q_tile))
-    QK: gl.constexpr = C.tiles.sections * C.tiles.qk
-    DO_BYTES: gl.constexpr = 0 if C.tiles.has_roles else columns.size(channels.do.buffers.shape, C.tiles.v)
-    mbarrier.expect(full, columns.size(channels.q.buffers.shape, QK) + DO_BYTES + C.statistics * QUERIES * 4)
-    columns.load(streamed.q, b, h, first_query, full, channels.q.buffers, at, QK)
+    DO_BYTES: gl.constexpr = 0 if C.tiles.has_roles else 2 * QUERIES * C.dims[1]
+    _load(channels.q, step, streamed.q, h, found, C.tiles.qk.padded, C.dims[0], DO_BYTES + STATISTICS * QUERIES * 4)
     if not C.tiles.has_roles:
-        columns.load(streamed.do, b, h, first_query, full, channels.do.buffers, at, C.tiles.v)
-    for i in gl.static_range(gl.constexpr(C.statistics)):
+        strips.load(streamed.do, h, found, full, channels.do.buffers, at, QUERIES, C.tiles.v.padded, C.dims[1])
+    for i in gl.static_range(STATISTICS):
         first = ((i * streams.count + stream) * q_tiles + q_tile) * QUERIES
-        tma_load(streamed.statistics, [first], full, channels.statistics.index(at * C.statistics + i))
+        tma_load(streamed.statistics, [first], full, channels.statistics.index(at * STATISTICS + i))
     if C.tiles.has_roles:
         wait_empty(channels.do, step)
-        _start_load(channels.do, step, streamed.do, b, h, first_query, C.tiles.sections * C.tiles.v)
+        _load(channels.do, step, streamed.do, h, found, C.tiles.v.padded, C.dims[1])

@@ -39,23 +39,17 @@ def compute(channels, masking, targets, keep_scale, sums, rounding, work, C: gl.
 
 
 @gluon.jit
-def _tile(ring, n, salt, WIDTH: gl.constexpr, C: gl.constexpr, section=None):
+def _tile(ring, n, salt, SECTIONS: gl.constexpr, section=None):
     """One section, or all. The index seems to vary with `salt`: wgmma descriptors that are kept for later use spill."""
-    first = slot(ring, n) * C.tiles.sections + (salt >> 30)
-    if section is None:
-        pieces = ()
-        for i in gl.static_range(gl.constexpr(C.tiles.sections)):
-            pieces += columns.tile(ring.buffers, first + i, WIDTH)
-    else:
-        pieces = columns.tile(ring.buffers, first + section, WIDTH)
-    return pieces
+    first = columns.first_buffer(slot(ring, n) + (salt >> 30), 0 if section is None else section, SECTIONS)
+    return columns.tile(ring.buffers, first, SECTIONS.whole if section is None else SECTIONS.width, SECTIONS.buffer)
 
 
 @gluon.jit
-def _start_scores(resident, item, streamed, step, WIDTH: gl.constexpr, C: gl.constexpr, WHICH: gl.constexpr):
+def _start_scores(resident, item, streamed, step, SECTIONS: gl.constexpr, C: gl.constexpr, WHICH: gl.constexpr):
     """K.Q or V.dO for one part."""
-    rows = columns.rows_of(_tile(resident, item, step + 2 * WHICH, WIDTH, C), WHICH)
-    return columns.inner_products(rows, _tile(streamed, step, step + WHICH if C.tiles.has_roles else 0, WIDTH, C))
+    rows = columns.rows_of(_tile(resident, item, step + 2 * WHICH, SECTIONS), WHICH)
+    return columns.inner_products(rows, _tile(streamed, step, step + WHICH if C.tiles.has_roles else 0, SECTIONS))
 
 
 @gluon.jit
@@ -73,7 +67,8 @@ def _put_slopes(channels, step, ds, WHICH: gl.constexpr):
 @gluon.jit
 def _start_dq(channels, item, section, step, C: gl.constexpr, PIECE: gl.constexpr):
     """A piece of dS.K, over all the item's keys. With too few queries for a wgmma's rows, it is transposed."""
-    index = slot(channels.k, item) * C.tiles.sections + section + ((step + 1) >> 30)
+    QK: gl.constexpr = C.tiles.qk
+    index = columns.first_buffer(slot(channels.k, item) + ((step + 1) >> 30), section, QK)
     ds, k = _slopes(channels, step), columns.tile(channels.k.buffers, index, C.tiles.dq_width, C.tiles.dq_piece)[PIECE]
     return product(ds.permute((1, 0)), k) if C.tiles.queries == PART else product(k.permute((1, 0)), ds)
 
@@ -100,6 +95,8 @@ def _measure_item(
 ):
     """Find only how large the captures' gradients are, for a later run that adds them in fixed point."""
     T: gl.constexpr = C.tiles
+    QK: gl.constexpr = C.tiles.qk
+    V: gl.constexpr = C.tiles.v
     OWN_PART: gl.constexpr = OWN % C.parts
     wait_full(channels.k, item)
     wait_full(channels.v, item)
@@ -107,8 +104,8 @@ def _measure_item(
         wait_full(channels.q, step)
         wait_full(channels.do, step)
         tile = begin_step(channels, masking, (kv_tile * C.parts + OWN_PART) * PART, step, OWN_PART, C)
-        dots = _start_scores(channels.k, item, channels.q, step, T.qk, C, OWN_PART)
-        dp = _start_scores(channels.v, item, channels.do, step, T.v, C, OWN_PART)
+        dots = _start_scores(channels.k, item, channels.q, step, QK, C, OWN_PART)
+        dp = _start_scores(channels.v, item, channels.do, step, V, C, OWN_PART)
         differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, OWN_PART == OWN, C)
         release(channels.q, step)
         if T.has_roles:
@@ -122,23 +119,25 @@ def _own_part(
     channels, masking, targets, keep_scale, item, kv_tile, first_step, stop_step, C: gl.constexpr, OWN: gl.constexpr
 ):
     T: gl.constexpr = C.tiles
+    QK: gl.constexpr = C.tiles.qk
+    V: gl.constexpr = C.tiles.v
     first_key = (kv_tile * 2 + OWN) * PART
-    dk, dv = columns.zeros(T.qk), columns.zeros(T.v)
+    dk, dv = columns.zeros(QK), columns.zeros(V)
     wait_full(channels.k, item)
     if T.holds_keys:
         wait_full(channels.v, item)
-        held_k = columns.in_registers(columns.rows_of(_tile(channels.k, item, 0, T.qk, C), OWN))
-        held_v = columns.in_registers(columns.rows_of(_tile(channels.v, item, 0, T.v, C), OWN))
+        held_k = columns.in_registers(columns.rows_of(_tile(channels.k, item, 0, QK), OWN))
+        held_v = columns.in_registers(columns.rows_of(_tile(channels.v, item, 0, V), OWN))
     for step in range(first_step, stop_step):
         wait_full(channels.q, step)
-        q, do = _tile(channels.q, step, 0, T.qk, C), _tile(channels.do, step, 0, T.v, C)
+        q, do = _tile(channels.q, step, 0, QK), _tile(channels.do, step, 0, V)
         tile = begin_step(channels, masking, first_key, step, OWN, C)
         if T.holds_keys:
             dots, dp = columns.inner_products(held_k, q), columns.inner_products(held_v, do)
         else:
-            dots = _start_scores(channels.k, item, channels.q, step, T.qk, C, OWN)
+            dots = _start_scores(channels.k, item, channels.q, step, QK, C, OWN)
             wait_full(channels.v, item, step == first_step)
-            dp = _start_scores(channels.v, item, channels.do, step, T.v, C, OWN)
+            dp = _start_scores(channels.v, item, channels.do, step, V, C, OWN)
         weights, ds = differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, True, C)
         pending_dv = columns.add_products(dv, weights, do)
         # dQ needs both warpgroups' dS. It comes a step late, so that neither waits for the other. In an item's first
@@ -150,30 +149,31 @@ def _own_part(
         # This slot is free: the other warpgroup published the step before only after it had read it.
         _put_slopes(channels, step, ds, OWN)
         wait_for_staging(channels.staging, 2 * step - 2 + OWN, is_later)
-        stage(channels.staging, warpgroup_mma_wait(columns.count(T.qk), deps=[pending_dq]), is_later, OWN)
+        stage(
+            channels.staging, warpgroup_mma_wait(columns.count(QK.width, QK.buffer), deps=[pending_dq]), is_later, OWN
+        )
         publish(channels.ds, step)
         signal(channels.staging, 2 * step - 2 + OWN, is_later)
         dk, dv = columns.settle(pending_dk), columns.settle(pending_dv)
         release(channels.q, step)
     wait_full(channels.v, item)
-    _leave(
-        channels.v, item, _tile(channels.v, item, 0, T.v, C), (dv,), keep_scale if C.variant.has_dropout else 1.0, OWN
-    )
+    _leave(channels.v, item, _tile(channels.v, item, 0, V), (dv,), keep_scale if C.variant.has_dropout else 1.0, OWN)
     has_steps = stop_step > first_step
     wait_full(channels.ds, stop_step - 1, has_steps)
     dq = warpgroup_mma_wait(0, deps=[_start_dq(channels, item, 0, stop_step - 1, C, OWN)])
     meet()  # the other warpgroup may still be reading K
-    _leave(channels.k, item, _tile(channels.k, item, 0, T.qk, C), (dk,), slope_factor(masking.operands, C), OWN)
+    _leave(channels.k, item, _tile(channels.k, item, 0, QK), (dk,), slope_factor(masking.operands, C), OWN)
     if has_steps:  # last, which gives the piece before it time to leave
         _hand_over(channels.staging, 2 * stop_step - 2 + OWN, dq, OWN)
 
 
 @gluon.jit
 def _own_scores(channels, masking, targets, keep_scale, item, kv_tile, section, first_step, stop_step, C: gl.constexpr):
-    T: gl.constexpr = C.tiles
+    QK: gl.constexpr = C.tiles.qk
+    V: gl.constexpr = C.tiles.v
     dv = ()
     for _ in gl.static_range(gl.constexpr(C.parts)):
-        dv += (columns.zeros(T.v),)
+        dv += (columns.zeros(V),)
     wait_full(channels.k, item)
     wait_full(channels.v, item)
     for step in range(first_step, stop_step):
@@ -181,12 +181,12 @@ def _own_scores(channels, masking, targets, keep_scale, item, kv_tile, section, 
         sums = ()
         for part in gl.static_range(gl.constexpr(C.parts)):
             tile = begin_step(channels, masking, (kv_tile * C.parts + part) * PART, step, part, C)
-            dots = _start_scores(channels.k, item, channels.q, step, T.qk, C, part)
+            dots = _start_scores(channels.k, item, channels.q, step, QK, C, part)
             if part == 0:
                 wait_full(channels.do, step)
-            dp = _start_scores(channels.v, item, channels.do, step, T.v, C, part)
+            dp = _start_scores(channels.v, item, channels.do, step, V, C, part)
             weights, ds = differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, section == 0, C)
-            pending = columns.add_products(dv[part], weights, _tile(channels.do, step, step + part, T.v, C, section))
+            pending = columns.add_products(dv[part], weights, _tile(channels.do, step, step + part, V, section))
             if part == 0:
                 wait_empty(channels.ds, step)
             _put_slopes(channels, step, ds, part)
@@ -200,7 +200,7 @@ def _own_scores(channels, masking, targets, keep_scale, item, kv_tile, section, 
     _leave(
         channels.v,
         item,
-        _tile(channels.v, item, 0, T.v, C, section),
+        _tile(channels.v, item, 0, V, section),
         dv,
         keep_scale if C.variant.has_dropout else 1.0,
         0,
@@ -210,9 +210,10 @@ def _own_scores(channels, masking, targets, keep_scale, item, kv_tile, section, 
 @gluon.jit
 def _own_slopes(channels, masking, item, section, first_step, stop_step, C: gl.constexpr):
     T: gl.constexpr = C.tiles
+    QK: gl.constexpr = C.tiles.qk
     dk = ()
     for _ in gl.static_range(gl.constexpr(C.parts)):
-        dk += (columns.zeros(T.qk),)
+        dk += (columns.zeros(QK),)
     wait_full(channels.k, item)
     for step in range(first_step, stop_step):
         wait_full(channels.q, step)
@@ -220,7 +221,7 @@ def _own_slopes(channels, masking, item, section, first_step, stop_step, C: gl.c
         pending, sums = (), ()
         for part in gl.static_range(gl.constexpr(C.parts)):
             ds = _slopes(channels, step).slice(part * PART, PART)
-            pending += (columns.add_products(dk[part], ds, _tile(channels.q, step, step, T.qk, C, section), False),)
+            pending += (columns.add_products(dk[part], ds, _tile(channels.q, step, step, QK, section), False),)
         for part in gl.static_range(gl.constexpr(C.parts)):
             sums += (columns.settle(pending[part]),)
         dk = sums
@@ -231,4 +232,4 @@ def _own_slopes(channels, masking, item, section, first_step, stop_step, C: gl.c
             if piece == gl.constexpr(T.dq_pieces) - 1:
                 release(channels.ds, step)
             _hand_over(channels.staging, n, dq if T.queries == PART else dq.permute((1, 0)), n & (T.staged - 1))
-    _leave(channels.k, item, _tile(channels.k, item, 0, T.qk, C, section), dk, slope_factor(masking.operands, C), 0)
+    _leave(channels.k, item, _tile(channels.k, item, 0, QK, section), dk, slope_factor(masking.operands, C), 0)

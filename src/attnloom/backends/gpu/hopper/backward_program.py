@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from triton.experimental.gluon import language as gl
@@ -11,12 +11,13 @@ from triton.experimental.gluon import language as gl
 from attnloom.backends.gpu.arguments import Descriptor, Integer, Pointer
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.gradients import CaptureGradients
-from attnloom.backends.gpu.hopper import prelude
+from attnloom.backends.gpu.hopper import bias, prelude, strips
 from attnloom.backends.gpu.hopper.backward import Resident, Streamed, backward
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
 from attnloom.backends.gpu.hopper.division import Streams, Workload
+from attnloom.backends.gpu.hopper.forward_arrays import Side, ordered_sides
 from attnloom.backends.gpu.hopper.items import Work
-from attnloom.backends.gpu.hopper.programs import TAIL, Pass, keep_scale, output
+from attnloom.backends.gpu.hopper.programs import TAIL, Constants, Pass, keep_scale
 from attnloom.backends.gpu.hopper.query_gradient import LINE, Ranks, Rounding, Sums
 from attnloom.backends.gpu.hopper.tiles import padded
 from attnloom.backends.gpu.parts import Parts, add_up, members_of
@@ -27,33 +28,53 @@ from attnloom.backends.gpu.triton.blocks import View, view
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem, Spec
+from attnloom.schedule.order import Ordering
 
 _WAVES = 4  # of items, which fill the chip evenly enough
+_REGISTER_FILE = 512  # for one thread of each warpgroup
+_CHUNK = 64  # the columns that one swizzle spans
 
 
-def backward_launch(problem: Problem, chip: Chip, tiles: BackwardTiles, given: Given) -> GpuLaunch:
-    slots = () if batch_sums.are_summed(problem, chip, given.slots) else given.slots
-    common, program = Pass(problem, chip, tiles, slots), Program(chip)
+@dataclass(frozen=True, kw_only=True)
+class BackwardConstants(Constants):
+    dims: tuple[int, int]
+
+
+def backward_launch(
+    problem: Problem, chip: Chip, tiles: BackwardTiles, given: Given, ordered: Ordering | None = None
+) -> GpuLaunch:
+    """With an order, loads and stores follow it, and everything else is on its places."""
+    placed = ordered.problem if ordered else problem
+    slots = () if not ordered and batch_sums.are_summed(problem, chip, given.slots) else given.slots
+    common = Pass(placed, chip, tiles, slots, bias=None if slots else bias.shared_read(placed))
+    program = Program(chip)
     q, k, v, out = (program.input(problem.dtype) for _ in range(4))
     lse, lse_errors = (program.input("float32", aligned=False) for _ in range(2))
     do, dlse = program.input(problem.dtype), program.input("float32", aligned=False)
     dq_spec = problem.result(problem.q.shape, problem.dtype)
-    dq = output(program, problem, dq_spec)
+    dq = program.output(problem.layout.swap(dq_spec.shape), problem.dtype)
     streams = _streams(program, problem)
     workload = _workload(common, streams, tiles.sections)
     dk, dv = (Parts(program, problem, spec, workload.most_parts) for spec in (problem.k, problem.v))
     count, width = streams.count * common.column_tiles, tiles.sums_width
-    gradients = CaptureGradients(program, problem, slots, 2 * count * workload.items)
+    gradients = CaptureGradients(program, placed, slots, 2 * count * workload.items)
     captures = capture_inputs(program, problem)
+    queries, keys = (Side(strips.Plain(), rows, None) for rows in (tiles.queries, tiles.keys))
+    if ordered:
+        queries, keys = ordered_sides(program, ordered, (tiles.queries, tiles.keys))
+    tile = tiles.keys, tiles.queries
+    copied = 0 if common.bias is None else bias.add_copy(program, placed, captures, common.bias, tile, by_keys=True)
     schedule, masking = common.begin(program, captures)
+    masking = masking._replace(bias=copied)
     ranks = _ranks(program, common, schedule)
 
-    constants = replace(common.constants, is_deterministic=problem.deterministic)
+    shared = replace(common.constants, is_deterministic=problem.deterministic)
+    constants = BackwardConstants(**vars(shared), dims=(problem.dim, problem.v_dim))
     rounds = [True, False] if problem.deterministic and common.variant.has_gradients else [False]
     added = count * tiles.sections
     per_round = added + 2 * streams.count + 4
     counters = program.scratch(len(rounds) * per_round, "int32")
-    statistics = program.scratch(count * constants.statistics * tiles.queries, "float32")
+    statistics = program.scratch(count * prelude.STATISTICS.value * tiles.queries, "float32")
     partial_sums = program.scratch(count * tiles.queries * width, "float32")
     program.call(
         prelude.gather_statistics,
@@ -61,35 +82,37 @@ def backward_launch(problem: Problem, chip: Chip, tiles: BackwardTiles, given: G
         *(prelude.Strided(pointer, _strides(spec)) for pointer, spec in ((out, problem.out), (do, given.dout))),
         *(prelude.Strided(pointer, _strides(problem.lse, 1)) for pointer in (lse, lse_errors, dlse)),
         *(statistics, counters, len(rounds) * per_round, streams, schedule, workload),
-        *(problem.q_len, Integer(problem.v_dim, 32, 8)),
-        *(tiles.queries, padded(problem.v_dim), constants.statistics, given.has_dlse),
+        *(queries.tokens[1] if ordered else 0, placed.q_len, Integer(problem.v_dim, 32, 8)),
+        *(tiles.queries, padded(problem.v_dim), common.variant.is_bounded, given.has_dlse),
         num_warps=8,
         launch_pdl=constants.is_pooled,
     )
 
     resident = Resident(
-        _descriptor(k, problem.k, tiles.keys, tiles.qk_buffer),
-        _descriptor(v, problem.v, tiles.keys, tiles.v_buffer),
-        _descriptors(dk, tiles.keys, tiles.qk_buffer),
-        _descriptors(dv, tiles.keys, tiles.v_buffer),
+        keys.tokens,
+        *(keys.stored(pointer, spec, _CHUNK) for pointer, spec in ((k, problem.k), (v, problem.v))),
+        *((keys.stored(x.first, x.spec, _CHUNK), keys.stored(x.others, x.stacked, _CHUNK)) for x in (dk, dv)),
     )
     streamed = Streamed(
-        _descriptor(q, problem.q, tiles.queries, tiles.qk_buffer),
-        _descriptor(do, given.dout, tiles.queries, tiles.v_buffer),
-        _floats(statistics, (count * constants.statistics * tiles.queries,), (tiles.queries,)),
+        queries.tokens,
+        queries.loaded(q, problem.q, _CHUNK),
+        queries.loaded(do, given.dout, _CHUNK),
+        _floats(statistics, (count * prelude.STATISTICS.value * tiles.queries,), (tiles.queries,)),
     )
     shape = count * (tiles.queries * width // LINE.value), LINE.value
     pieces = tiles.dq_piece, min(tiles.dq_piece, tiles.dq_width - tiles.dq_piece)
     lines = tuple(_floats(partial_sums, shape, (tiles.queries * x // LINE.value, LINE.value)) for x in pieces)
     warpgroups = 4 if tiles.rounding_registers else 3
-    options = {**common.options, "maxnreg": 512 // warpgroups // 8 * 8}
+    options = {"num_warps": 4, "maxnreg": _REGISTER_FILE // warpgroups // 8 * 8, "launch_pdl": True}
     is_alike = common.copies[1] == 1 and (not problem.shares_kv or common.copies[0] == 1)
     most_items = streams.count // streams.members * workload.most_parts * workload.items
     for measures in rounds:
         own = counters + added + 2 * streams.count
         work = Work(own, schedule, streams, common.row_tiles, workload.tail, int(is_alike))
         sums = Sums(lines, counters, counters + added, counters + added + streams.count, common.column_tiles)
-        rounding = Rounding(partial_sums, dq, _strides(dq_spec), problem.q_len, Integer(problem.dim, 32, 8), own + 1)
+        rounding = Rounding(
+            partial_sums, dq, _strides(dq_spec), queries.tokens, problem.q_len, Integer(problem.dim, 32, 8), own + 1
+        )
         program.call(
             backward,
             (min(common.chip.multiprocessors, most_items),),
@@ -132,16 +155,6 @@ def _workload(common: Pass, streams: Streams, sections: int) -> Workload:
         multiprocessors=chip.multiprocessors,
         most_parts=max(1, affordable, min(to_fill, members * common.column_tiles // 2)),
     )
-
-
-def _descriptor(pointer: Pointer, spec: Spec, rows: int, width: int) -> Descriptor:
-    strides = (*(stride if size > 1 else 8 for size, stride in zip(spec.shape[:3], spec.strides, strict=False)), 1)
-    block = 1, 1, rows, width
-    return Descriptor(pointer, spec.shape, strides, block, gl.NVMMASharedLayout(128, 16, rank=4))
-
-
-def _descriptors(parts: Parts, rows: int, width: int) -> tuple[Descriptor, Descriptor]:
-    return _descriptor(parts.first, parts.spec, rows, width), _descriptor(parts.others, parts.stacked, rows, width)
 
 
 def _strides(spec: Spec, multiple: int = 8) -> tuple[Integer, ...]:

@@ -7,7 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from attnloom.backends.gpu.hopper import columns
+from attnloom.backends.gpu.hopper import bias, columns
+from attnloom.backends.gpu.hopper.prelude import STATISTICS
 from attnloom.backends.gpu.hopper.registers import (
     ONE_EACH,
     accumulator,
@@ -17,25 +18,37 @@ from attnloom.backends.gpu.hopper.registers import (
     pack,
     row_indices,
 )
-from attnloom.backends.gpu.hopper.rings import read, slot
-from attnloom.backends.gpu.hopper.visibility import FULL, hide, pooled_words
+from attnloom.backends.gpu.hopper.rings import cell, read, reinterpret, slot
+from attnloom.backends.gpu.hopper.visibility import FULL, UNEVEN, hide, pooled_words
 from attnloom.backends.gpu.operations import LOG2E
 
 
 @gluon.jit
 def _statistic(channels, step, WHICH: gl.constexpr, C: gl.constexpr):
-    values = channels.statistics.index(slot(channels.q, step) * C.statistics + WHICH)
+    values = channels.statistics.index(slot(channels.q, step) * STATISTICS + WHICH)
     return values.load(gl.SliceLayout(0, accumulator(C.tiles.queries)))[None, :]
+
+
+@gluon.jit
+def _is_large(channels, step):
+    """Whether the step's logits are, so that it needs the third statistic."""
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    cells = reinterpret(channels.statistics, gl.int32, [channels.statistics.numel, 1], LAYOUT)
+    first = (slot(channels.q, step) * STATISTICS + 2) * channels.statistics.shape[1]
+    return cell(cells.index(first)) != 0
 
 
 @gluon.jit
 def begin_step(channels, masking, first_key, step, part, C: gl.constexpr):
     """Read what a step needs before its products start: they keep shared memory so busy that a load waits for them."""
     first_query, kind = read(channels.steps, step, 0), read(channels.steps, step, 1)
+    is_large = _is_large(channels, step) if C.variant.is_bounded else False
     b, h = read(channels.steps, step, 2), read(channels.steps, step, 3)
     words = pooled_words(masking, b, h, kind, first_key, first_query, part, C)
+    kind = gl.where((kind == FULL) & is_large, UNEVEN, kind)
     lse = _statistic(channels, step, 0, C)
-    return first_key, first_query, C.variant.shared(masking.operands, b, h), kind, words, lse
+    copied = bias.load(masking.bias, b, h, first_key, first_query, C.tiles.queries) if C.variant.is_given else 0
+    return first_key, first_query, C.variant.shared(masking.operands, b, h), kind, words, (lse, copied, is_large)
 
 
 @gluon.jit
@@ -49,14 +62,21 @@ def _sides(place, C: gl.constexpr, IS_FULL: gl.constexpr):
 
 
 @gluon.jit
-def _weigh(channels, masking, place, words, lse, dots, step, C: gl.constexpr, IS_PARTIAL: gl.constexpr):
+def _weigh(channels, masking, place, words, loaded, dots, step, C: gl.constexpr, IS_PARTIAL: gl.constexpr):
     """P, and P times the score's slope. Both are exactly 0 on a hidden pair, whatever the score gives there."""
     V: gl.constexpr = C.variant
     first_key, first_query, shared = place
     queries, keys = _sides(place, C, not IS_PARTIAL)
+    lse, copied, is_large = loaded
+    if V.is_given:
+        keys += (bias.widened(copied),)
     values, slopes = V.score(shared, queries, keys, dots)
     if V.is_bounded:
-        weights = gl.exp2(values * (V.factors(shared)[0] * LOG2E) - lse)
+        exponents = values * (V.factors(shared)[0] * LOG2E) - lse
+        if IS_PARTIAL:  # noqa: SIM102
+            if is_large:
+                exponents -= _statistic(channels, step, 2, C)
+        weights = gl.exp2(exponents)
     else:
         weights = gl.exp2((values - lse) * LOG2E - _statistic(channels, step, 2, C))
     if IS_PARTIAL:
@@ -76,29 +96,31 @@ def differentiate(channels, masking, targets, keep_scale, tile, dots, dp, step, 
     """From the two products in flight, the packed P that dropout keeps and the packed gradient of the dots."""
     V: gl.constexpr = C.variant
     DTYPE: gl.constexpr = channels.ds.buffers.dtype
-    first_key, first_query, shared, kind, words, lse = tile
+    first_key, first_query, shared, kind, words, loaded = tile
     place = first_key, first_query, shared
-    dots = warpgroup_mma_wait(C.tiles.sections * columns.count(C.tiles.v), deps=[dots])
+    dots = warpgroup_mma_wait(columns.count(C.tiles.v.whole, C.tiles.v.buffer), deps=[dots])
     # The branch also keeps ptxas from hoisting the wait for dP over the exponentials, which should overlap with it.
     if kind == FULL:
-        weights, sloped = _weigh(channels, masking, place, words, lse, dots, step, C, False)
+        weights, sloped = _weigh(channels, masking, place, words, loaded, dots, step, C, False)
     else:
-        weights, sloped = _weigh(channels, masking, place, words, lse, dots, step, C, True)
+        weights, sloped = _weigh(channels, masking, place, words, loaded, dots, step, C, True)
     delta = _statistic(channels, step, 1, C)
     dp = warpgroup_mma_wait(0, deps=[dp])
     if V.has_dropout:
         # Each query is hashed by one thread, and not by all the 32 that have its column.
         queries = V.queries(shared, first_query + gl.arange(0, C.tiles.queries, ONE_EACH))
         kept = V.keep(shared, as_columns(queries), _sides(place, C, False)[1])
-        dp = gl.where(kept, dp * keep_scale, 0.0)
+        excess = gl.where(kept, dp * keep_scale - delta, -delta)
+    else:
+        excess = dp - delta
     if V.has_gradients and scatters:
-        dscore = weights * (dp - delta)
+        dscore = weights * excess
         if C.uniform_test is not None and kind == FULL:
             V.scatter(targets, shared, *_sides(place, C, True), dots, dscore, weights != 0, C.measures)
         else:  # with indices of its own, or the score's offsets would stay in registers until here
             sides = _sides((opaque(first_key), opaque(first_query), shared), C, False)
             V.scatter(targets, shared, *sides, dots, dscore, weights != 0, C.measures)
-    ds = pack(sloped * (dp - delta), DTYPE)
+    ds = pack(sloped * excess, DTYPE)
     if V.has_dropout:
         weights = gl.where(kept, weights, 0.0)
     if weights.dtype.is_floating():

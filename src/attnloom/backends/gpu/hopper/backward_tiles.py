@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from attnloom.backends.gpu.hopper.masking import pair_reads
 from attnloom.backends.gpu.hopper.tiles import PART, padded
 from attnloom.call.problem import Problem
 from attnloom.schedule.grain import grain
@@ -17,9 +18,37 @@ _BUFFERS = 224 * 1024  # the rest of shared memory holds statistics, messages an
 
 
 @dataclass(frozen=True)
+class Sections:
+    """The columns that products take of a dim; see `columns`. An item finds the gradients of one section of them.
+
+    Two sections overlap where that spares shared memory: 576 is 0 to 320, and 256 to 576.
+    """
+
+    width: int  # of a section
+    step: int = 0  # from the first to the second, if there are two
+
+    @property
+    def whole(self) -> int:
+        return self.step + self.width
+
+    @property
+    def buffer(self) -> int:
+        """Past 128 columns, padding to a power of two would take too much shared memory."""
+        return PART if 128 < self.width < padded(self.width) else padded(self.width)
+
+    @property
+    def buffers(self) -> int:
+        return -(-self.whole // self.buffer)
+
+    @property
+    def padded(self) -> int:
+        return self.buffers * self.buffer
+
+
+@dataclass(frozen=True)
 class BackwardTiles:
-    qk: int  # the columns that products take; see `columns`
-    v: int
+    qk: Sections
+    v: Sections
     stages: int
     parts: int = 2  # of 64 keys
     has_roles: bool = False  # the warpgroups have different products, and not each a part
@@ -31,33 +60,28 @@ class BackwardTiles:
     spare_registers: int = 24  # for the single warps
     rounding_registers: int = 0  # for a warpgroup that rounds dQ, if there is one
     queries: int = PART
-    sections: int = 1  # of the columns, each `qk` and `v` wide. An item finds the gradients of one
 
     @property
     def keys(self) -> int:
         return self.parts * PART
 
     @property
-    def qk_buffer(self) -> int:
-        return _buffer(self.qk)
-
-    @property
-    def v_buffer(self) -> int:
-        return _buffer(self.v)
+    def sections(self) -> int:
+        return 2 if self.qk.step else 1
 
     @property
     def dq_width(self) -> int:
-        return max(self.qk, 2 * _NARROWEST)
+        return max(self.qk.width, 2 * _NARROWEST)
 
     @property
     def dq_piece(self) -> int:
         """A step's share of dQ leaves the registers in at least two pieces, of at most so many columns."""
-        return 32 if self.parts * self.qk > 256 else self.dq_block // 2  # beside so wide a dK, no more fit
+        return 32 if self.parts == 2 and self.qk.width > 128 else self.dq_block // 2  # beside such a dK, no more fit
 
     @property
     def staged(self) -> int:
         """The pieces that shared memory holds."""
-        return self.dq_block // self.dq_piece
+        return 1 if self.qk.width > _WIDEST else self.dq_block // self.dq_piece
 
     @property
     def dq_pieces(self) -> int:
@@ -75,33 +99,36 @@ class BackwardTiles:
     @property
     def shared_memory(self) -> int:
         """The bytes of the buffers."""
-        qk, v = (2 * self.sections * max(_buffer(width), width) for width in (self.qk, self.v))
+        qk, v = (2 * x.padded for x in (self.qk, self.v))
         resident = self.keys * (self.k_slots * qk + self.v_slots * v)
         streamed = self.queries * (self.stages * qk + (self.do_stages or self.stages) * v)
-        return resident + streamed + 4 * self.queries * (self.keys + self.dq_block)
+        return resident + streamed + 4 * self.queries * (self.keys + self.staged * self.dq_piece)
 
 
 _ONE_PART: dict[str, Any] = {"parts": 1, "has_roles": True, "do_stages": 1, "registers": 200, "spare_registers": 64}
 
 
-def _buffer(width: int) -> int:
-    return PART if width == 192 else padded(width)
+def _covering(dim: int) -> Sections:
+    return Sections(next(width for width in (16, 32, 48, 64, 80, 96, 128, 192, 256) if width >= dim))
 
 
-def _covering(dim: int) -> int:
-    return next(width for width in (16, 32, 48, 64, 80, 96, 128, 192, 256) if width >= dim)
+def _halves(dim: int) -> Sections:
+    choices = Sections(128, 128), Sections(192, 128), Sections(192, 192), Sections(256, 256), Sections(320, 256)
+    return next(x for x in choices if x.whole >= dim)
 
 
 def backward_tiles(problem: Problem) -> BackwardTiles:
     if max(problem.dim, problem.v_dim) > _WIDEST:
-        qk, v = (max(128, _covering(-(-dim // 2))) for dim in (problem.dim, problem.v_dim))
-        tiles = BackwardTiles(qk, v, stages=1, queries=32, sections=2, **_ONE_PART)
+        tiles = BackwardTiles(_halves(problem.dim), _halves(problem.v_dim), stages=1, queries=32, **_ONE_PART)
+        if tiles.qk.width > _WIDEST:
+            tiles = replace(tiles, registers=232)
         return _filled(tiles, {"stages": 2}, {"do_stages": 2})
     qk, v = _covering(problem.dim), _covering(problem.v_dim)
     widest, is_fine = max(problem.dim, problem.v_dim), grain(problem) < 128 or problem.kv_len <= PART
     if widest <= 64 and not is_fine:
         registers: dict[str, Any] = {"registers": 208, "spare_registers": 32, "rounding_registers": 64}
-        return BackwardTiles(qk, v, stages=4, k_slots=2, v_slots=2, holds_keys=True, **registers)
+        holds_keys = not pair_reads(problem.variant.score)  # a tile of a bias takes those registers
+        return BackwardTiles(qk, v, stages=4, k_slots=2, v_slots=2, holds_keys=holds_keys, **registers)
     if widest <= 96 and not is_fine:
         return BackwardTiles(qk, v, stages=2, k_slots=2, registers=216, rounding_registers=56)
     if widest <= 128 and not is_fine:
@@ -128,9 +155,7 @@ def backward_ladder(problem: Problem) -> tuple[BackwardTiles, BackwardTiles]:
 
 
 def has_backward(problem: Problem) -> bool:
-    """Wider tiles do not fit, and the deterministic mode keeps a number for each pair of tiles."""
-    if max(problem.dim, problem.v_dim) > _WIDEST:
-        return False
+    """The deterministic mode keeps a number for each pair of tiles."""
     if not problem.deterministic:
         return True
     batch, heads = plan(problem.variant.mask, len(problem.captures)).copies(problem.batch, problem.heads)

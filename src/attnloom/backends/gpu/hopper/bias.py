@@ -64,22 +64,28 @@ def _read_code(read: Node) -> Code:
 
 
 def add_copy(
-    program: Program, problem: Problem, captures: Sequence[Pointer], read: Node, tile: tuple[int, int]
+    program: Program,
+    problem: Problem,
+    captures: Sequence[Pointer],
+    read: Node,
+    tile: tuple[int, int],
+    by_keys: bool = False,
 ) -> Bias:
-    """Make the copy a program's next step. It is padded to whole tiles."""
+    """Make the copy a program's next step. It is padded to whole tiles, whose rows are keys if `by_keys`."""
     (batch, heads), code = _copies(problem, read), _read_code(read)
-    parts = -(-problem.q_len // tile[0]) * (tile[0] // PART.value)
-    groups = -(-problem.kv_len // tile[1]) * (tile[1] // _GROUP.value)
+    lengths = (problem.kv_len, problem.q_len) if by_keys else (problem.q_len, problem.kv_len)
+    parts = -(-lengths[0] // tile[0]) * (tile[0] // PART.value)
+    groups = -(-lengths[1] // tile[1]) * (tile[1] // _GROUP.value)
     blocks = batch * heads * parts * groups
     address = program.scratch(blocks * _BLOCK.value, problem.captures[read.attr.slot].dtype)
-    arguments = code.operands(problem, captures), address, heads, parts, groups, problem.q_len, problem.kv_len
-    program.call(copy_bias, (blocks,), *arguments, code, launch_pdl=True)
+    arguments = code.operands(problem, captures), address, heads, parts, groups, lengths
+    program.call(copy_bias, (blocks,), *arguments, code, by_keys, launch_pdl=True)
     by_batch, by_head = (int(axis in read.axes) * parts * groups for axis in (Axes.BATCH, Axes.HEAD))
     return Bias(address, heads * by_batch, by_head, groups)
 
 
 @jit
-def copy_bias(operands, address, heads, parts, groups, q_len, kv_len, CODE: tl.constexpr):
+def copy_bias(operands, address, heads, parts, groups, lengths, CODE: tl.constexpr, BY_KEYS: tl.constexpr):
     await_predecessor(True)
     group, part, copy = (
         tl.program_id(0) % groups,
@@ -87,7 +93,9 @@ def copy_bias(operands, address, heads, parts, groups, q_len, kv_len, CODE: tl.c
         tl.program_id(0) // groups // parts,
     )
     rows, columns = tl.arange(0, PART)[:, None], tl.arange(0, _GROUP)[None, :]
-    q_idx, kv_idx = tl.minimum(part * PART + rows, q_len - 1), tl.minimum(group * _GROUP + columns, kv_len - 1)
+    q_idx, kv_idx = tl.minimum(part * PART + rows, lengths[0] - 1), tl.minimum(group * _GROUP + columns, lengths[1] - 1)
+    if BY_KEYS:
+        q_idx, kv_idx = kv_idx, q_idx
     values = CODE.read(operands, copy // heads, copy % heads, q_idx, kv_idx).to(address.dtype.element_ty)
     places = rows * _GROUP + (columns & 6) * 4 + (columns >> 3) * 2 + (columns & 1)
     tl.store(address + tl.program_id(0).to(tl.int64) * _BLOCK + places, values)
@@ -101,9 +109,9 @@ def _stored(columns):
 
 
 @gluon.jit
-def load(bias, b, h, first_query, first_key, COLUMNS: gl.constexpr):
+def load(bias, b, h, first_row, first_column, COLUMNS: gl.constexpr):
     """A tile in the array's own dtype, and in the layout of an accumulator."""
-    block = b * bias.batch_stride + h * bias.head_stride + first_query // PART * bias.groups + first_key // _GROUP
+    block = b * bias.batch_stride + h * bias.head_stride + first_row // PART * bias.groups + first_column // _GROUP
     rows = gl.arange(0, PART, gl.SliceLayout(1, _stored(COLUMNS)))[:, None]
     columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, _stored(COLUMNS)))[None, :]
     places = rows * _GROUP + (columns // _GROUP * _BLOCK + columns % _GROUP)

@@ -10,38 +10,33 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from attnloom.backends.gpu.hopper import registers
 from attnloom.backends.gpu.hopper.registers import PART, accumulator, product
-from attnloom.backends.gpu.hopper.rings import matrix, tma_load, tma_store
 
 
 @gluon.constexpr_function
 def _widths(total, most):
-    """192 is three buffers of 64, and no piece may straddle two."""
-    first = min(most, 64 if total == 192 else 1 << (total.bit_length() - 1))
+    """No piece may straddle two buffers, so `most` is at most the width of one."""
+    first = min(most, 1 << (total.bit_length() - 1))
     return [min(first, total - start) for start in range(0, total, first)]
 
 
 @gluon.constexpr_function
-def count(total, most=256):
+def count(total, most):
     return len(_widths(total, most))
 
 
 @gluon.constexpr_function
-def width(total, piece, most=256):
+def width(total, piece, most):
     return _widths(total, most)[piece]
 
 
-@gluon.constexpr_function
-def buffer_count(total, buffer_width):
-    return -(-total // buffer_width)
-
-
 @gluon.jit
-def tile(buffers, slot, WIDTH: gl.constexpr, MOST: gl.constexpr = 256):
-    WHOLE: gl.constexpr = buffers.shape[4]
+def tile(buffers, first, WIDTH: gl.constexpr, MOST: gl.constexpr):
+    """`first` is the index of its first buffer."""
+    WHOLE: gl.constexpr = buffers.shape[2]
     STEP: gl.constexpr = width(WIDTH, 0, MOST)
     pieces = ()
     for i in gl.static_range(count(WIDTH, MOST)):
-        piece = matrix(buffers, slot * buffer_count(WIDTH, WHOLE) + i * STEP // WHOLE)
+        piece = buffers.index(first + i * STEP // WHOLE)
         if width(WIDTH, i, MOST) < WHOLE:
             pieces += (piece.slice(i * STEP % WHOLE, width(WIDTH, i, MOST), dim=1),)
         else:
@@ -67,10 +62,10 @@ def in_registers(pieces):
 
 
 @gluon.jit
-def zeros(WIDTH: gl.constexpr):
+def zeros(SECTIONS: gl.constexpr):
     pieces = ()
-    for i in gl.static_range(count(WIDTH)):
-        pieces += (registers.zeros(width(WIDTH, i)),)
+    for i in gl.static_range(count(SECTIONS.width, SECTIONS.buffer)):
+        pieces += (registers.zeros(width(SECTIONS.width, i, SECTIONS.buffer)),)
     return pieces
 
 
@@ -111,21 +106,6 @@ def put(pieces, values, factor):
 
 
 @gluon.jit
-def load(array, b, h, first, barrier, buffers, slot, WIDTH: gl.constexpr):
-    """The barrier must expect `size` bytes."""
-    COUNT: gl.constexpr = buffer_count(WIDTH, buffers.shape[4])
-    for i in gl.static_range(COUNT):
-        tma_load(array, [b, h, first, i * buffers.shape[4]], barrier, buffers.index(slot * COUNT + i))
-
-
-@gluon.jit
-def store(array, b, h, first, first_column, buffers, slot, WIDTH: gl.constexpr):
-    COUNT: gl.constexpr = buffer_count(WIDTH, buffers.shape[4])
-    for i in gl.static_range(COUNT):
-        tma_store(array, [b, h, first, first_column + i * buffers.shape[4]], buffers.index(slot * COUNT + i))
-
-
-@gluon.constexpr_function
-def size(shape, total):
-    """The bytes of one tile in buffers of this shape."""
-    return 2 * shape[3] * shape[4] * buffer_count(total, shape[4])
+def first_buffer(slot, section, SECTIONS: gl.constexpr):
+    """Of a section of the tile in a slot."""
+    return slot * SECTIONS.buffers + section * (SECTIONS.step // SECTIONS.buffer)

@@ -38,6 +38,7 @@ from attnloom.backends.gpu.hopper.registers import (
 from attnloom.backends.gpu.hopper.rings import (
     Ring,
     barriers,
+    clear,
     give_turn,
     instruction,
     mailbox,
@@ -110,8 +111,8 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
             _ring(gl.allocate_shared_memory(gl.float32, [PART], _UNSWIZZLED), 1, 1),
         )
     if C.dims[0] < T.dim:  # products take a few columns that no load fills
-        _clear(channels.q.buffers)
-        _clear(channels.k.buffers)
+        clear(channels.q.buffers)
+        clear(channels.k.buffers)
     fence_async_shared()
     instruction("griddepcontrol.wait;")
     FEW: gl.constexpr = T.spare_registers
@@ -128,14 +129,6 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
 @gluon.jit
 def _tiles(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr):
     return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], gl.NVMMASharedLayout(min(128, 2 * WIDTH), 16))
-
-
-@gluon.jit
-def _clear(buffers):
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
-    SHAPE: gl.constexpr = [buffers.shape[1], buffers.shape[2]]
-    for i in range(buffers.shape[0]):
-        buffers.index(i).store(gl.full(SHAPE, 0, buffers.dtype, LAYOUT))
 
 
 @gluon.jit

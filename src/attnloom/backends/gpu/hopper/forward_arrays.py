@@ -55,10 +55,11 @@ class Side(NamedTuple):
         )
 
 
-def ordered_sides(program: Program, tiles: ForwardTiles, ordered: Ordering) -> Sequence[Side]:
+def ordered_sides(program: Program, ordered: Ordering, tile: tuple[int, int]) -> Sequence[Side]:
+    """`tile` is the queries and the keys that are copied together."""
     return [
         Side(strips.Listed(x.strips, x.tokens, ordered.step, ordered.strip), min(ordered.strip, rows), ordered.step)
-        for x, rows in zip(tables(program, ordered), (PART, tiles.keys), strict=True)
+        for x, rows in zip(tables(program, ordered), tile, strict=True)
     ]
 
 

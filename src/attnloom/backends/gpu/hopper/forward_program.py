@@ -16,6 +16,7 @@ from attnloom.backends.gpu.hopper.forward_arrays import by_groups, key_side, ord
 from attnloom.backends.gpu.hopper.forward_loads import Keys
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
 from attnloom.backends.gpu.hopper.programs import TAIL, Constants, Pass, keep_scale
+from attnloom.backends.gpu.hopper.tiles import PART
 from attnloom.backends.gpu.hopper.work import Queue
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.requests import Ragged
@@ -70,7 +71,7 @@ def add_forward(
     common, cuts = _scheduled(ordered.problem if ordered else problem, program.chip, tiles, few)
     is_ragged, cut_code = bool(paging or cuts), cuts_code(cuts) if cuts else None
     if ordered:
-        queries, keys = ordered_sides(program, tiles, ordered)
+        queries, keys = ordered_sides(program, ordered, (PART, tiles.keys))
     else:
         queries, keys = query_side(problem, tiles, is_ragged), key_side(problem, tiles, captures)
     copied = None

@@ -1,4 +1,4 @@
-"""The forward pass of calls whose tokens do not lie in the order of its tiles."""
+"""The passes of calls whose tokens do not lie in the order of its tiles."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.hopper.forward_program import add_forward, forward_launch
 from attnloom.backends.gpu.hopper.forward_tiles import LEAST_STRIP, forward_tiles
-from attnloom.backends.gpu.hopper.kernels import HopperKernels
+from attnloom.backends.gpu.hopper.kernels import HopperKernels, backward_choices, likely_backward
 from attnloom.backends.gpu.hopper.tiles import has_strips, unsupported_arrays
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.reordering import VOLUME
@@ -16,6 +16,7 @@ from attnloom.backends.gpu.triton import gathered
 from attnloom.backends.gpu.triton.decoding import Arrays, add_decoding, tilings
 from attnloom.backends.gpu.triton.tiling import Tiling
 from attnloom.backends.gpu.wrapped import GpuKernels, Wrapped
+from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem
 from attnloom.errors import UnsupportedError
 from attnloom.schedule.order import Ordering, ordering
@@ -57,7 +58,7 @@ class Invariant(Wrapped):
 
 
 def following_order(problem: Problem, chip: Chip, kernels: GpuKernels) -> GpuKernels:
-    """`kernels`, but with a forward pass whose loads and stores follow the best token order, if there is one."""
+    """`kernels`, but with training passes whose loads and stores follow the best token order, if there is one."""
     ordered = ordering(problem, VOLUME, LEAST_STRIP)
     if ordered is None or not ordered.has_strips or not has_strips(problem, ordered.step):
         return kernels
@@ -70,4 +71,11 @@ class _InOrder(Wrapped):
     ordering: Ordering
 
     def forward(self) -> GpuLaunch:
-        return forward_launch(self.problem, self.chip, forward_tiles(self.ordering.problem), self.ordering).load()
+        launch = forward_launch(self.problem, self.chip, forward_tiles(self.ordering.problem), self.ordering)
+        return launch.load(likely_backward(self.problem, self.chip, self.ordering))
+
+    def backward(self, given: Given) -> GpuLaunch:
+        choices = backward_choices(self.problem, self.chip, given, self.ordering)
+        if not choices or not has_strips(dataclasses.replace(self.problem, q=given.dout), self.ordering.step):
+            return self.plain.backward(given)
+        return first_fitting(choices, lambda build: build().load())

@@ -2,17 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from attnloom.backends.gpu.chips import Chip
-from attnloom.backends.gpu.compiler import first_fitting
+from attnloom.backends.gpu.compiler import Signature, first_fitting
 from attnloom.backends.gpu.hopper.backward_program import backward_launch
-from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles, backward_ladder, has_backward
+from attnloom.backends.gpu.hopper.backward_tiles import backward_ladder, has_backward
+from attnloom.backends.gpu.hopper.bias import shared_read
 from attnloom.backends.gpu.hopper.forward_program import forward_launch
 from attnloom.backends.gpu.hopper.forward_tiles import forward_tiles
 from attnloom.backends.gpu.hopper.programs import Pass
 from attnloom.backends.gpu.program import GpuLaunch
 from attnloom.backends.gpu.triton.attention import Attention
+from attnloom.backends.gpu.triton.few_keys import few_keys_launch, few_keys_tiling, has_few_keys
 from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
+from attnloom.call.symbols import example
+from attnloom.schedule.order import Ordering
+
+
+def backward_choices(
+    problem: Problem, chip: Chip, given: Given, ordered: Ordering | None = None
+) -> list[Callable[[], GpuLaunch]]:
+    """Best first."""
+    placed = ordered.problem if ordered else problem
+    if not has_backward(placed):
+        return []
+    choices = [partial(backward_launch, problem, chip, tiles, given, ordered) for tiles in backward_ladder(placed)]
+    if has_few_keys(problem, chip, given.slots):
+        return [
+            partial(few_keys_launch, problem, chip, few_keys_tiling(problem), given, shared_read(problem)),
+            *choices,
+        ]
+    return [*choices]
+
+
+def likely_backward(problem: Problem, chip: Chip, ordered: Ordering | None = None) -> list[Signature]:
+    """These compile beside the forward pass's kernels. Nothing says yet whether a capture will want a gradient."""
+    if not problem.for_backward:
+        return []
+    problem = example(problem)
+    choices = backward_choices(problem, chip, Given(problem.out), example(ordered))
+    return choices[0]().signatures if choices else []
 
 
 class HopperKernels:
@@ -28,15 +60,14 @@ class HopperKernels:
         return self._forward_pass().variant.source
 
     def forward(self) -> GpuLaunch:
-        return forward_launch(self._problem, self._chip, forward_tiles(self._problem)).load()
+        problem, chip = self._problem, self._chip
+        return forward_launch(problem, chip, forward_tiles(problem)).load(likely_backward(problem, chip))
 
     def backward(self, given: Given) -> GpuLaunch:
-        def load(shape: BackwardTiles) -> GpuLaunch:
-            return backward_launch(self._problem, self._chip, shape, given).load()
-
-        if not has_backward(self._problem):
+        choices = backward_choices(self._problem, self._chip, given)
+        if not choices:
             return Attention(self._problem, self._chip).backward(given)
-        return first_fitting(backward_ladder(self._problem), load)
+        return first_fitting(choices, lambda build: build().load())
 
     def tangent(self, varied: Varied) -> GpuLaunch:
         return Attention(self._problem, self._chip).tangent(varied)

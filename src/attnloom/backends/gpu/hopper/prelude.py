@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 
 from attnloom.backends.gpu.hopper.division import batch_and_head, divide
-from attnloom.backends.gpu.operations import LOG2E
+from attnloom.backends.gpu.operations import LOG2E, in_log2
 from attnloom.backends.gpu.schedule_kernels import FULL_RUNS, PARTIAL_RUNS, RUNS, schedule_row
 
 RANK_BLOCK = tl.constexpr(8)
 _RANK_CHUNK = tl.constexpr(128)
+STATISTICS = tl.constexpr(3)
+_LARGE = tl.constexpr(1024.0)  # below this, rounding lse changes a weight by less than a tenth of float16's last digit
 
 
 class Strided(NamedTuple):
@@ -25,14 +27,16 @@ def _rows(array, b, h, q_idx):
 
 @triton.jit
 def gather_statistics(
-    out, do, lse, lse_error, dlse, statistics, counters, counter_count, streams, schedule, workload, q_len, dim,
-    QUERIES: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, HAS_DLSE: tl.constexpr,
+    out, do, lse, lse_error, dlse, statistics, counters, counter_count, streams, schedule, workload,
+    tokens, q_len, dim,
+    QUERIES: tl.constexpr, WIDTH: tl.constexpr, IS_BOUNDED: tl.constexpr, HAS_DLSE: tl.constexpr,
 ):  # fmt: skip
-    """Write `COUNT` arrays of `[stream, query]`, zero the main kernel's counters, and divide its work.
+    """Write three arrays of `[stream, query]`, zero the main kernel's counters, and divide its work.
 
     The first is lse, in the units of `softmax`; it is +inf for an empty row, whose weights are then 0. The second is
-    delta, what the softmax takes from each weight's gradient. An unbounded score has a third: what rounding took from
-    lse, in units of log2. Under a bias such as -1e9, that is the whole of the row's normaliser.
+    delta, what the softmax takes from each weight's gradient. The third is what rounding took from the first, in units
+    of log2. Under a bias such as -1e9, that is the whole of the row's normaliser. With a bounded score it matters only
+    to tiles with large logits: it is 0 on all others, and has its lowest bit set on those.
     """
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
     tiles, program = tl.cdiv(q_len, QUERIES), tl.program_id(0)
@@ -40,19 +44,30 @@ def gather_statistics(
         divide(streams, schedule, workload)
     b, h = batch_and_head(streams, program // tiles)
     q_idx, columns = program % tiles * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
-    is_inside = (q_idx < q_len)[:, None] & (columns < dim)
+    if tokens.dtype.is_ptr():  # `q_len` then counts the places of an order, which are whole tiles
+        q_idx = tl.load(tokens + q_idx)
+        is_query = q_idx >= 0
+    else:
+        is_query = q_idx < q_len
+    is_inside = is_query[:, None] & (columns < dim)
     outs = tl.load(_rows(out, b, h, q_idx)[:, None] + columns, is_inside, 0.0).to(tl.float32)
     delta = tl.sum(outs * tl.load(_rows(do, b, h, q_idx)[:, None] + columns, is_inside, 0.0).to(tl.float32), 1)
     if HAS_DLSE:
-        delta -= tl.load(_rows(dlse, b, h, q_idx), q_idx < q_len, 0.0)
-    log_sum = tl.load(_rows(lse, b, h, q_idx), q_idx < q_len, -float("inf"))
+        delta -= tl.load(_rows(dlse, b, h, q_idx), is_query, 0.0)
+    log_sum = tl.load(_rows(lse, b, h, q_idx), is_query, -float("inf"))
     is_empty = log_sum == -float("inf")
     vectors, size = statistics + program * QUERIES + tl.arange(0, QUERIES), tl.num_programs(0) * QUERIES
-    tl.store(vectors, tl.where(is_empty, float("inf"), log_sum * (LOG2E if COUNT == 2 else 1.0)))
+    error = tl.load(_rows(lse_error, b, h, q_idx), ~is_empty, 0.0)
+    log_sum = tl.where(is_empty, 0.0, log_sum)
+    if IS_BOUNDED:
+        log_sum, error = in_log2(log_sum, error)
+        marked = (error.to(tl.int32, bitcast=True) | 1).to(tl.float32, bitcast=True)
+        error = tl.where(tl.max(tl.abs(log_sum)) > _LARGE, marked, 0.0)
+    else:
+        error *= LOG2E
+    tl.store(vectors, tl.where(is_empty, float("inf"), log_sum))
     tl.store(vectors + size, tl.where(is_empty, 0.0, delta))
-    if COUNT == 3:
-        error = tl.load(_rows(lse_error, b, h, q_idx), ~is_empty, 0.0)
-        tl.store(vectors + 2 * size, error * LOG2E)
+    tl.store(vectors + 2 * size, error)
     for counter in range(program, counter_count, tl.num_programs(0)):
         tl.store(counters + counter, 0)
     # This may run beside `fill_pool`. The next kernel waits for this one alone, so this must not finish first.

@@ -13,7 +13,7 @@ from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
 from attnloom.backends.gpu.hopper.bit_planes import PlaneCode, plane_code
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
 from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, reads_ahead, word_of
-from attnloom.backends.gpu.hopper.tiles import PART, depth, padded
+from attnloom.backends.gpu.hopper.tiles import PART
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
 from attnloom.backends.gpu.pair_arrays import pair_array
@@ -21,13 +21,11 @@ from attnloom.backends.gpu.program import Program
 from attnloom.backends.gpu.requests import Ragged
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
-from attnloom.call.problem import Problem, Spec
+from attnloom.call.problem import Problem
 from attnloom.expr.lowering import Lowered
 from attnloom.expr.nodes import SCORE, TRUE, Node
 from attnloom.schedule.plan import plan
 
-_REGISTER_FILE = 512  # for one thread of each warpgroup
-_AT_LAUNCH = _REGISTER_FILE // 3 // 8 * 8  # two warpgroups compute, and the single warps make a third
 TAIL = 2  # items for each multiprocessor that go heaviest first; see `work.Queue`
 
 
@@ -44,18 +42,10 @@ class Constants:
     keys_are_rows: bool
     parts: int
     columns: int
-    width: int  # of q and k in shared memory
-    depth: int
-    v_depth: int
     ordering: int
-    spare_registers: int
     has_sinks: bool = False
     is_deterministic: bool = False
     measures: bool = False  # see `gradients`
-
-    @property
-    def statistics(self) -> int:
-        return 2 if self.variant.is_bounded else 3
 
     @property
     def adders(self) -> int:
@@ -121,13 +111,8 @@ class Pass:
             by_keys,
             rows // PART,
             columns,
-            padded(problem.dim),
-            depth(problem.dim),
-            depth(problem.v_dim),
             ordering.value,
-            3 * _AT_LAUNCH - 2 * tiles.registers,
         )
-        self.options = {"num_warps": 4, "maxnreg": _AT_LAUNCH, "launch_pdl": True}
 
     def begin(self, program: Program, captures: Sequence[Pointer] | None = None) -> tuple[Schedule, Masking]:
         """Declare the captures as the next inputs unless they are given, and build the schedule."""
@@ -150,13 +135,6 @@ class Pass:
             reads_pairs = bool(pair_reads(self.problem.variant.mask))
             program.call(fill_pool, grid, masking, schedule, heads, form, reads_pairs, launch_pdl=True)
         return schedule, masking
-
-    def grid(self, queue: work.Queue) -> tuple[int]:
-        return (min(self.chip.multiprocessors, queue.all_heads * queue.tiles),)
-
-
-def output(program: Program, problem: Problem, spec: Spec) -> Pointer:
-    return program.output(problem.layout.swap(spec.shape), spec.dtype)
 
 
 def keep_scale(problem: Problem) -> float:

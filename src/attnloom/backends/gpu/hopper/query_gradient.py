@@ -2,11 +2,10 @@
 
 The shares are added in float32 by bulk copies. Spare warps zero the sums ahead of the work, and round each unit's once
 it is finished, so dQ needs no kernel before the main one and none after. With short rows the sums never leave L2.
-In deterministic mode each share waits
-for its turn, which `Ranks` gives, and the first is stored instead of added.
+In deterministic mode each share waits for its turn, which `Ranks` gives, and the first is stored instead of added.
 
 The sums lie as `[stream, tile, dim // 8, query, dim % 8]`. In that order a warp writes its part of an
- accumulator to shared memory without a bank conflict.
+accumulator to shared memory without a bank conflict.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from attnloom.backends.gpu.hopper import strips
 from attnloom.backends.gpu.hopper.division import batch_and_head
 from attnloom.backends.gpu.hopper.items import division_of, queue_of, streams_of, tile_and_section, unit_of
 from attnloom.backends.gpu.hopper.registers import PART, opaque, uniform
@@ -55,6 +55,7 @@ class Rounding(NamedTuple):
     sums: Any
     dq: Any
     strides: Any
+    tokens: Any  # see `strips`
     q_len: Any
     dim: Any
     counters: Any  # of the tiles drawn to be rounded, early and late, and to be zeroed
@@ -234,8 +235,13 @@ def _round(sums, rounding, work, division, operands, tile, C: gl.constexpr, ROWS
         values = gl.load(
             lines + (dims // 8 * (C.tiles.queries * 8) + dims % 8), has_sum & (dims < WIDTH), 0.0, cache_modifier=".cg"
         )
-        is_inside = (first_query + rows < rounding.q_len) & (dims < rounding.dim)
-        addresses = target + (first_query + rows) * rounding.strides[2] + dims
+        is_own, own = dims < WIDTH, dims
+        if C.tiles.sections == 2:  # where they overlap, the second counts
+            SECTIONS: gl.constexpr = C.tiles.qk
+            is_own &= (dims < SECTIONS.step) | (dims >= SECTIONS.width)
+            own = dims - (dims // SECTIONS.width) * (SECTIONS.width - SECTIONS.step)
+        _, token, exists = strips.token_at(rounding.tokens, strips.Span(b, 0, rounding.q_len), first_query + rows)
+        is_inside, addresses = exists & is_own & (own < rounding.dim), target + token * rounding.strides[2] + own
         gl.store(addresses, (values * scale).to(rounding.dq.dtype.element_ty), is_inside)
         _discard(lines + dims // 8 * (C.tiles.queries * 8), (rows % 4 == 0) & (dims % 8 == 0) & (dims < WIDTH))
 

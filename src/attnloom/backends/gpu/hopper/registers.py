@@ -34,22 +34,6 @@ def product(a, b):
 
 
 @gluon.jit
-def columns_of(tile, WHICH: gl.constexpr, COUNT: gl.constexpr):
-    return tile.slice(WHICH * (tile.shape[1] // COUNT), tile.shape[1] // COUNT, dim=1)
-
-
-@gluon.jit
-def inner_products(a, b, DEPTH: gl.constexpr):
-    """Start those of a's rows with b's. Short of their whole width, this counts as two products in flight."""
-    if b.shape[1] == DEPTH:
-        pending = product(a, b.permute((1, 0)))
-    else:
-        pending = product(columns_of(a, 0, 2), columns_of(b, 0, 2).permute((1, 0)))
-        pending = warpgroup_mma(columns_of(a, 2, 4), columns_of(b, 2, 4).permute((1, 0)), pending, is_async=True)
-    return pending
-
-
-@gluon.jit
 def opaque(x):
     """The same integers. Nothing computed from them can move out of its loop or branch, to hold registers there."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)

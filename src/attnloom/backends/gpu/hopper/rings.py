@@ -65,15 +65,11 @@ def reserve(group):
 
 
 @gluon.jit
-def blocks(descriptor, COUNT: gl.constexpr):
-    """Buffers for the blocks of a descriptor of `[batch, head, token, dim]`."""
-    shape: gl.constexpr = [COUNT, 1, 1, descriptor.block_shape[2], descriptor.block_shape[3]]
-    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
-
-
-@gluon.jit
-def matrix(buffers, index):
-    return buffers.index(index).reshape([buffers.shape[3], buffers.shape[4]])
+def clear(buffers):
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
+    SHAPE: gl.constexpr = [buffers.shape[1], buffers.shape[2]]
+    for i in range(buffers.shape[0]):
+        buffers.index(i).store(gl.full(SHAPE, 0, buffers.dtype, LAYOUT))
 
 
 @gluon.jit
@@ -113,13 +109,6 @@ def release(ring, n, condition=True):
     mbarrier.arrive(ring.empty.index(slot(ring, n)), pred=condition)
 
 
-@gluon.jit
-def start_load(ring, n, descriptor, b, h, first):
-    full = ring.full.index(slot(ring, n))
-    mbarrier.expect(full, descriptor.block_type.nbytes)
-    tma_load(descriptor, [b, h, first, 0], full, ring.buffers.index(slot(ring, n)))
-
-
 # A message is four integers. The next arrival of its writer on a barrier makes it visible.
 @gluon.jit
 def mailbox(MESSAGES: gl.constexpr):
@@ -139,7 +128,13 @@ def post(box, n, fields):
 
 @gluon.jit
 def read(box, n, FIELD: gl.constexpr):
-    return gl.max(_field(box, n, FIELD).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+    return cell(_field(box, n, FIELD))
+
+
+@gluon.jit
+def cell(buffer):
+    """The one number in a buffer."""
+    return gl.max(buffer.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
 
 @gluon.jit

@@ -86,14 +86,15 @@ def finish(row_max, row_sum, sinks, h, V: gl.constexpr, HAS_SINKS: gl.constexpr)
     """The factor that normalises the accumulator, lse, and what rounding took from lse."""
     total = gl.sum(row_sum, 1)
     top = gl.convert_layout(row_max, gl.SliceLayout(1, QUADS), assert_trivial=True)
+    share, lost = 1.0, 0.0
     if V.is_bounded:
-        top *= 1.0 / LOG2E
-    share = 1.0
+        in_log2, top = top, top * (1.0 / LOG2E)
+        lost = gl.fma(top, gl.full_like(top, -LOG2E), in_log2) * (1.0 / LOG2E)
     if HAS_SINKS:
         sink = gl.load(sinks + h)
         share = gl.exp2(gl.minimum(top - sink, 0.0) * LOG2E)
-        top = gl.maximum(top, sink)
+        top, lost = gl.maximum(top, sink), gl.where(top < sink, 0.0, lost)
         total = total * share + gl.exp2((sink - top) * LOG2E)
     log_total = gl.log2(total) * (1.0 / LOG2E)
     lse = top + log_total
-    return gl.where(total == 0, 0.0, share / total), lse, (top - lse) + log_total
+    return gl.where(total == 0, 0.0, share / total), lse, (top - lse) + log_total + lost

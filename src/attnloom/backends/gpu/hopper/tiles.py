@@ -14,12 +14,6 @@ def padded(dim: int) -> int:
     return max(64, 1 << (dim - 1).bit_length())
 
 
-def depth(dim: int) -> int:
-    """The columns that products take of that width: its last quarter is left out if it is all padding."""
-    width = padded(dim)
-    return width * 3 // 4 if 64 < dim <= width * 3 // 4 else width
-
-
 def is_addressable(spec: Spec) -> bool:
     """Whether the tensor memory accelerator, whose unit is 16 bytes, can read an array."""
     steps = (stride for size, stride in zip(spec.shape[:3], spec.strides, strict=False) if size > 1)

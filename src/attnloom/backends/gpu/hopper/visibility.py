@@ -27,7 +27,7 @@ from attnloom.backends.gpu.schedule_kernels import PARTIAL_RUNS, RUNS, schedule_
 # A step's kind is one of these, or the place of its words in the pool.
 FULL = gl.constexpr(-1)  # and uniform, if the score can be; see `uniform`
 UNPOOLED = gl.constexpr(-2)
-UNEVEN = gl.constexpr(-3)  # full, but not uniform
+UNEVEN = gl.constexpr(-3)  # full, but needing the general step: not uniform, or with large logits
 
 _KEYS_ACROSS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 _KEYS_DOWN = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1]))
@@ -47,6 +47,7 @@ class Masking(NamedTuple):
     pool: Pool
     row_length: Any  # the tokens of the side that stays in place
     column_length: Any
+    bias: Any = 0  # the backward pass's; see `bias`
 
 
 @gluon.jit

@@ -27,7 +27,7 @@ from attnloom.expr.nodes import Axes
 _WIDEST = 128  # past this dim the two extra products cost more than the atomics
 _UNSCHEDULED = 2048  # keys, up to which every tile is visited if the mask differs between batch entries
 _LEAST_BATCH = 2
-_PROGRAMS = 8  # for each multiprocessor
+_PROGRAMS = 4  # for each multiprocessor
 
 
 class Terms(NamedTuple):
@@ -41,7 +41,8 @@ class Terms(NamedTuple):
 
 class _Sizes(NamedTuple):
     batch: Any
-    chunks: Any  # of the batch, each with programs of its own
+    chunks: Any  # of the batch, each with programs of its own. Each costs an atomic for every pair, so lanes come first
+    lanes: Any  # programs that take turns along a row of tiles
     heads: int
     group: int
     q_len: Any
@@ -80,15 +81,17 @@ def add_to(
     is_scheduled = problem.variant.has_mask and Axes.BATCH not in problem.variant.mask.axes
     schedule = Scheduler(problem, chip, tile, tile).add_to(program, captures) if is_scheduled else 0
     rows = problem.heads * -(-problem.q_len // tile)
-    chunks = max(1, min(problem.batch // 4, _PROGRAMS * chip.multiprocessors // rows))
+    lanes = min(-(-problem.kv_len // tile), -(-2 * _PROGRAMS * chip.multiprocessors // rows))
+    chunks = max(1, min(problem.batch // 4, _PROGRAMS * chip.multiprocessors // (rows * lanes)))
     gradients = CaptureGradients(program, problem, slots, chunks * rows * -(-problem.kv_len // tile))
     lengths = problem.q_len, problem.kv_len
-    sizes = _Sizes(problem.batch, chunks, problem.heads, problem.group, *lengths, 1 / (1 - problem.dropout))
+    sizes = _Sizes(problem.batch, chunks, lanes, problem.heads, problem.group, *lengths, 1 / (1 - problem.dropout))
     arguments = *arrays, terms, schedule, gradients.targets, code.operands(problem, captures), sizes, code
     for measures in (True, False) if problem.deterministic else (False,):
         config = configure(problem, chip, tile, tile, plane_count, scatters=True, measures=measures)
         stages = 3 if is_plain and chip.is_nvidia(90) else 1
-        program.call(batch_sums, (chunks * rows,), *arguments, config, is_scheduled, stages, num_warps=4, num_stages=1)
+        grid = (chunks * rows * lanes,)
+        program.call(batch_sums, grid, *arguments, config, is_scheduled, stages, num_warps=4, num_stages=1)
     gradients.finish()
 
 
@@ -99,7 +102,8 @@ def batch_sums(
 ):  # fmt: skip
     TILE: tl.constexpr = CONFIG.tile_q
     tiles = tl.cdiv(sizes.q_len, TILE)
-    outer, tile = tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
+    number, lane = tl.program_id(0) // sizes.lanes, tl.program_id(0) % sizes.lanes
+    outer, tile = number // tiles, tiles - 1 - number % tiles
     chunk, h, origin = outer // sizes.heads, outer % sizes.heads, tile * TILE
     q_idx = origin + tl.arange(0, TILE)
     is_query, runs = q_idx < sizes.q_len, 1
@@ -112,7 +116,8 @@ def batch_sums(
         if IS_SCHEDULED:
             entry = row + RUNS + 2 * tl.where(run < partial_runs, run, schedule.capacity + run - partial_runs)
             start, stop = tl.load(entry), tl.load(entry + 1)
-        for first in range(start * TILE, stop * TILE, TILE):
+        start += (lane + sizes.lanes - start % sizes.lanes) % sizes.lanes
+        for first in range(start * TILE, stop * TILE, sizes.lanes * TILE):
             kv_idx = first + tl.arange(0, TILE)
             is_key, total = kv_idx < sizes.kv_len, tl.zeros([TILE, TILE], tl.float32)
             for b in tl.range(chunk, sizes.batch, sizes.chunks, num_stages=STAGES):  # so the terms are prefetched too
