@@ -27,6 +27,7 @@ DOCUMENTS = masks.documents(np.arange(LENGTH)) & (lambda b, h, q_idx, kv_idx: h 
 VARIANTS = {
     "causal-128": ((128, 128), ml_dtypes.bfloat16, {"mask": masks.causal()}),
     "causal-192": ((192, 128), ml_dtypes.bfloat16, {"mask": masks.causal()}),
+    "causal-576": ((576, 512), ml_dtypes.bfloat16, {"mask": masks.causal()}),
     "documents-64": ((64, 64), np.float16, {"mask": DOCUMENTS, "sinks": TABLE[:, 0]}),
     "learned-128": ((128, 128), ml_dtypes.bfloat16, {"score": scores.relative_bias(TABLE), "deterministic": True}),
     "softcap-256": ((256, 256), ml_dtypes.bfloat16, {"score": scores.softcap(30.0), "dropout": 0.1, "seed": 0}),

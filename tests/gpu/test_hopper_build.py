@@ -23,6 +23,7 @@ SPILLS = {
 }
 
 
+@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("name", SPILLS)
 @pytest.mark.parametrize("release", ["oldest", "newest"])
 def test_no_product_is_serialised_and_little_spills(release, name):

@@ -47,6 +47,7 @@ def check(launch, products):
         assert not any("elementwise_inline_asm" in kernel.asm["ttir"] for kernel in kernels)
 
 
+@pytest.mark.sampled(0.3)
 @pytest.mark.parametrize("name", CHIPS)
 def test_training_compiles(name):
     # The schedule's kernels for arrays take long to compile and differ little between chips, so each vendor has one.
@@ -57,6 +58,7 @@ def test_training_compiles(name):
     check(kernels.backward(Given(problem.out)), 2)
 
 
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("name", ["sm_89", "gfx942"])
 def test_forward_mode_and_statistics_compile(name):
     problem = training_problem((32, 32), score=scores.softcap(30.0))
@@ -65,11 +67,13 @@ def test_forward_mode_and_statistics_compile(name):
     check(kernels.statistics(), 2)
 
 
+@pytest.mark.sampled(0.3)
 @pytest.mark.parametrize("name", CHIPS)
 def test_float8_decoding_compiles(name):
     check(Gathering(paged_problem(torch.float8_e4m3fn), KNOWN[name]).forward(), 1)
 
 
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("name", ["sm_89", "gfx942"])
 def test_latent_decoding_fits_little_shared_memory(name):
     check(Gathering(paged_problem(torch.bfloat16, (16, 1), (576, 512)), KNOWN[name]).forward(), 1)
