@@ -121,7 +121,7 @@ def backward_tiles(problem: Problem) -> BackwardTiles:
     if max(problem.dim, problem.v_dim) > _WIDEST:
         tiles = BackwardTiles(_halves(problem.dim), _halves(problem.v_dim), stages=1, queries=32, **_ONE_PART)
         if tiles.qk.width > _WIDEST:
-            tiles = replace(tiles, registers=232)
+            tiles = replace(tiles, registers=216)
         return _filled(tiles, {"stages": 2}, {"do_stages": 2})
     qk, v = _covering(problem.dim), _covering(problem.v_dim)
     widest, is_fine = max(problem.dim, problem.v_dim), grain(problem) < 128 or problem.kv_len <= PART
