@@ -48,7 +48,7 @@ def begin_step(channels, masking, first_key, step, part, C: gl.constexpr):
     kind = gl.where((kind == FULL) & is_large, UNEVEN, kind)
     lse = _statistic(channels, step, 0, C)
     copied = bias.load(masking.bias, b, h, first_key, first_query, C.tiles.queries) if C.variant.is_given else 0
-    return first_key, first_query, C.variant.shared(masking.operands, b, h), kind, words, (lse, copied, is_large)
+    return first_key, first_query, C.variant.shared(masking.operands, b, h), kind, words, (lse, copied)
 
 
 @gluon.jit
@@ -67,15 +67,14 @@ def _weigh(channels, masking, place, words, loaded, dots, step, C: gl.constexpr,
     V: gl.constexpr = C.variant
     first_key, first_query, shared = place
     queries, keys = _sides(place, C, not IS_PARTIAL)
-    lse, copied, is_large = loaded
+    lse, copied = loaded
     if V.is_given:
         keys += (bias.widened(copied),)
     values, slopes = V.score(shared, queries, keys, dots)
     if V.is_bounded:
         exponents = values * (V.factors(shared)[0] * LOG2E) - lse
-        if IS_PARTIAL:  # noqa: SIM102
-            if is_large:
-                exponents -= _statistic(channels, step, 2, C)
+        if IS_PARTIAL:
+            exponents -= _statistic(channels, step, 2, C)
         weights = gl.exp2(exponents)
     else:
         weights = gl.exp2((values - lse) * LOG2E - _statistic(channels, step, 2, C))
