@@ -16,6 +16,7 @@ OLDEST = Path(sys.prefix, "triton-oldest")  # `make test` puts it there
 # The most bytes that the forward and the backward kernel may spill, a little above what they do.
 SPILLS = {
     "causal-128": {"oldest": (0, 128), "newest": (0, 160)},
+    "causal-576": {"oldest": (0, 64), "newest": (0, 64)},
     "causal-192": {"oldest": (0, 96), "newest": (0, 128)},
     "documents-64": {"oldest": (0, 32), "newest": (0, 160)},
     "learned-128": {"oldest": (32, 1536), "newest": (128, 1344)},
