@@ -71,7 +71,9 @@ def test_a_flag_of_one_side_leaves_no_tile_to_scan():
     assert scans(lambda b, h, i, j: j % 64 < i % 50)
 
 
-@pytest.mark.parametrize(("size", "side"), [(8, 128), (16, 128), ((16, 64), 64), (40, 64), (128, 128), (192, 64)])
+@pytest.mark.parametrize(
+    ("size", "side"), [(8, 128), (16, 128), ((16, 64), 64), (40, 128), (48, 64), (128, 128), (192, 64)]
+)
 def test_tiles_are_finer_only_for_blocks_of_middling_size(size, side):
     counts = [-(-384 // block) for block in np.broadcast_to(size, 2)]
     assert grain(explain(masks.blocks(np.ones(counts, bool), size), 384)._problem) == side

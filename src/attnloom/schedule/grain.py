@@ -11,22 +11,24 @@ from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, invariants, is_pair
 from attnloom.schedule.known import Known, as_written
 
 COARSEST, FINEST = 128, 64
-_LEAST_AREA = 32 * 32  # of a block. Finer tiles take longer for each pair, and would meet a smaller one too often
+# On an H100 a fine tile takes 1.4 times as long for each pair. One that meets more blocks is too seldom empty for that.
+_MOST_MET = 4
 _MOST_REACH = 16  # beyond this, testing a tile's pairs is as quick as looking up its blocks
 
 
 def grain(problem: Problem) -> int:
     """The side of the tiles that follow the blocks which a mask reads from arrays: 128 or 64.
 
-    It is 128 if finer tiles would skip little more, because the blocks are either that large or very small.
+    It is 128 if finer tiles would skip little more, because the blocks are either that large or too small.
     """
     known = Known.of(problem)
     for indices in _block_indices(problem.variant.mask):
         parts = [known.quotient(index) for index in indices]
         sizes = [part.divisor for part in parts if part and part.leaf in (Q_INDEX, KV_INDEX)]
-        is_large = len(sizes) == len(parts) and all(size >= 16 for size in sizes) and math.prod(sizes) >= _LEAST_AREA
-        if is_large and any(size < 2 * COARSEST and size != COARSEST for size in sizes):
-            return FINEST
+        if len(sizes) == len(parts) and any(size < 2 * COARSEST and size != COARSEST for size in sizes):
+            spans = (FINEST + size - next(n for n in (64, 32, 16, 8, 4, 2, 1) if size % n == 0) for size in sizes)
+            if math.prod(spans) <= _MOST_MET * math.prod(sizes):  # a side meets span / size blocks, on average
+                return FINEST
     return COARSEST
 
 
