@@ -9,12 +9,16 @@ import argparse
 import dataclasses
 import functools
 import importlib.util
-import json
+import multiprocessing
+import os
 import random
 import statistics
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 
 import torch
+import triton
+from saving import Row, save
 from timing import print_head, print_row
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -22,6 +26,7 @@ import attnloom
 from attnloom import masks
 
 PAGE, LATENT, TOLERANCE = 16, 512, 1e-2
+PEERS, INVARIANT = ("FA3", "FlashMLA", "cuDNN"), "invariant=True"
 integers = functools.partial(torch.tensor, dtype=torch.int32, device="cuda")
 
 
@@ -35,23 +40,24 @@ class Step:
     is_paged: bool = True  # otherwise `attention` reads a contiguous cache
     dtype: torch.dtype = torch.bfloat16  # of the pages
     padding: float = 0.0  # the share of the keys, on the left, that an array hides
+    has_invariant: bool = False  # whether to time `invariant=True` too
 
 
 STEPS = [
-    Step("prefill 2 x 4k", [4096] * 2, 4096),
-    Step("a 2k chunk on 32k", [32768], 2048),
+    Step("prefill 2 x 4k", [4096] * 2, 4096, has_invariant=True),
+    Step("a 2k chunk on 32k", [32768], 2048, has_invariant=True),
     Step("latent 64 x 4k, 128 heads", [4096] * 64, heads=(128, 1), dim=576),
     Step("latent 64 x 4k, 16 heads", [4096] * 64, heads=(16, 1), dim=576),
     Step("1 x 2k", [2048]),
-    Step("8 x 1k", [1024] * 8),
-    Step("256 x 1k", [1024] * 256),
+    Step("8 x 1k", [1024] * 8, has_invariant=True),
+    Step("256 x 1k", [1024] * 256, has_invariant=True),
     Step("64 x 4k, 64/8, dim 64", [4096] * 64, heads=(64, 8), dim=64),
     Step("8 guesses, 32 x 4k, 64/8", [4096] * 32, 8, (64, 8)),
     Step("attention, 2 x 32k", [32768] * 2, is_paged=False),
-    Step("1 x 128k", [131072]),
+    Step("1 x 128k", [131072], has_invariant=True),
     Step("100k + 63 x 1k", [1024] * 31 + [102400] + [1024] * 32),
     Step("a 1k chunk + 63 x 4k", [4096] * 64, [1] * 31 + [1024] + [1] * 32),
-    Step("32 x 8k", [8192] * 32),
+    Step("32 x 8k", [8192] * 32, has_invariant=True),
     Step("32 x 8k, float8", [8192] * 32, dtype=torch.float8_e4m3fn),
     Step("32 x 8k, 3/4 padding", [8192] * 32, padding=0.75),
 ]
@@ -197,7 +203,7 @@ def checked(batch, calls):
         graph = Graph(call)
         if (error := batch.error(graph.out)) < TOLERANCE:
             graphs.append((name, graph))
-        elif name == "attnloom":
+        elif name not in PEERS:
             raise AssertionError(f"{batch.step.name}: the error is {error:.1e}")
         else:
             print(f"{batch.step.name}: {name} is left out, as its error is {error:.1e}")
@@ -213,28 +219,55 @@ def microseconds(graphs, rounds=3):
     return best
 
 
+def contenders(step):
+    """The batch, and attnloom's calls on it."""
+    batch = Batch(step)
+    return batch, [("attnloom", batch.ours()), *[(INVARIANT, batch.ours(invariant=True))] * step.has_invariant]
+
+
+def compile_step(step):
+    """Leaves the kernels in Triton's cache on disk."""
+    for _, call in contenders(step)[1]:
+        call()
+    torch.cuda.empty_cache()
+
+
+def rows_of(step, suite, times):
+    ms = {name: time / 1e3 for name, time in times.items()}
+    peer = min((name for name in PEERS if name in ms), key=ms.get, default="")
+    kind = "decoding" if isinstance(step.queries, int) and step.queries <= 16 else "prefill"
+    yield Row(suite, step.name, kind, ms["attnloom"], peer, ms.get(peer))
+    if INVARIANT in ms:
+        yield Row("invariant", step.name, kind, ms[INVARIANT], "invariant=False", ms["attnloom"])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--drawn", type=int, default=12, help="how many steps to draw from the seed")
     parser.add_argument("--only", default="", help="part of the names of the steps to run")
-    parser.add_argument("--json", type=Path, help="where to save the times")
+    parser.add_argument("--workers", type=int, default=min(12, os.cpu_count()), help="processes that compile")
+    parser.add_argument("--save", type=Path, help="where to save the times")
     options = parser.parse_args()
+    steps = [("serving", step) for step in STEPS]
+    steps += [(f"seed {options.seed}", step) for step in drawn_steps(options.seed, options.drawn)]
+    steps = [(suite, step) for suite, step in steps if options.only in step.name]
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as pool:
+        wait([pool.submit(compile_step, step) for _, step in steps])  # an error there comes again below
+
     torch.manual_seed(options.seed)
-    names, rows = ["attnloom", "FA3", "FlashMLA", "cuDNN"], []
-    print_head(f"{torch.cuda.get_device_name()}, in us", ["step"], [*names, "fastest peer / ours"])
-    for step in (*STEPS, *drawn_steps(options.seed, options.drawn)):
-        if options.only in step.name:
-            batch = Batch(step)
-            times = microseconds(checked(batch, [("attnloom", batch.ours()), *batch.peers()]))
-            peers = [times[name] / times["attnloom"] for name in names[1:] if name in times]
-            cells = (f"{times[name]:.1f}" if name in times else "" for name in names)
-            print_row(step.name, *cells, f"{min(peers):.2f}x" if peers else "")
-            rows.append({"step": step.name, "microseconds": times})
-    if options.json:
-        options.json.write_text(
-            json.dumps({"device": torch.cuda.get_device_name(), "seed": options.seed, "rows": rows})
-        )
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+    names, rows = ["attnloom", *PEERS, INVARIANT], []
+    print_head(f"{machine}, in us", ["step"], [*names, "fastest peer / ours"])
+    for suite, step in steps:
+        batch, ours = contenders(step)
+        times = microseconds(checked(batch, [*ours, *batch.peers()]))
+        ratios = [times[name] / times["attnloom"] for name in PEERS if name in times]
+        cells = (f"{times[name]:.1f}" if name in times else "" for name in names)
+        print_row(step.name, *cells, f"{min(ratios):.2f}x" if ratios else "")
+        rows += rows_of(step, suite, times)
+        if options.save:
+            save(options.save, machine, rows)
 
 
 if __name__ == "__main__":

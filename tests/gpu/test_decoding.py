@@ -11,7 +11,7 @@ from attnloom import masks
 from attnloom.frontends import base
 from tests import oracle
 from tests.conformance.targets import HAS_GPU
-from tests.gpu.support import DEVICE, normal
+from tests.gpu.support import DEVICE, needs_gpu, normal
 
 pytestmark = pytest.mark.usefixtures("triton_runs")
 PAGE, DIM = 16, 32
@@ -53,6 +53,7 @@ def test_keys_that_the_mask_hides_are_not_read(mask, spared):
     torch.testing.assert_close([x[0].cpu() for x in decode(q, k, v, [3000], mask=mask)], wanted)
 
 
+@pytest.mark.long
 def test_more_requests_than_the_planner_takes_at_once():
     lengths = [1 + 7 * request % 32 for request in range(140)]
     (k, v), q = normal(2, 2, PAGE, 1, DIM, dtype=torch.float32), normal(140, 1, DIM, seed=1, dtype=torch.float32)
@@ -88,7 +89,7 @@ def test_bad_lengths_and_entries_stay_inside_the_pool():
     assert out[:2].any()
 
 
-def drawn_step(seed, most_requests=6, most_keys=700):
+def drawn_step(seed, most_requests=6, most_keys=700, heads=(6, 2), dim=DIM):
     """A ragged step with shuffled pages, as the arguments of a call, and a mask for it."""
     rng = random.Random(seed)
     requests, page = rng.randint(1, most_requests), 16
@@ -97,8 +98,9 @@ def drawn_step(seed, most_requests=6, most_keys=700):
     kv_lengths = [rng.choice([longest, rng.randint(count, longest)]) for count in q_lengths]
     width = -(-longest // page)
     table = torch.randperm(requests * width, generator=torch.Generator().manual_seed(seed)).view(requests, -1)
-    k, v = normal(2, requests * width, page, 2, DIM, seed=seed)
-    q = normal(sum(q_lengths) + seed % 2 * rng.randint(1, 9), 6, DIM, seed=seed + 1)
+    k, v = normal(2, requests * width, page, heads[1], dim, seed=seed)
+    v = k[..., :512] if dim > 512 else v
+    q = normal(sum(q_lengths) + seed % 2 * rng.randint(1, 9), heads[0], dim, seed=seed + 1)
     ids = (torch.arange(width * page) // torch.tensor([rng.randint(9, 300) for _ in q_lengths])[:, None]) % 2
     choices = [
         lambda ids: masks.causal(),
@@ -124,10 +126,31 @@ def check_step(q, k, v, table, kv_lengths, q_lengths, ids, mask, **options):
             torch.testing.assert_close(lses[b], lse[0], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(120 if HAS_GPU else 6))
-def test_drawn_steps(seed):
+@pytest.mark.parametrize("seed", range(54 if HAS_GPU else 6))
+@pytest.mark.parametrize("backend", ["triton", None] if HAS_GPU else ["triton"])
+def test_drawn_steps(backend, seed):
     sizes = [(6, 9000), (40, 2000), (300, 200)][seed // 6 % 3] if HAS_GPU else ()
-    check_step(*drawn_step(seed, *sizes), backend="triton", deterministic=seed % 5 == 4)
+    check_step(*drawn_step(seed, *sizes), backend=backend, deterministic=seed % 5 == 4)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=needs_gpu) for seed in (0, 1, 3, 5)])
+@pytest.mark.parametrize(("heads", "dim"), [((32, 8), 128), ((7, 1), 96), ((128, 1), 576), ((16, 1), 576)])
+def test_drawn_steps_of_models(heads, dim, seed):
+    check_step(*drawn_step(seed, 6, 2500, heads, dim))
+
+
+def test_an_invariant_token_has_the_same_bits_whether_or_not_its_segments_are_split():
+    (k, v), q = normal(2, 160, PAGE, 1, DIM), normal(300, 2, DIM, seed=1)
+    keys, values = (x.flatten(0, 1)[None, :2500] for x in (k, v))
+    options = {"mask": masks.causal(), "invariant": True}
+    whole = attnloom.attention(
+        q[None], keys, values, **options, q_offset=2200, layout="bshd", return_lse=True, backend="triton"
+    )
+    out, lse = decode(q[-1:], k, v, [2500], **options)
+    assert torch.equal(out[0], whole[0][0, -1]) and torch.equal(lse[0], whole[1][0, -1])
+    torch.testing.assert_close(
+        (out[0].cpu().float(), lse[0].cpu()), truth(q[-1], k, v, 2500, None), atol=1e-3, rtol=1e-2
+    )
 
 
 def test_keys_that_an_array_hides_are_not_read():

@@ -20,11 +20,14 @@ CASES = {
     "blocks": ((4, 2, 2), (16, 16), (16, 1), 3, "window"),
     "lists for each head": ((2, 1, 2), (16, 16), (24, 5), 2, "learned"),
     "small blocks": ((2, 2, 1), (16, 32), (3, 4), 7, "window"),
+    "many entries": ((1, 1, 1), (16, 16), (1, 2), 300, "none"),
+    "many rows": ((8, 1, 1), (24, 72), (2, 4), 9, "learned"),
 }
 if HAS_GPU:
     CASES |= {
         "NSA": ((32, 2, 2), (128, 128), (64, 1), 6, "causal"),
         "NSA and a window": ((32, 2, 2), (128, 128), (64, 1), 4, "window"),
+        "two lists for a group": ((12, 2, 4), (96, 48), (128, 2), 3, "window"),
         "wide blocks": ((12, 4, 1), (64, 64), (128, 16), 3, "learned"),
         "DeepSeek": ((128, 1, 1), (576, 512), (1, 1), 200, "causal"),
         "latent and a window": ((16, 1, 1), (512, 512), (1, 1), 70, "window"),

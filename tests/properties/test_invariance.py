@@ -159,7 +159,8 @@ def check(target, variant, seeds):
     is_interpreted, accepted = target.backend != "cpu" and target.device == "cpu", set()
     longest = 2500 if target.device == "cpu" else 9000  # several segments
     for seed in seeds[: len(seeds) // 6 + 1] if is_interpreted else seeds:
-        routes = Routes(target, variant, seed, 150 if is_interpreted else longest if seed % 3 == 0 else 700)
+        few = 12 if variant.listed else 150  # each query has a program of its own
+        routes = Routes(target, variant, seed, few if is_interpreted else longest if seed % 3 == 0 else 700)
         try:
             wholes = list(routes.whole())
         except attnloom.UnsupportedError:
@@ -176,7 +177,7 @@ def test_every_route_gives_the_same_bits(torch_target, name, seeds):
     if name in MORE_VARIANTS and torch_target.device == "cpu" and len(seeds(1)) < 2:
         pytest.skip("only on a GPU, or with PROPERTY_SCALE")
     accepted = check(torch_target, (VARIANTS | MORE_VARIANTS)[name], seeds(5))
-    if torch_target.backend == "cpu":
+    if torch_target.backend in ("cpu", "triton"):
         assert accepted == 4
     elif not accepted:
         pytest.skip("the back end does not promise it")

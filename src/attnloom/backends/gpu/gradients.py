@@ -19,7 +19,7 @@ from attnloom.expr.derivative import looped_slopes
 _BLOCK = 1024
 
 
-class Target(NamedTuple):
+class GradientSums(NamedTuple):
     sums: Pointer  # the gradient itself, float64 sums, or int64 sums in fixed point
     peak: Pointer  # in fixed point, the bits of the largest total of magnitudes on a tile
     count_bits: int  # enough to count the totals that were measured
@@ -31,7 +31,7 @@ class CaptureGradients:
 
     def __init__(self, program: Program, problem: Problem, slots: tuple[int, ...], measured_tiles: int) -> None:
         self._program = program
-        self._conversions: list[tuple[Target, Pointer, int]] = []
+        self._conversions: list[tuple[GradientSums, Pointer, int]] = []
         count_bits = (
             measured_tiles * sum(read.count for read in looped_slopes(problem.variant.score, slots))
         ).bit_length()
@@ -42,16 +42,18 @@ class CaptureGradients:
             gradient = program.output(shape, "float32")
             if problem.deterministic:
                 sums, peak = program.scratch(size, "int64", zeroed=True), program.scratch(1, "int32", zeroed=True)
-                targets.append(Target(sums, peak, count_bits, strides))
+                targets.append(GradientSums(sums, peak, count_bits, strides))
                 self._conversions.append((targets[-1], gradient, size))
             elif problem.dtype == "float32" and size < math.prod(problem.q.shape):
                 # Each entry of a small array gets so many shares that their rounding would show.
-                targets.append(Target(program.scratch(size, "float64", zeroed=True), gradient, count_bits, strides))
+                targets.append(
+                    GradientSums(program.scratch(size, "float64", zeroed=True), gradient, count_bits, strides)
+                )
                 self._conversions.append((targets[-1], gradient, size))
             else:
                 program.clear(gradient, 4 * size)
-                targets.append(Target(gradient, gradient, count_bits, strides))
-        self.targets: tuple[Target | int, ...] = tuple(targets) or (0,)  # Triton takes no empty tuple
+                targets.append(GradientSums(gradient, gradient, count_bits, strides))
+        self.targets: tuple[GradientSums | int, ...] = tuple(targets) or (0,)  # Triton takes no empty tuple
 
     def finish(self) -> None:
         """Call this after the kernels that scatter."""

@@ -8,12 +8,13 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.hopper.forward_program import add_forward, forward_launch
 from attnloom.backends.gpu.hopper.forward_tiles import LEAST_STRIP, forward_tiles
+from attnloom.backends.gpu.hopper.gathering import add_gathering, gathering_tilings
 from attnloom.backends.gpu.hopper.kernels import HopperKernels, backward_choices, likely_backward
 from attnloom.backends.gpu.hopper.tiles import has_strips, unsupported_arrays
 from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.reordering import VOLUME
 from attnloom.backends.gpu.triton import gathered
-from attnloom.backends.gpu.triton.decoding import Arrays, add_decoding, tilings
+from attnloom.backends.gpu.triton.decoding import Arrays
 from attnloom.backends.gpu.triton.tiling import Tiling
 from attnloom.backends.gpu.wrapped import GpuKernels, Wrapped
 from attnloom.backends.protocol import Given
@@ -38,11 +39,11 @@ class Chunks(HopperKernels):
         def load(tiling: Tiling) -> GpuLaunch:
             program = Program(self._chip)
             arrays = Arrays.declared(program, problem)
-            add_decoding(program, problem, arrays, tiling, _FEW_QUERIES)
+            add_gathering(program, problem, arrays, tiling, _FEW_QUERIES)
             add_forward(program, problem, arrays, forward_tiles(problem), few=_FEW_QUERIES)
             return program.finish().load()
 
-        return first_fitting(tilings(problem, self._chip, _FEW_QUERIES), load)
+        return first_fitting(gathering_tilings(problem, self._chip, _FEW_QUERIES), load)
 
 
 class Invariant(Wrapped):

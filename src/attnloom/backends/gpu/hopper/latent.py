@@ -1,7 +1,9 @@
 """Latent attention: 64 heads that share their keys, whose first 512 columns are also the values.
 
-The output alone takes half of the registers, so four warpgroups divide the job. One gathers keys, from pages or lists.
-One scores them and takes the softmax. The other two each hold half of the output's columns.
+The output alone takes half of the registers, so four warpgroups divide the job. One gathers keys. One scores them and
+takes the softmax. The other two each hold half of the output's columns. The left one multiplies as soon as it has
+weights, since the next load is waiting for its slot. The right one holds back until the next step's softmax, which
+would leave the tensor cores idle.
 
 Keys stream from L2 as fast as it can go, so a load must always be in flight. Half of Q stays in registers, which leaves
 room for five half tiles of keys. The columns past 512 have their own ring, where the weights then take their place.
@@ -18,67 +20,79 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from attnloom.backends.gpu.hopper import gather, softmax
+from attnloom.backends.gpu.hopper.gather import COPIED, KEYS, PLAIN, SWIZZLED
 from attnloom.backends.gpu.hopper.registers import (
     PART,
     accumulator,
-    column_indices,
     opaque,
     pack,
+    per_row,
     product,
-    uniform,
+    thread_sums,
     unpack,
     warp_exceeds,
+    zeros,
 )
 from attnloom.backends.gpu.hopper.rings import Ring, barriers, instruction, release, signal, slot, wait_empty, wait_full
 from attnloom.backends.gpu.operations import await_predecessor
-from attnloom.backends.gpu.triton import cache, lists, merge, pieces, softmax
+from attnloom.backends.gpu.triton.softmax import row_side
 
-KEYS, HALF, TAIL = gl.constexpr(64), gl.constexpr(256), gl.constexpr(64)
+HALF, TAIL = gl.constexpr(256), gl.constexpr(64)
 _HALVES = gl.constexpr(5)
-_TAILS = gl.constexpr(
-    3
-)  # whoever has room for a step's left half knows that the weights of three steps ago are used up
-_SLACK = gl.constexpr(6.0)
-_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_OUTPUT = gl.constexpr(
-    accumulator(HALF // 2)
-)  # ptxas takes no wider product in a kernel that starts with 128 registers
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+_TAILS = gl.constexpr(3)  # once there is room for a step's left half, the weights of three steps ago are used up
+_OUTPUT = gl.constexpr(accumulator(HALF // 2))  # ptxas takes no wider product in a kernel of 128 registers
 
 
 class _Channels(NamedTuple):
-    halves: Ring  # step `n` has uses `2 * n` and `2 * n + 1`
-    tails: Ring  # full once it holds the weights
+    box: Ring
+    halves: Ring
+    tails: tuple[Ring, Ring]  # the same buffers, full once the left or the right warpgroup may take their weights
     decays: Any
     gains: Ring  # for each piece, what the output must be multiplied by
 
 
 @gluon.jit
 def attention_latent(
-    q, kv, selected, sinks, results, partials, batch, table, operands, keep_scale, CONFIG: gl.constexpr
+    q, kv, selected, sinks, results, partials, batch, division, reach, operands, keep_scale, CONFIG: gl.constexpr
 ):
-    """`table` is what `pieces.list_pieces` wrote. The other arguments are those of `attention_decode`."""
+    """The arguments are those of `attention_decode`."""
     DTYPE: gl.constexpr = q.address.dtype.element_ty
-    weighed = barriers(_TAILS, 1)
+    halves = gl.allocate_shared_memory(DTYPE, [_HALVES, KEYS, HALF], SWIZZLED)
+    tails, left, right = (
+        gl.allocate_shared_memory(DTYPE, [_TAILS, KEYS, TAIL], SWIZZLED),
+        barriers(_TAILS, 1),
+        barriers(_TAILS, 1),
+    )
     channels = _Channels(
-        Ring(
-            gl.allocate_shared_memory(DTYPE, [_HALVES, KEYS, HALF], _SWIZZLED),
-            barriers(_HALVES, 128),
-            barriers(_HALVES, 1),
-        ),
-        Ring(gl.allocate_shared_memory(DTYPE, [_TAILS, KEYS, TAIL], _SWIZZLED), weighed, weighed),
-        gl.allocate_shared_memory(gl.float32, [_TAILS, PART], _PLAIN),
-        Ring(gl.allocate_shared_memory(gl.float32, [2, PART], _PLAIN), barriers(2, 1), barriers(2, 2)),
+        gather.mail(3),
+        Ring(halves, barriers(_HALVES, 128), barriers(_HALVES, 1)),
+        (Ring(tails, left, left), Ring(tails, right, right)),
+        gl.allocate_shared_memory(gl.float32, [_TAILS, PART], PLAIN),
+        Ring(gl.allocate_shared_memory(gl.float32, [2, PART], PLAIN), barriers(2, 1), barriers(2, 2)),
     )
     await_predecessor(True)
     gl.warp_specialize(
         [
-            (_score, (channels, q, selected, sinks, results, partials, batch, table, operands, keep_scale, CONFIG)),
-            (_accumulate, (channels, results[0], partials, batch, table, CONFIG, 0)),
-            (_accumulate, (channels, results[0], partials, batch, table, CONFIG, 1)),
-            (_gather, (channels, kv, selected, batch, table, CONFIG)),
+            (_score, (channels, q, selected, sinks, results, partials, operands, keep_scale, CONFIG)),
+            (_accumulate, (channels, results[0], partials, CONFIG, 0)),
+            (_accumulate, (channels, results[0], partials, CONFIG, 1)),
+            (
+                gather.gather,
+                (
+                    channels.box,
+                    channels.halves,
+                    channels.tails[0],
+                    q,
+                    kv,
+                    selected,
+                    batch,
+                    division,
+                    reach,
+                    CONFIG,
+                    True,
+                ),
+            ),
         ],
         [4, 4, 4],
         [160, 160, 40],
@@ -86,225 +100,133 @@ def attention_latent(
 
 
 @gluon.jit
-def _field(table, number, FIELD: gl.constexpr):
-    found = gl.load(table + number * pieces.FIELDS + FIELD)
-    if (
-        FIELD == pieces.STEPS
-        or FIELD == pieces.ROWS
-        or FIELD == pieces.LISTED
-        or FIELD == pieces.NEXT
-        or FIELD == pieces.SLOT
-    ):
-        found = uniform(found)
-    return found
-
-
-@gluon.jit
-def _first_piece(batch):
-    return gl.program_id(0) // batch.together
-
-
-@gluon.jit
-def _steps(table, number, batch):
-    """None for a tile that has no rows."""
-    return gl.where(
-        gl.program_id(0) % batch.together * PART < _field(table, number, pieces.ROWS),
-        _field(table, number, pieces.STEPS),
-        0,
-    )
-
-
-@gluon.jit
-def _rows(table, number, batch, LAYOUT: gl.constexpr):
-    """Each row's place in its unit, its query and head, and whether it exists."""
-    row = gl.program_id(0) % batch.together * PART + gl.arange(0, PART, gl.SliceLayout(1, LAYOUT))
-    first_row, rows = _field(table, number, pieces.FIRST_ROW), _field(table, number, pieces.ROWS)
-    q_idx, h = merge.locate_rows(batch, 0, first_row + row, gl.maximum(first_row + rows, 1))
-    return row, q_idx, h, row < rows
-
-
-@gluon.jit
-def _addresses(array, table, number, q_idx, h, CONFIG: gl.constexpr):
-    request, first_token = _field(table, number, pieces.REQUEST), _field(table, number, pieces.FIRST_TOKEN)
-    return merge.row_addresses(array, request, first_token, q_idx, h, CONFIG)
-
-
-@gluon.jit
-def _columns(starts, FIRST: gl.constexpr, COUNT: gl.constexpr):
-    return starts[:, None] + (FIRST + gl.arange(0, COUNT, gl.SliceLayout(0, starts.type.layout.parent)))[None, :]
-
-
-@gluon.jit
-def _listed_keys(table, number, selected, step, lane, CONFIG: gl.constexpr):
-    entries = selected.entries + _field(table, number, pieces.LIST) * selected.room
-    step += _field(table, number, pieces.FIRST_STEP)
-    return lists.keys(
-        entries, _field(table, number, pieces.ENTRIES), step, lane, _field(table, number, pieces.LENGTH), CONFIG
-    )
-
-
-@gluon.jit
-def _first_key(table, number, step):
-    """Of a step beyond the list."""
-    is_late = step >= _field(table, number, pieces.LATE_STEP)
-    return (
-        step + gl.where(is_late, _field(table, number, pieces.LATE_SHIFT), _field(table, number, pieces.SHIFT))
-    ) * KEYS
-
-
-@gluon.jit
-def _locate(kv, selected, table, number, step, CONFIG: gl.constexpr):
-    """Where a step's keys start, and which exist. None does after the last step."""
-    lane = gl.arange(0, KEYS, gl.SliceLayout(1, _COPIED))
-    kv_idx = _first_key(table, number, step) + lane
-    is_key = (kv_idx < _field(table, number, pieces.LENGTH)) & (step < _field(table, number, pieces.STEPS))
-    if CONFIG.block > 0:  # noqa: SIM102
-        if step < _field(table, number, pieces.LISTED):
-            kv_idx, is_key = _listed_keys(table, number, selected, step, lane, CONFIG)
-    page, place = cache.locate(kv.table, _field(table, number, pieces.REQUEST), kv_idx, is_key, CONFIG)
-    return kv.k.address + (page * kv.k.batch_stride + place * kv.k.token_stride), is_key
-
-
-@gluon.jit
-def _gather(channels, kv, selected, batch, table, CONFIG: gl.constexpr):
-    number, n, halves = _first_piece(batch), 0, channels.halves
-    while number >= 0:
-        starts, is_key = _locate(kv, selected, table, number, 0, CONFIG)
-        for step in range(_steps(table, number, batch)):
-            wait_empty(halves, 2 * n)
-            _copy(halves.buffers.index(slot(halves, 2 * n)), _columns(starts, 0, HALF), is_key[:, None])
-            if CONFIG.dim > 2 * HALF:
-                _copy(
-                    channels.tails.buffers.index(slot(channels.tails, n)),
-                    _columns(starts, 2 * HALF, TAIL),
-                    is_key[:, None],
-                )
-            async_copy.mbarrier_arrive(halves.full.index(slot(halves, 2 * n)), increment_count=False)
-            # Slots come free in pairs, a right half and the next left one. So a right half has the least time,
-            # and this is where there is time to look ahead.
-            later = _locate(kv, selected, table, number, step + 1, CONFIG)
-            wait_empty(halves, 2 * n + 1)
-            _copy(halves.buffers.index(slot(halves, 2 * n + 1)), _columns(starts, HALF, HALF), is_key[:, None])
-            async_copy.mbarrier_arrive(halves.full.index(slot(halves, 2 * n + 1)), increment_count=False)
-            starts, is_key = later
-            n += 1
-        number = _field(table, number, pieces.NEXT)
-    instruction("cp.async.wait_all;")
-
-
-@gluon.jit
-def _score(channels, q, selected, sinks, results, partials, batch, table, operands, keep_scale, CONFIG: gl.constexpr):
+def _score(channels, q, selected, sinks, results, partials, operands, keep_scale, CONFIG: gl.constexpr):
     DTYPE: gl.constexpr = q.address.dtype.element_ty
-    LAYOUT: gl.constexpr = accumulator(KEYS)
     LISTED: gl.constexpr = CONFIG.listed
     RANGED: gl.constexpr = CONFIG.ranged
-    right = gl.allocate_shared_memory(DTYPE, [1, PART, HALF], _SWIZZLED)
-    tail = gl.allocate_shared_memory(DTYPE, [1, PART, TAIL], _SWIZZLED)
-    number, n, done = _first_piece(batch), 0, 0
-    while number >= 0:
-        _, copied_q, copied_h, is_copied = _rows(table, number, batch, _COPIED)
-        starts = _addresses(q, table, number, copied_q, copied_h, CONFIG)
-        _copy(right.index(0), _columns(starts, HALF, HALF), is_copied[:, None])
+    right = gl.allocate_shared_memory(DTYPE, [1, PART, HALF], SWIZZLED)
+    tail = gl.allocate_shared_memory(DTYPE, [1, PART, TAIL], SWIZZLED)
+    n, tiles = 0, 0
+    tile, m = gather.take_tile(channels.box, n)
+    while tile.rows > 0:
+        starts, is_row = gather.row_starts(q, tile, COPIED, CONFIG)
+        gather.copy(right.index(0), starts, is_row, HALF, CONFIG.dim)
         if CONFIG.dim > 2 * HALF:
-            _copy(tail.index(0), _columns(starts, 2 * HALF, TAIL), is_copied[:, None])
+            gather.copy(tail.index(0), starts, is_row, 2 * HALF, CONFIG.dim)
         async_copy.commit_group()
-        _, held_q, held_h, is_held = _rows(table, number, batch, _OUTPUT)
-        left = gl.load(_columns(_addresses(q, table, number, held_q, held_h, CONFIG), 0, HALF), is_held[:, None], 0.0)
-        queries = pack(left.to(gl.float32), DTYPE), right, tail
+        held_starts, is_held = gather.row_starts(q, tile, _OUTPUT, CONFIG)
+        addresses, exists = gather.columns(held_starts, is_held, 0, HALF, CONFIG.dim)
+        fixed = channels, pack(gl.load(addresses, exists, 0.0).to(gl.float32), DTYPE), right, tail, selected, tile, n
         async_copy.wait_group(0)
         fence_async_shared()
         instruction("bar.sync 11, 128;")
 
-        row, q_idx, h, is_row = _rows(table, number, batch, LAYOUT)
-        b, steps, listed = _field(table, number, pieces.REQUEST), _steps(table, number, batch), 0
-        row_sum = gl.zeros([PART], gl.float32, gl.SliceLayout(1, LAYOUT))
-        state = row_sum - float("inf"), row_sum
+        q_idx, h, _ = gather.rows_of(tile, accumulator(KEYS), CONFIG)
+        row_max, row_sum = gather.start_softmax()
+        state = row_max, row_sum, pack(zeros(KEYS), DTYPE), row_max
         if CONFIG.block > 0:
-            side, listed = (
-                softmax.row_side(operands[0], b, h, q_idx, LISTED),
-                gl.minimum(_field(table, number, pieces.LISTED), steps),
-            )
-            for step in range(listed):
-                kv_idx, is_key = _listed_keys(table, number, selected, step, column_indices(0, KEYS), CONFIG)
-                state = _step(channels, queries, state, side, n + step, kv_idx, is_key, LISTED, CONFIG)
+            side = row_side(operands[0], tile.request, h, q_idx, LISTED)
+            run, m = gather.take_run(channels.box, m)
+            for step in range(run.first, run.stop):
+                state, n = _step(fixed, state, side, run, step, n, True, LISTED, CONFIG), n + 1
         if CONFIG.has_range:
-            side, length = softmax.row_side(operands[1], b, h, q_idx, RANGED), _field(table, number, pieces.LENGTH)
-            for step in range(listed, steps):
-                kv_idx = column_indices(_first_key(table, number, step), KEYS)
-                state = _step(channels, queries, state, side, n + step, kv_idx, kv_idx < length, RANGED, CONFIG)
-
-        top, part = state[0] * side[2], _field(table, number, pieces.SLOT)
-        gain, lse, lse_error = softmax.normalise(top, state[1], sinks, h, CONFIG)
-        wait_empty(channels.gains, done)
-        channels.gains.buffers.index(slot(channels.gains, done)).store(gl.where(part < 0, gain, 1.0) * keep_scale)
-        signal(channels.gains, done)
-        if part < 0:
-            gl.store(_addresses(results[1], table, number, q_idx, h, CONFIG), lse, is_row)
-            gl.store(_addresses(results[2], table, number, q_idx, h, CONFIG), lse_error, is_row)
-        else:
-            place = merge.slot_places(partials, batch, part, 0, row)
-            gl.store(partials.tops + place, top, is_row)
-            gl.store(partials.sums + place, state[1], is_row)
-        number, n, done = _field(table, number, pieces.NEXT), n + steps, done + 1
+            side = row_side(operands[1], tile.request, h, q_idx, RANGED)
+            run, m = gather.take_run(channels.box, m)
+            while run.stop > 0:
+                for step in range(run.first, run.stop):
+                    state, n = _step(fixed, state, side, run, step, n, False, RANGED, CONFIG), n + 1
+                run, m = gather.take_run(channels.box, m)
+        if n > fixed[6]:
+            _publish(channels, state, n - 1)
+            signal(channels.tails[1], n - 1)
+        gain = gather.finish(state, tile, sinks, results, partials, LISTED, CONFIG)
+        wait_empty(channels.gains, tiles)
+        channels.gains.buffers.index(slot(channels.gains, tiles)).store(gain * keep_scale)
+        signal(channels.gains, tiles)
+        tile, m = gather.take_tile(channels.box, m)
+        tiles += 1
 
 
 @gluon.jit
-def _step(channels, queries, state, side, n, kv_idx, is_key, V: gl.constexpr, CONFIG: gl.constexpr):
-    halves, tail = channels.halves, channels.tails.buffers.index(slot(channels.tails, n))
+def _step(fixed, state, side, run, step, n, IS_LISTED: gl.constexpr, V: gl.constexpr, CONFIG: gl.constexpr):
+    channels, left, right, q_tail, selected, tile, first_n = fixed
+    row_max, row_sum = state[0], state[1]
     shared, rows, factor = side
-    left = unpack(queries[0], tail.dtype, gl.DotOperandLayout(0, accumulator(KEYS), 2))
+    halves, tail = channels.halves, channels.tails[0].buffers.index(slot(channels.tails[0], n))
+    DTYPE: gl.constexpr = tail.dtype
     wait_full(halves, 2 * n)
-    dots = product(left, halves.buffers.index(slot(halves, 2 * n)).permute((1, 0)))
+    held = unpack(left, DTYPE, gl.DotOperandLayout(0, accumulator(KEYS), 2))
+    dots = product(held, halves.buffers.index(slot(halves, 2 * n)).permute((1, 0)))
+    # Without `opaque`, the descriptors of Q would be kept in registers, and spill.
     if CONFIG.dim > 2 * HALF:
-        dots = warpgroup_mma(queries[2].index(opaque(n * 0)), tail.permute((1, 0)), dots, is_async=True)
+        dots = warpgroup_mma(q_tail.index(opaque(n * 0)), tail.permute((1, 0)), dots, is_async=True)
+    if n > first_n:
+        _publish(channels, state, n - 1)
+    kv_idx, is_key = gather.step_keys(selected, tile, run, step, IS_LISTED, CONFIG)
+    is_hidden = ~(V.mask(shared, rows, V.keys(shared, kv_idx)) & is_key)
+    is_partial = warp_exceeds(thread_sums(gl.where(is_hidden, 1.0, zeros(KEYS))), 0.0)
     wait_full(halves, 2 * n + 1)
-    dots = warpgroup_mma(
-        queries[1].index(opaque(n * 0)),
-        halves.buffers.index(slot(halves, 2 * n + 1)).permute((1, 0)),
-        dots,
-        is_async=True,
-    )
-    cols = V.keys(shared, kv_idx)
-    dots = warpgroup_mma_wait(0, deps=[dots])
-    scores = gl.where(V.mask(shared, rows, cols) & is_key, V.score(shared, rows, cols, dots)[0], -float("inf"))
-    weights, row_max, decay = softmax.raise_max(state[0], scores, factor, CONFIG, _SLACK)
-    kept = weights
-    if V.has_dropout:
-        kept = gl.where(V.keep(shared, rows, cols), weights, 0.0)
-    instruction("bar.sync 11, 128;")  # every warp has read the tail
-    tail.store(kept.to(tail.dtype))
-    channels.decays.index(slot(channels.tails, n)).store(decay)
-    fence_async_shared()
-    signal(channels.tails, n)
-    return row_max, state[1] * decay + gl.sum(weights, 1)
+    keys = halves.buffers.index(slot(halves, 2 * n + 1)).permute((1, 0))
+    dots = warpgroup_mma_wait(0, deps=[warpgroup_mma(right.index(opaque(n * 0)), keys, dots, is_async=True)])
+    signal(channels.tails[1], n - 1, n > first_n)
+
+    values = V.score(shared, rows, V.keys(shared, kv_idx), dots)[0]
+    if is_partial:
+        again, exists = gather.step_keys(selected, tile, run, opaque(step), IS_LISTED, CONFIG)
+        values = gl.where(V.mask(shared, rows, V.keys(shared, again)) & exists, values, -float("inf"))
+    weights, sums = gather.weigh(values, row_max, factor, DTYPE, V)
+    decay = gl.full_like(row_max, 1.0)
+    if softmax.is_stale(sums, DTYPE):
+        new_max = softmax.raised_max(row_max, values, factor, V)
+        decay, row_max = softmax.decay(row_max, new_max, V), new_max
+        row_sum *= per_row(decay, row_sum)
+        weights, sums = gather.weigh(values, row_max, factor, DTYPE, V)
+    return row_max, row_sum + sums, gather.drop(weights, side, kv_idx, V), decay
 
 
 @gluon.jit
-def _accumulate(channels, out, partials, batch, table, CONFIG: gl.constexpr, OWN: gl.constexpr):
-    ROWS: gl.constexpr = gl.SliceLayout(1, _OUTPUT)
-    number, n, done, halves, tails = _first_piece(batch), 0, 0, channels.halves, channels.tails
-    while number >= 0:
+def _publish(channels, state, n):
+    """Hand on a step's weights. That takes as long as the next step's first product, and so goes with it."""
+    tails, at = channels.tails[0], slot(channels.tails[0], n)
+    DTYPE: gl.constexpr = tails.buffers.dtype
+    tails.buffers.index(at).store(unpack(state[2], DTYPE, accumulator(KEYS)))
+    channels.decays.index(at).store(state[3])
+    fence_async_shared()
+    signal(tails, n)
+
+
+@gluon.jit
+def _accumulate(channels, out, partials, CONFIG: gl.constexpr, OWN: gl.constexpr):
+    n, tiles = 0, 0
+    tile, m = gather.take_tile(channels.box, n)
+    while tile.rows > 0:
         acc = gl.zeros([PART, HALF], gl.float32, _OUTPUT)
-        for _ in range(_steps(table, number, batch)):
-            wait_full(tails, n)
-            decay = channels.decays.index(slot(tails, n)).load(ROWS)
-            if warp_exceeds(-decay, -1.0):
-                acc *= decay[:, None]
-            values = halves.buffers.index(slot(halves, 2 * n + OWN))
-            acc = warpgroup_mma_wait(
-                0, deps=[warpgroup_mma(tails.buffers.index(slot(tails, n)), values, acc, is_async=True)]
-            )
-            release(halves, 2 * n + OWN)
-            n += 1
-        wait_full(channels.gains, done)
-        acc *= channels.gains.buffers.index(slot(channels.gains, done)).load(ROWS)[:, None]
-        release(channels.gains, done)
-        row, q_idx, h, is_row = _rows(table, number, batch, _OUTPUT)
-        part = _field(table, number, pieces.SLOT)
-        if part < 0:
-            starts = _addresses(out, table, number, q_idx, h, CONFIG)
-            gl.store(_columns(starts, OWN * HALF, HALF), acc.to(starts.dtype.element_ty), is_row[:, None])
-        else:
-            totals = partials.totals + merge.slot_places(partials, batch, part, 0, row) * (2 * HALF)
-            gl.store(_columns(totals, OWN * HALF, HALF), acc, is_row[:, None])
-        number, done = _field(table, number, pieces.NEXT), done + 1
+        if CONFIG.block > 0:
+            run, m = gather.take_run(channels.box, m)
+            acc, n = _add_run(channels, acc, run, n, OWN)
+        if CONFIG.has_range:
+            run, m = gather.take_run(channels.box, m)
+            while run.stop > 0:
+                acc, n = _add_run(channels, acc, run, n, OWN)
+                run, m = gather.take_run(channels.box, m)
+        wait_full(channels.gains, tiles)
+        acc *= channels.gains.buffers.index(slot(channels.gains, tiles)).load(gl.SliceLayout(1, _OUTPUT))[:, None]
+        release(channels.gains, tiles)
+        gather.store(acc, tile, out, partials, OWN * HALF, CONFIG)
+        tile, m = gather.take_tile(channels.box, m)
+        tiles += 1
+
+
+@gluon.jit
+def _add_run(channels, acc, run, n, OWN: gl.constexpr):
+    halves, tails = channels.halves, channels.tails[OWN]
+    for _ in range(run.first, run.stop):
+        wait_full(tails, n)
+        decay = channels.decays.index(slot(tails, n)).load(gl.SliceLayout(1, _OUTPUT))
+        if warp_exceeds(-decay, -1.0):
+            acc *= decay[:, None]
+        weights, values = tails.buffers.index(slot(tails, n)), halves.buffers.index(slot(halves, 2 * n + OWN))
+        acc = warpgroup_mma_wait(0, deps=[warpgroup_mma(weights, values, acc, is_async=True)])
+        release(halves, 2 * n + OWN)
+        n += 1
+    return acc, n

@@ -16,8 +16,8 @@ _TILE = 64  # lists of blocks of this many queries and keys make a schedule of t
 def refusal(problem: Problem) -> str | None:
     if problem.dtype == "float64":
         return "it needs float16, bfloat16 or float32"
-    if problem.invariant:
-        return "it cannot promise invariant=True"
+    if problem.invariant and problem.paging and any(problem.paging.v_scale.strides[:2]):
+        return "it cannot promise invariant=True with a v_scale for each token"
     return unavailable(problem.device)
 
 
@@ -31,7 +31,7 @@ def is_decoding(problem: Problem) -> bool:
 def gathered(problem: Problem) -> Selection | None:
     """The mask's lists, if the kernels should load the keys that they name."""
     found = selection(problem)
-    if found is None or (not is_decoding(problem) and found.fills(_TILE, _TILE)):
+    if found is None or (not is_decoding(problem) and not problem.invariant and found.fills(_TILE, _TILE)):
         return None
     # A list that all queries share is given to each tile of them, so that no length shapes the code.
     return found if found.strides[2] or found.by_token else found._replace(q_block=_TILE)
@@ -47,6 +47,6 @@ def prepare(problem: Problem) -> Kernels:
     from attnloom.backends.gpu.triton.attention import Attention
     from attnloom.backends.gpu.triton.gathering import Gathering
 
-    if is_gathering(problem):
+    if is_gathering(problem) or problem.invariant:
         return Gathering(problem, chip_of(problem.device))
     return in_best_order(problem, chip_of(problem.device), Attention)

@@ -53,13 +53,18 @@ def locate(table, request, kv_idx, is_key, CONFIG: tl.constexpr):
 
 
 @jit
+def addresses(pool, kv_head, page, slot):
+    return pool.address + kv_head * pool.head_stride + (page * pool.batch_stride + slot * pool.token_stride)
+
+
+@jit
 def read(pool, kv_head, page, slot, is_key, q, DIM: tl.constexpr, IN_PAIRS: tl.constexpr, CONFIG: tl.constexpr):
     """A tile as it is stored, short of its scales, in the dtype of its products.
 
     `IN_PAIRS` gives 8-bit features as two pieces, the even and the odd. Shared memory is transposed 16 bits at a time,
     and would otherwise be read byte by byte.
     """
-    starts = pool.address + kv_head * pool.head_stride + (page * pool.batch_stride + slot * pool.token_stride)
+    starts = addresses(pool, kv_head, page, slot)
     if IN_PAIRS:
         pairs = blocks.load(tl.multiple_of(starts.to(tl.pointer_type(tl.int16)), 16), is_key, DIM // 2)[0]
         if CONFIG.converts_float8 and starts.dtype.element_ty == tl.uint8:

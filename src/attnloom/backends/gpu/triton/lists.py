@@ -7,13 +7,14 @@ import triton.language as tl
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.operations import await_predecessor, jit
 
-MOST_SORTED = 2048  # entries at once. A longer list is sorted in sections
+_SIEVED = tl.constexpr(1024)  # entries or words at once
 _DROPPED = tl.constexpr(2**29)  # above any block, and two of it have a sum
 
 
 class Lists(NamedTuple):
     entries: Pointer | int  # int32 [batch, group, row, room]; 0 if there are no lists
     counts: Pointer | int  # [batch, group, row]
+    owners: Pointer | int  # of each entry, if a list unites several of the caller's: a bit for each that has it
     room: Integer
     groups: int
     rows: int
@@ -29,6 +30,7 @@ class Given(NamedTuple):
     strides: tuple[Integer, ...]
     count: int  # of entries in a list
     lists: int
+    block: int
     blocks: int  # of keys
     q_len: int
     kv_len: int
@@ -41,6 +43,17 @@ def find(lists, b, first_token, h, q_idx, has_keys):
     row = tl.minimum(tl.where(lists.by_token != 0, first_token + q_idx, q_idx // lists.q_block), lists.rows - 1)
     number = (tl.where(lists.by_token != 0, 0, b) * lists.groups + h // lists.heads) * lists.rows + row
     return number, tl.load(lists.counts + number, has_keys, 0)
+
+
+@jit
+def from_block(entries, count, block):
+    """A list without its entries before `block`."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) // 2
+        is_before = tl.load(entries + middle) < block
+        low, high = tl.where(is_before, middle + 1, low), tl.where(is_before, high, middle)
+    return entries + low, count - low
 
 
 @jit
@@ -61,6 +74,13 @@ def keys(entries, count, step, lane, length, CONFIG: tl.constexpr):
 
 
 @jit
+def is_owner(lists, number, step, q_idx, CONFIG: tl.constexpr):
+    """Whether a query's own list has the block of a step of a united list."""
+    owners = tl.load(lists.owners + number * lists.room + step // (CONFIG.block // CONFIG.tile_kv))
+    return (owners >> q_idx.to(tl.uint32) // (CONFIG.q_block // CONFIG.united) % CONFIG.united) & 1 != 0
+
+
+@jit
 def _sorted(x, BITS: tl.constexpr):
     """A bitonic sort of each row. Triton's own takes minutes in its interpreter."""
     place = tl.arange(0, 1 << BITS)[None, :]
@@ -73,46 +93,86 @@ def _sorted(x, BITS: tl.constexpr):
 
 
 @jit
-def clean_lists(
-    given, lists, sections, operands, block,
-    WITHIN: tl.constexpr, IS_PER_HEAD: tl.constexpr, LISTS: tl.constexpr, BITS: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    """`sections` has the shape of the entries. `WITHIN` bounds the mask on listed keys, and may be None."""
-    await_predecessor(OVERLAPS)
-    number = tl.minimum(tl.program_id(0) * LISTS + tl.arange(0, LISTS), given.lists - 1)[:, None]
+def _read(given, lists, operands, number, place, WITHIN: tl.constexpr, IS_PER_HEAD: tl.constexpr, UNITED: tl.constexpr):
+    """Some entries of lists, and which of them to keep. `WITHIN` bounds the mask on listed keys, and may be None."""
     b, group, row = number // lists.rows // lists.groups, number // lists.rows % lists.groups, number % lists.rows
+    q_block, row, exists = lists.q_block // UNITED, row * UNITED, place // UNITED < given.count
+    if UNITED > 1:
+        row, place = row + place % UNITED, place // UNITED
+        exists &= row * q_block < given.q_len
     source = given.address + (b * given.strides[0] + group * given.strides[1] + row * given.strides[2])
-    sections += number * lists.room
-    count = tl.zeros([LISTS, 1], tl.int32)
-    for first in range(0, given.count, 1 << BITS):
-        place = first + tl.arange(0, 1 << BITS)[None, :]
-        entry = tl.load(source + place * given.strides[3], place < given.count, 0).to(tl.int64)
-        is_kept = (place < given.count) & (entry >= 0) & (entry < given.blocks)
-        entry = tl.where(is_kept, entry, 0).to(tl.int32)
-        if WITHIN is not None:
-            q_first, kv_first = row * lists.q_block, entry * block
-            q_last, kv_last = (
-                tl.minimum(q_first + lists.q_block, given.q_len),
-                tl.minimum(kv_first + block, given.kv_len),
-            )
-            is_seen = entry < 0
-            for member in range(lists.heads if IS_PER_HEAD else 1):
-                h = tl.minimum(group * lists.heads + member, given.all_heads - 1)
-                is_seen |= WITHIN.may_see(operands, b, h, q_first, q_last - 1, kv_first, kv_last - 1)
-            is_kept &= is_seen
-        entry = _sorted(tl.where(is_kept, entry, _DROPPED), BITS)
-        tl.store(sections + place, entry, place < given.count)
+    entry = tl.load(source + place * given.strides[3], exists, 0).to(tl.int64)
+    is_kept = exists & (entry >= 0) & (entry < given.blocks)
+    entry = tl.where(is_kept, entry, 0).to(tl.int32)
+    if WITHIN is not None:
+        q_first, kv_first = tl.minimum(row * q_block, given.q_len - 1), entry * given.block
+        q_last = tl.minimum(q_first + q_block, given.q_len) - 1
+        kv_last, is_seen = tl.minimum(kv_first + given.block, given.kv_len) - 1, entry < 0
+        for member in range(lists.heads if IS_PER_HEAD else 1):
+            h = tl.minimum(group * lists.heads + member, given.all_heads - 1)
+            is_seen |= WITHIN.may_see(operands, b, h, q_first, q_last, kv_first, kv_last)
+        is_kept &= is_seen
+    return entry, is_kept
+
+
+@jit
+def sort_lists(
+    given, lists, operands, WITHIN: tl.constexpr, IS_PER_HEAD: tl.constexpr, OVERLAPS: tl.constexpr,
+    LISTS: tl.constexpr, BITS: tl.constexpr, UNITED: tl.constexpr,
+):  # fmt: skip
+    await_predecessor(OVERLAPS)
+    number, place = tl.program_id(0) * LISTS + tl.arange(0, LISTS)[:, None], tl.arange(0, 1 << BITS)[None, :]
+    exists, number = number < given.lists, tl.minimum(number, given.lists - 1)
+    entry, is_kept = _read(given, lists, operands, number, place, WITHIN, IS_PER_HEAD, UNITED)
+    tagged = _sorted(tl.where(is_kept, entry * UNITED + place % UNITED, _DROPPED), BITS)
+    entry, is_kept, origin = tagged // UNITED, exists & (tagged < _DROPPED), number * lists.room
+    entries = lists.entries + origin
+    tl.store(entries + place, entry, is_kept)
+    if UNITED > 1:
+        tl.store(lists.owners + origin + place, 0, is_kept)
+    tl.debug_barrier()
+    kept = (is_kept & (entry != tl.load(entries + place - 1, is_kept & (place > 0), -1))).to(tl.int32)
+    tl.debug_barrier()
+    rank = tl.cumsum(kept, 1) - 1
+    tl.store(entries + rank, entry, kept != 0)
+    if UNITED > 1:
+        tl.atomic_or(lists.owners + origin + rank, 1 << tagged % UNITED, is_kept, sem="relaxed", scope="cta")
+    tl.store(lists.counts + number, tl.sum(kept, 1, keep_dims=True), exists)
+
+
+@jit
+def _ones(x):
+    x -= x >> 1 & 0x55555555
+    x = (x & 0x33333333) + (x >> 2 & 0x33333333)
+    return (((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
+
+
+@jit
+def sieve_lists(
+    given, lists, operands, WITHIN: tl.constexpr, IS_PER_HEAD: tl.constexpr, OVERLAPS: tl.constexpr, bitmaps
+):
+    """The same for long lists: a program sets a bit for each entry, in a bitmap of its own, and reads the bits off."""
+    await_predecessor(OVERLAPS)
+    words, lane = tl.cdiv(given.blocks, 32), tl.arange(0, _SIEVED)
+    bitmap = bitmaps + tl.program_id(0).to(tl.int64) * words
+    for offset in range(0, given.lists - tl.program_id(0), tl.num_programs(0)):
+        number, count = tl.program_id(0) + offset, 0
+        for first in range(0, words, _SIEVED):
+            tl.store(bitmap + first + lane, 0, first + lane < words)
         tl.debug_barrier()
-        is_kept = (entry < given.blocks) & (
-            entry != tl.load(sections + place - 1, (place > first) & (place < given.count), -1)
-        )
-        for earlier in range(0, first, 1 << BITS):
-            at = tl.zeros_like(entry) + earlier
-            for bit in range(BITS):
-                step = (1 << BITS - 1) >> bit
-                at = tl.where(tl.load(sections + at + step) <= entry, at + step, at)
-            is_kept &= tl.load(sections + at) != entry
-        kept = is_kept.to(tl.int32)
-        tl.store(lists.entries + number * lists.room + count + tl.cumsum(kept, 1) - 1, entry, is_kept)
-        count += tl.sum(kept, 1, keep_dims=True)
-    tl.store(lists.counts + number, count)
+        for first in range(0, given.count, _SIEVED):
+            entry, is_kept = _read(given, lists, operands, number, first + lane, WITHIN, IS_PER_HEAD, 1)
+            tl.atomic_or(bitmap + (entry >> 5), 1 << (entry & 31), is_kept, sem="relaxed", scope="cta")
+        tl.debug_barrier()
+        for first in range(0, words, _SIEVED):
+            word = tl.load(bitmap + first + lane, first + lane < words, 0, volatile=True)
+            ones = _ones(word)
+            places = lists.entries + number * lists.room + count + tl.cumsum(ones, 0) - ones
+            for nth in range(tl.max(ones, 0)):
+                lowest = word & -word
+                bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+                tl.store(places + nth, (first + lane) * 32 + bit, ones > nth)
+                word ^= lowest
+            count += tl.sum(ones, 0)
+        tl.store(lists.counts + number, count)
+        tl.debug_barrier()

@@ -8,17 +8,20 @@ import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.operations import LOG2E, await_predecessor, jit
-from attnloom.backends.gpu.triton import blocks, softmax, work
+from attnloom.backends.gpu.triton import softmax, work
 
-_FLOATS = 8192  # that a merge reads at once: 64 registers a thread
-_FEW_PARTS, MANY_PARTS = tl.constexpr(2), tl.constexpr(16)
+_FEW_PARTS, _MANY_PARTS = tl.constexpr(4), tl.constexpr(16)  # that are read at once
+COLUMNS = tl.constexpr(128)  # that a warp merges at once from many parts
 
 
 @dataclass(frozen=True, slots=True)
 class MergeConfig:
+    team: int
+    teams: int
     v_dim: int
     has_sinks: bool
     is_paged: bool
+    is_invariant: bool
     overlaps: bool
 
 
@@ -32,15 +35,15 @@ class Partials(NamedTuple):
 
 
 @triton.constexpr_function
-def merged_rows(v_dim, parts):
-    return max(1, min(32, _FLOATS // parts >> (v_dim - 1).bit_length()))
+def _width(dim, most):
+    return min(most, 1 << (dim - 1).bit_length())
 
 
 @jit
-def locate_rows(batch, team, row, stop_row):
+def locate_rows(team, row, stop_row, CONFIG: tl.constexpr):
     """The query and head of each row of a request. Those that do not exist are copies of the last."""
     row = tl.minimum(row, stop_row - 1)
-    return row // batch.team, team * batch.team + row % batch.team
+    return row // CONFIG.team, team * CONFIG.team + row % CONFIG.team
 
 
 @jit
@@ -50,63 +53,55 @@ def row_addresses(array, request, first_token, q_idx, h, CONFIG: tl.constexpr):
 
 
 @jit
-def slot_places(partials, batch, slot, team, row):
-    return (slot * batch.teams + team).to(tl.int64) * partials.rows + row
+def slot_places(partials, slot, team, row, CONFIG: tl.constexpr):
+    return (slot * CONFIG.teams + team).to(tl.int64) * partials.rows + row
 
 
 @jit
-def write(state, results, sinks, request, first_token, q_idx, h, is_row, CONFIG: tl.constexpr):
-    destinations = ()
-    for i in tl.static_range(len(results)):
-        destinations += (row_addresses(results[i], request, first_token, q_idx, h, CONFIG),)
-    softmax.finish(state, 1.0, sinks, h, destinations, is_row, CONFIG)
+def merge_parts(partials, records, sinks, results, CONFIG: tl.constexpr):
+    """The grid's first axis counts units, and the warps along the second share a unit's rows.
 
-
-@jit
-def merge_parts(partials, records, batch, sinks, results, CONFIG: tl.constexpr):
-    """The grid's first axis counts units, and the programs along the second share a unit's rows."""
+    Each takes a row at a time, since this runs once, from a cold instruction cache, and its time follows its length.
+    """
     await_predecessor(CONFIG.overlaps)
     record = records + (1 + tl.program_id(0)) * work.FIELDS
     fields = ()
     for field in tl.static_range(work.LATER_SLOTS + 1):
         fields += (tl.load(record + field),)
     if (tl.program_id(0) < tl.load(records)) & (fields[work.PARTS] > 1):
-        if fields[work.PARTS] <= 2 * _FEW_PARTS:
-            _merge(partials, fields, batch, sinks, results, _FEW_PARTS, CONFIG)
+        if CONFIG.is_invariant:
+            _merge(partials, fields, sinks, results, 1, _width(CONFIG.v_dim, COLUMNS), CONFIG)
+        elif fields[work.PARTS] <= _FEW_PARTS:
+            _merge(partials, fields, sinks, results, _FEW_PARTS, _width(CONFIG.v_dim, 4 * COLUMNS), CONFIG)
         else:
-            _merge(partials, fields, batch, sinks, results, MANY_PARTS, CONFIG)
+            _merge(partials, fields, sinks, results, _MANY_PARTS, _width(CONFIG.v_dim, COLUMNS), CONFIG)
 
 
 @jit
-def _merge(partials, fields, batch, sinks, results, PARTS: tl.constexpr, CONFIG: tl.constexpr):
+def _merge(partials, fields, sinks, results, PARTS: tl.constexpr, WIDTH: tl.constexpr, CONFIG: tl.constexpr):
     """The maximum and the sum stay apart, as their sum in an lse would lose the sum beside a huge score."""
-    ROWS: tl.constexpr = merged_rows(CONFIG.v_dim, PARTS)
+    CHUNKS: tl.constexpr = (CONFIG.v_dim + WIDTH - 1) // WIDTH
     request, first_token, first_row, stop_row, parts, first_slot, later_slots = fields
     rows = stop_row - first_row
-    # The rows of all the teams are counted through, since a team may have few.
-    for first in range(tl.program_id(1) * ROWS, batch.teams * rows, tl.num_programs(1) * ROWS):
-        row_sum, total = tl.zeros([ROWS], tl.float32), blocks.zeros(ROWS, CONFIG.v_dim)
-        top = row_sum - float("inf")
-        lane = tl.arange(0, PARTS * ROWS)
-        at = first + lane % ROWS
-        for base in tl.range(0, parts, PARTS, num_stages=1):
-            part = base + lane // ROWS
-            slot, exists = (
-                tl.where(part == 0, first_slot, later_slots + part),
-                (part < parts) & (at < batch.teams * rows),
-            )
-            place = slot_places(partials, batch, slot, at // rows, at % rows)
-            tops = tl.reshape(tl.load(partials.tops + place, exists, -float("inf")), [PARTS, ROWS])
-            sums = tl.reshape(tl.load(partials.sums + place, exists, 0.0), [PARTS, ROWS])
-            totals = blocks.load(partials.totals + place * CONFIG.v_dim, exists, CONFIG.v_dim)
-            highest = tl.maximum(top, tl.max(tops, 0))
+    for job in range(tl.program_id(1), CONFIG.teams * rows * CHUNKS, tl.num_programs(1)):
+        at = tl.cast(job, tl.int32) // CHUNKS
+        team, row, column = at // rows, at % rows, job % CHUNKS * WIDTH + tl.arange(0, WIDTH)
+        top, row_sum, total = -float("inf"), 0.0, tl.full([WIDTH], 0.0, tl.float32)
+        for first in tl.range(0, parts, PARTS, num_stages=1, loop_unroll_factor=8 if PARTS == 1 else 1):
+            part = first + tl.arange(0, PARTS)[:, None]
+            place = slot_places(partials, tl.where(part == 0, first_slot, later_slots + part), team, row, CONFIG)
+            tops = tl.load(partials.tops + place, part < parts, -float("inf"))
+            sums = tl.load(partials.sums + place, part < parts, 0.0)
+            exists = (part < parts) & (column[None, :] < CONFIG.v_dim)
+            totals = tl.load(partials.totals + place * CONFIG.v_dim + column[None, :], exists, 0.0)
+            highest = tl.maximum(top, tl.max(tl.max(tops, 1), 0))
             shift = tl.where(highest == -float("inf"), 0.0, highest)
-            shares, decay = tl.exp2((tops - shift[None, :]) * LOG2E), tl.exp2((top - shift) * LOG2E)
-            summed = ()
-            for piece in tl.static_range(len(total)):
-                weighted = tl.reshape(totals[piece], [PARTS, ROWS, total[piece].shape[1]]) * shares[:, :, None]
-                summed += (total[piece] * decay[:, None] + tl.sum(weighted, 0),)
-            top, row_sum, total = highest, row_sum * decay + tl.sum(sums * shares, 0), summed
-        row = first + tl.arange(0, ROWS)
-        q_idx, h = locate_rows(batch, tl.minimum(row // rows, batch.teams - 1), first_row + row % rows, stop_row)
-        write((top, row_sum, total), results, sinks, request, first_token, q_idx, h, row < batch.teams * rows, CONFIG)
+            shares, decay = tl.exp2((tops - shift) * LOG2E), tl.exp2((top - shift) * LOG2E)
+            top, row_sum = highest, row_sum * decay + tl.sum(tl.sum(sums * shares, 1), 0)
+            total = total * decay + tl.sum(totals * shares, 0)
+        q_idx, h = locate_rows(team, first_row + row, stop_row, CONFIG)
+        gain, lse, lse_error = softmax.normalise(top, row_sum, sinks, h, CONFIG)
+        out = row_addresses(results[0], request, first_token, q_idx, h, CONFIG)
+        tl.store(out + column, (total * gain).to(out.dtype.element_ty), column < CONFIG.v_dim)
+        tl.store(row_addresses(results[1], request, first_token, q_idx, h, CONFIG), lse)
+        tl.store(row_addresses(results[2], request, first_token, q_idx, h, CONFIG), lse_error)

@@ -11,10 +11,11 @@ import triton.language as tl
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
 from attnloom.backends.gpu.operations import await_predecessor, jit
 
+SEGMENT_KEYS = tl.constexpr(1024)  # see `invariant`
 SECTIONS = tl.constexpr(8)  # of a request's keys, which are marked side by side
 MOST_MARKED_ROWS = tl.constexpr(256)  # a request whose mask has more is not worth the test, and has every tile marked
 
-_SEARCHED = tl.constexpr(256)  # tiles at once
+LANES = tl.constexpr(128)  # the requests that are measured at once, or the tiles that are searched
 _MARKED_KEYS = tl.constexpr(4096)  # at once
 
 
@@ -32,8 +33,6 @@ class Marks(NamedTuple):
 
 class Reach(NamedTuple):
     operands: tuple[Leaf, ...]  # of `CONFIG.reach`
-    is_per_head: int  # whether the mask depends on the head
-    heads: int
     marks: Marks
     entries: int  # in a list
 
@@ -51,7 +50,8 @@ def clamped_length(source, request, is_request):
 def may_see(reach, b, heads, queries, kv_first, kv_last, CONFIG: tl.constexpr):
     """Whether any pair of three ranges may be visible, each given by its first and last. False is a proof."""
     found = kv_first < 0
-    for h in range(heads[0], tl.where(reach.is_per_head != 0, heads[1], heads[0]) + 1):
+    for member in range(heads[1] - heads[0] + 1 if CONFIG.is_per_head else 1):
+        h = heads[0] + member
         found |= CONFIG.reach.may_see(
             reach.operands, b, tl.cast(h, tl.int32), queries[0], queries[1], kv_first, kv_last
         )
@@ -60,8 +60,10 @@ def may_see(reach, b, heads, queries, kv_first, kv_last, CONFIG: tl.constexpr):
 
 @jit
 def _may_see_tiles(reach, b, heads, queries, start, stop, length, CONFIG: tl.constexpr):
-    last = tl.maximum(length - 1, 0)
-    kv_first, kv_last = tl.minimum(start * CONFIG.tile_kv, last), tl.minimum(stop * CONFIG.tile_kv - 1, last)
+    """A third part of `queries` is the key from which their tiles count."""
+    last, origin = tl.maximum(length - 1, 0), queries[2] if len(queries) == 3 else 0
+    kv_first = tl.minimum(origin + start * CONFIG.tile_kv, last)
+    kv_last = tl.minimum(origin + stop * CONFIG.tile_kv - 1, last)
     return may_see(reach, b, heads, queries, tl.maximum(kv_first, 0), tl.maximum(kv_last, 0), CONFIG)
 
 
@@ -79,15 +81,17 @@ def key_steps(reach, b, queries, length, CONFIG: tl.constexpr):
     listed, stop = start, tl.cdiv(length, CONFIG.tile_kv) * CONFIG.has_range
     if CONFIG.block > 0:
         listed = tl.cdiv(tl.minimum(reach.entries, tl.cdiv(length, CONFIG.block)) * CONFIG.block, CONFIG.tile_kv)
-    if reach.marks.ends.dtype.is_ptr():
+    if CONFIG.is_invariant:
+        listed = tl.cdiv(listed, SEGMENT_KEYS // CONFIG.tile_kv) * (SEGMENT_KEYS // CONFIG.tile_kv)
+    elif reach.marks.ends.dtype.is_ptr():
         tiles, start, stop = stop, stop, start
         for section in tl.static_range(SECTIONS):
             ends = reach.marks.ends + (b * SECTIONS + section) * 2
             start, stop = tl.minimum(start, tl.load(ends)), tl.maximum(stop, tl.load(ends + 1))
         stop = tl.minimum(stop, tiles)
-    elif CONFIG.has_mask and CONFIG.has_range:
+    elif CONFIG.has_mask and CONFIG.has_range and not (CONFIG.is_paged and CONFIG.shows_prefix):
         # Cut from both ends whatever the bounds prove hidden, in steps that halve.
-        tiles, heads, ends = stop, (0, reach.heads - 1), (start, tl.maximum(queries - 1, 0))
+        tiles, heads, ends = stop, (0, CONFIG.team * CONFIG.teams - 1), (start, tl.maximum(queries - 1, 0))
         is_tight = _may_see_tiles(reach, b, heads, ends, start, start + 1, length, CONFIG)
         is_tight &= _may_see_tiles(reach, b, heads, ends, stop - 1, stop, length, CONFIG)
         span = tl.where(is_tight, 0, tiles)
@@ -102,24 +106,25 @@ def key_steps(reach, b, queries, length, CONFIG: tl.constexpr):
 
 
 @jit
-def _find(reach, b, heads, queries, start, stop, length, IS_SEEN: tl.constexpr, CONFIG: tl.constexpr):
+def _find(reach, b, heads, queries, start, stop, length, lanes, IS_SEEN: tl.constexpr, CONFIG: tl.constexpr):
     found = stop
     while start < found:
-        tile = start + tl.arange(0, _SEARCHED)
+        tile = start + lanes
         is_seen = _may_see_tiles(reach, b, heads, queries, tile, tile + 1, length, CONFIG)
         if reach.marks.tiles.dtype.is_ptr():
             is_seen &= tl.load(reach.marks.tiles + b * reach.marks.stride + tile, tile < stop, 0) != 0
         found = tl.min(tl.where(is_seen if IS_SEEN else ~is_seen, tl.minimum(tile, stop), stop), 0)
-        start += _SEARCHED
+        start += LANES
     return found
 
 
 @jit
-def next_run(reach, b, heads, queries, start, stop, length, CONFIG: tl.constexpr):
+def next_run(reach, b, heads, queries, start, stop, length, lanes, CONFIG: tl.constexpr):
     """The first run of tiles between `start` and `stop` that those heads and queries may see. It may be empty."""
     if CONFIG.has_mask:
-        start = _find(reach, b, heads, queries, start, stop, length, True, CONFIG)
-        stop = _find(reach, b, heads, queries, start, stop, length, False, CONFIG)
+        if not CONFIG.shows_prefix:
+            start = _find(reach, b, heads, queries, start, stop, length, lanes, True, CONFIG)
+        stop = _find(reach, b, heads, queries, start, stop, length, lanes, False, CONFIG)
     return start, stop
 
 
@@ -130,7 +135,7 @@ def mark_tiles(reach, q_lengths, kv_lengths, most_queries, operands, V: tl.const
     TILES: tl.constexpr = _MARKED_KEYS // CONFIG.tile_kv
     b, section = tl.program_id(0) // SECTIONS, tl.program_id(0) % SECTIONS
     queries, length = clamped_length(q_lengths, b, b >= 0), clamped_length(kv_lengths, b, b >= 0)
-    heads = tl.where(reach.is_per_head != 0, reach.heads, 1)
+    heads = CONFIG.team * CONFIG.teams if CONFIG.is_per_head else 1
     is_tested = queries <= tl.minimum(MOST_MARKED_ROWS // heads, most_queries)
     tiles = tl.cdiv(length, CONFIG.tile_kv)
     share = tl.cdiv(tiles, SECTIONS)

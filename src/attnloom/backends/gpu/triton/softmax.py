@@ -30,28 +30,33 @@ def row_side(operands, b, h, q_idx, V: tl.constexpr):
 
 
 @jit
-def raise_max(old_max, values, factor, CONFIG: tl.constexpr, SLACK: tl.constexpr = 0):
-    """The weights of a tile's keys, the new maximum, and by how much earlier weights decay. `factor` may vary by row.
+def _multiply_add(x, factor, term):
+    return tl.fma(x, tl.broadcast(factor, x)[0], tl.broadcast(term, x)[0])
 
-    The maximum stays as it is while no weight passes `2 ** SLACK`, so that the decay is mostly 1.
-    """
-    row_max, rate = tl.maximum(old_max, tl.max(values, 1)), factor * LOG2E
-    if SLACK > 0:
-        row_max = tl.where((row_max - old_max) * rate <= SLACK, old_max, row_max)
-    shift = tl.where(row_max == -float("inf"), 0.0, row_max)
-    if CONFIG.folds_max:
-        weights = tl.exp2(values * _column(rate) - (shift * rate)[:, None])
-    else:  # a finite score times log2(e) may overflow, and would then hide its key
-        weights = tl.exp2((values - shift[:, None]) * _column(rate))
-    return weights, row_max, tl.exp2((old_max - shift) * rate)
+
+@jit
+def _row_sums(x, CONFIG: tl.constexpr):
+    """The order of `tl.sum` follows the layout that the compiler picks, but a sum of two has only one."""
+    if CONFIG.is_invariant:
+        for _ in tl.static_range(8):
+            if x.shape[1] > 2:
+                x = tl.sum(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), 1)
+    return tl.sum(x, 1)
 
 
 @jit
 def weigh(state, values, factor, CONFIG: tl.constexpr):
-    """The weights of a tile's keys, and the state with all but their values taken in."""
+    """The weights of a tile's keys, and the state with all but their values taken in. `factor` may vary by row."""
     old_max, row_sum, total = state
-    weights, row_max, decay = raise_max(old_max, values, factor, CONFIG)
-    return weights, (row_max, row_sum * decay + tl.sum(weights, 1), blocks.scaled(total, decay[:, None]))
+    row_max = tl.maximum(old_max, tl.max(values, 1))
+    shift = tl.where(row_max == -float("inf"), 0.0, row_max)
+    rate = factor * LOG2E
+    if CONFIG.folds_max:
+        weights = tl.exp2(_multiply_add(values, _column(rate), -(shift * rate)[:, None]))
+    else:  # a finite score times log2(e) may overflow, and would then hide its key
+        weights = tl.exp2((values - shift[:, None]) * _column(rate))
+    decay = tl.exp2((old_max - shift) * rate)
+    return weights, (row_max, row_sum * decay + _row_sums(weights, CONFIG), blocks.scaled(total, decay[:, None]))
 
 
 @jit

@@ -49,6 +49,7 @@ class Config:
     folds_max: bool  # whether subtracting the maximum may share the exponential's multiply-add
     planes: int = 1
     has_sinks: bool = False
+    is_invariant: bool = False
     scatters: bool = False  # whether this kernel visits the gradients of captures, and whether only to measure them
     measures: bool = False
 
@@ -126,7 +127,19 @@ def decoding_ladder(problem: Problem, chip: Chip, rows: int) -> tuple[Tiling, ..
         # Measured on an H200 at dim 128: a step should take in 32 KiB, whatever the pages' dtype.
         is_narrow = resident == _SMALLEST and all(itemsize(spec.dtype) == 1 for spec in streamed)
         best = Tiling(resident, (64 if widest <= 128 else 32) * (1 + is_narrow), 4 if widest <= 256 else 8, 3)
+    if problem.invariant:  # then the keys in a tile follow from the dims and the dtype alone
+        keys = 64 if widest <= 128 and problem.dtype != "float32" else 32 if widest <= 128 else _SMALLEST
+        steps = _descent(best._replace(streamed=keys), chip, (problem.q,), streamed)
+        return tuple(dict.fromkeys(step._replace(streamed=keys) for step in steps))
     return _descent(best, chip, (problem.q,), streamed)
+
+
+def key_ladder(problem: Problem, chip: Chip, dout: Spec, block: int) -> tuple[Tiling, ...]:
+    """For the gradients of a listed block of keys."""
+    widest = max(padded(problem.dim), padded(problem.v_dim))
+    best = _SINGLE_WIDE if problem.dtype == "float32" or widest > 256 else Tiling(64 if widest <= 128 else 32, 32, 4, 3)
+    best = best._replace(resident=min(best.resident, max(_SMALLEST, power_of_two_from(block))))
+    return _descent(best, chip, (problem.k, problem.v), (problem.q, dout))
 
 
 def _descent(best: Tiling, chip: Chip, resident: Sequence[Spec], streamed: Sequence[Spec]) -> tuple[Tiling, ...]:

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.operations import jit
-from attnloom.backends.gpu.triton.reach import Lengths, clamped_length, key_steps
+from attnloom.backends.gpu.triton.reach import LANES, SEGMENT_KEYS, Lengths, clamped_length, key_steps
 
 # The int32 fields of a unit's record, which tells `merge` what to do. The first record holds only the count of units.
 REQUEST = tl.constexpr(0)
@@ -31,8 +31,6 @@ FIELDS = tl.constexpr(8)
 FIXED_PART_KEYS = tl.constexpr(2048)
 MOST_FIXED_PARTS = tl.constexpr(16)
 
-_REQUESTS = tl.constexpr(256)  # that are measured at once
-
 
 class Batch(NamedTuple):
     requests: int
@@ -40,11 +38,6 @@ class Batch(NamedTuple):
     q_lengths: Lengths
     kv_lengths: Lengths
     most_queries: int  # a request with more is left to another kernel
-    q_block: int  # the queries that may share a unit
-    team: int  # heads
-    teams: int
-    group: int
-    together: int  # the tiles in a unit
 
 
 class Division(NamedTuple):
@@ -54,7 +47,6 @@ class Division(NamedTuple):
     overhead: int  # of starting a piece, in steps
     records: Pointer
     most_records: int
-    slots: int
     fixed_slots: int  # for each request of a deterministic call
 
 
@@ -69,16 +61,16 @@ class Piece(NamedTuple):
     first_step: Any
     stop_step: Any
     slot: Any  # -1 for a whole unit, and -2 if there is nothing to do
-    number: Any  # which no other piece has, if this is not the first of its stretch
 
 
 @jit
-def place(batch, division):
-    """This program's stretch, team and tile of a unit. Late queries usually see the most keys, so they go first."""
-    outer, tile = tl.program_id(0) // batch.together, tl.program_id(0) % batch.together
+def place(division, number, CONFIG: tl.constexpr):
+    """A program's stretch, team and tile of a unit. Late queries usually see the most keys, so they go first."""
+    outer, tile = number // CONFIG.together, number % CONFIG.together
     # With programs to spare, one team goes at a time, so that its keys stay in the cache.
-    program = tl.where(division.may_cut != 0, outer // batch.teams, outer % division.programs)
-    team = tl.where(division.may_cut != 0, outer % batch.teams, outer // division.programs)
+    program, team = outer // CONFIG.teams, outer % CONFIG.teams
+    if division.may_cut == 0:
+        program, team = outer % division.programs, outer // division.programs
     return division.programs - 1 - program, team, tile
 
 
@@ -91,49 +83,74 @@ def _wanted_queries(batch, request):
 
 
 @jit
-def _units(batch, queries, CONFIG: tl.constexpr):
-    """Those of a request, and of each of its blocks of queries."""
-    of_block = tl.cdiv(tl.minimum(queries, batch.q_block) * batch.team, batch.together * CONFIG.tile_q)
-    return tl.cdiv(queries, batch.q_block) * of_block, of_block
+def _queries(batch, CONFIG: tl.constexpr):
+    """Of every request, if the batch is not ragged. Knowing that it is 1 spares a step most of its divisions."""
+    return tl.cast(1, tl.int32) if CONFIG.is_paged else batch.q_lengths.most
+
+
+@jit
+def unit_count(queries, CONFIG: tl.constexpr):
+    """Those of a request. A unit's queries share a list."""
+    ROWS: tl.constexpr = CONFIG.together * CONFIG.tile_q
+    units = tl.cdiv(queries * CONFIG.team, ROWS)
+    if CONFIG.q_block > 0:
+        rest = tl.cdiv(queries % CONFIG.q_block * CONFIG.team, ROWS)
+        units = queries // CONFIG.q_block * ((CONFIG.q_block * CONFIG.team + ROWS - 1) // ROWS) + rest
+    return units
+
+
+@jit
+def unit_rows(unit, queries, CONFIG: tl.constexpr):
+    """A unit's first row, and the one after its last."""
+    ROWS: tl.constexpr = CONFIG.together * CONFIG.tile_q
+    first, stop = unit * ROWS, queries * CONFIG.team
+    if CONFIG.q_block > 0:
+        BLOCK_ROWS: tl.constexpr = CONFIG.q_block * CONFIG.team
+        OF_BLOCK: tl.constexpr = (BLOCK_ROWS + ROWS - 1) // ROWS
+        first = unit // OF_BLOCK * BLOCK_ROWS + unit % OF_BLOCK * ROWS
+        stop = tl.minimum(stop, (unit // OF_BLOCK + 1) * BLOCK_ROWS)
+    return first, tl.minimum(stop, first + ROWS)
 
 
 @jit
 def _measure(batch, reach, request, queries, CONFIG: tl.constexpr):
     """For one request or many: the units, the keys, the steps from a list, and the tiles of keys outside any list."""
     length = clamped_length(batch.kv_lengths, request, request < batch.requests)
-    is_taken = (queries <= batch.most_queries) | (request == batch.requests)
-    units = tl.where(is_taken, _units(batch, queries, CONFIG)[0], 0)
+    units = unit_count(queries, CONFIG)
+    if batch.q_lengths.address.dtype.is_ptr():
+        units = tl.where((queries <= batch.most_queries) | (request == batch.requests), units, 0)
     listed, start, stop = key_steps(reach, tl.minimum(request, batch.requests - 1), queries, length, CONFIG)
     return units, length, listed, start, stop
 
 
 @jit
-def _survey(batch, reach, base, used, CONFIG: tl.constexpr):
+def _survey(batch, reach, base, used, lanes, CONFIG: tl.constexpr):
     """The queries, units and steps of the requests from `base` on, after which `used` tokens come."""
-    request = base + tl.arange(0, _REQUESTS)
+    request = base + lanes
     if batch.q_lengths.address.dtype.is_ptr():
         wanted = _wanted_queries(batch, request).to(tl.int64)
         ends = used + tl.cumsum(wanted, 0)
         queries = (tl.minimum(ends, batch.tokens) - tl.minimum(ends - wanted, batch.tokens)).to(tl.int32)
     else:
-        queries = clamped_length(batch.q_lengths, request, request < batch.requests)
+        queries = tl.where(request < batch.requests, _queries(batch, CONFIG), 0)
     units, _, listed, start, stop = _measure(batch, reach, request, queries, CONFIG)
     return queries, units, listed + stop - start
 
 
 @jit
-def begin(batch, division, reach, program, CONFIG: tl.constexpr):
+def begin(batch, division, reach, program, lanes, CONFIG: tl.constexpr):
     """A program's cursor, and its stretch: the end, the length, and every unit's length on the line, or 0 for its own.
 
     A cursor is a position on the line, a request, and the positions, tokens and units that come before that request.
+    `lanes` counts to `LANES`.
     """
     IS_RAGGED: tl.constexpr = batch.q_lengths.address.dtype.is_ptr()
-    requests, of_request = batch.requests + IS_RAGGED, _units(batch, batch.q_lengths.most, CONFIG)[0]
+    requests, of_request = batch.requests + IS_RAGGED, unit_count(_queries(batch, CONFIG), CONFIG)
     count, total, longest = 0 if IS_RAGGED else batch.requests * of_request, 0, 1
     if (division.may_cut != 0) | IS_RAGGED:
         seen = 0
-        for base in range(0, requests, _REQUESTS):
-            queries, units, steps = _survey(batch, reach, base, seen, CONFIG)
+        for base in range(0, requests, LANES):
+            queries, units, steps = _survey(batch, reach, base, seen, lanes, CONFIG)
             total += tl.sum(units * (steps + division.overhead), 0)
             longest = tl.maximum(longest, tl.max(tl.where(units > 0, steps, 0), 0))
             if IS_RAGGED:
@@ -151,7 +168,7 @@ def begin(batch, division, reach, program, CONFIG: tl.constexpr):
     else:
         base = 0
         while (request == base) & (position < end):
-            queries, units, steps = _survey(batch, reach, base, used, CONFIG)
+            queries, units, steps = _survey(batch, reach, base, used, lanes, CONFIG)
             costs = units * tl.where(padded > 0, padded, steps + division.overhead)
             is_before = origin + tl.cumsum(costs, 0) <= position
             request += tl.sum(is_before.to(tl.int32), 0)
@@ -159,9 +176,9 @@ def begin(batch, division, reach, program, CONFIG: tl.constexpr):
             if IS_RAGGED:
                 used += tl.sum(tl.where(is_before, queries, 0), 0)
                 ordinal += tl.sum(tl.where(is_before, units, 0), 0)
-            base += _REQUESTS
+            base += LANES
     if not IS_RAGGED:
-        used, ordinal = request * batch.q_lengths.most, request * of_request
+        used, ordinal = request * _queries(batch, CONFIG), request * of_request
     return (position, request, origin, used, ordinal), (end, each, padded)
 
 
@@ -183,17 +200,22 @@ def advance(batch, division, reach, program, cursor, stretch, CONFIG: tl.constex
     """The piece at a cursor that is short of the stretch's end, and the next cursor."""
     position, request, origin, used, ordinal = cursor
     end, each, padded = stretch
-    queries = batch.q_lengths.most
+    queries = _queries(batch, CONFIG)
     if batch.q_lengths.address.dtype.is_ptr():
         queries = tl.minimum(_wanted_queries(batch, request), batch.tokens - used)
     units, length, listed, start, stop = _measure(batch, reach, request, queries, CONFIG)
     steps = listed + stop - start
     cost = tl.where(padded > 0, padded, steps + division.overhead)
-    unit, first_step = (position - origin) // cost, (position - origin) % cost
+    unit = 0
+    if units > 1:
+        unit = (position - origin) // cost
+    first_step = position - origin - unit * cost
     unit_origin, first_slot = position - first_step, division.programs + program
     if CONFIG.is_deterministic:
         # A part goes to the program in whose stretch it starts.
         size = tl.maximum(tl.cdiv(steps, MOST_FIXED_PARTS), FIXED_PART_KEYS // CONFIG.tile_kv)
+        if CONFIG.is_invariant:
+            size = SEGMENT_KEYS // CONFIG.tile_kv
         size = tl.where((units == 1) & (division.may_cut != 0), size, cost)
         part, parts = tl.cdiv(first_step, size), tl.where(size == cost, 1, tl.cdiv(steps, size))
         first_step, upto = part * size, tl.minimum((part + 1) * size, cost)
@@ -206,10 +228,7 @@ def advance(batch, division, reach, program, cursor, stretch, CONFIG: tl.constex
     has_work = (units > 0) & ((first_step == 0) | (first_step < tl.minimum(steps, cost)))
     has_work &= unit_origin + first_step < end
 
-    of_block, unit_rows = tl.maximum(_units(batch, queries, CONFIG)[1], 1), batch.together * CONFIG.tile_q
-    first_query = unit // of_block * batch.q_block
-    first_row = first_query * batch.team + unit % of_block * unit_rows
-    stop_row = tl.minimum(first_row + unit_rows, tl.minimum(first_query + batch.q_block, queries) * batch.team)
+    first_row, stop_row = unit_rows(unit, queries, CONFIG)
     if has_work & (first_step == 0) & (ordinal + unit < division.most_records):
         record = division.records + (1 + ordinal + unit) * FIELDS
         fields = request, used, first_row, stop_row, parts, first_slot, later_slots
@@ -217,10 +236,7 @@ def advance(batch, division, reach, program, cursor, stretch, CONFIG: tl.constex
             tl.store(record + field, fields[field])
     stop_step = tl.where(upto == cost, steps, tl.minimum(upto, steps))
     slot = tl.where(has_work, tl.where(parts > 1, slot, -1), -2)
-    number = tl.where((slot >= 0) & CONFIG.is_deterministic, slot, division.slots + ordinal + unit)
-    piece = Piece(
-        request, used, first_row, stop_row, length, listed, start - listed, first_step, stop_step, slot, number
-    )
+    piece = Piece(request, used, first_row, stop_row, length, listed, start - listed, first_step, stop_step, slot)
 
     position = tl.where(units > 0, unit_origin + upto, position)
     if position == origin + units * cost:
