@@ -1,6 +1,7 @@
 """Compiles Hopper kernels for sm_90 with the Triton on the path. Takes names, and prints ptxas's reports as JSON."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import sys
@@ -34,7 +35,38 @@ VARIANTS = {
 }
 
 
-def reports(name):
+def _paged(page_size, dim, stored=ml_dtypes.bfloat16, tokens=LENGTH, **options):
+    q, pages = np.zeros((tokens, 4, dim), ml_dtypes.bfloat16), np.zeros((LENGTH, page_size, 1, dim), stored)
+    table, lengths = np.zeros((1, LENGTH), np.int32), np.full(1, LENGTH, np.int32)
+    options |= {"page_table": table, "kv_lengths": lengths, "mask": masks.causal(), "backend": "portable"}
+    return attnloom.explain(q, pages, pages.copy(), q_lengths=lengths if tokens > 1 else None, **options)._problem
+
+
+def _plain(dim, **options):
+    q = np.zeros((4, HEADS, LENGTH, dim), ml_dtypes.bfloat16)
+    return attnloom.explain(q, q, q, **options, backend="portable")._problem
+
+
+def _invariant(problem):
+    return dataclasses.replace(problem, invariant=True, deterministic=True)
+
+
+# The forward kernel's other ways to load and divide its work.
+ROUTES = {
+    "8-bit-rows": lambda: _paged(1, 64, np.int8, k_scale=0.1, v_scale=0.1),
+    "8-bit-wide": lambda: _paged(64, 256, ml_dtypes.float8_e4m3fn),
+    "pages": lambda: _paged(16, 128),
+    "invariant-decoding": lambda: _invariant(_paged(16, 128, tokens=1)),
+    "invariant-documents": lambda: _invariant(_plain(128, mask=DOCUMENTS)),
+    "bias": lambda: _plain(64, score=scores.bias(np.zeros((1, HEADS, LENGTH, LENGTH), np.float16))),
+    "wide": lambda: _plain(512),
+}
+
+
+def launches(name):
+    if name in ROUTES:
+        problem = ROUTES[name]()
+        return [forward_launch(problem, CHIP, forward_tiles(problem))]
     dims, dtype, options = VARIANTS[name]
     q, v = (np.zeros((1, HEADS, LENGTH, dim), dtype) for dim in dims)
     problem = attnloom.explain(q, q, v, **options, backend="portable")._problem
@@ -42,7 +74,11 @@ def reports(name):
     slots = tuple(slot for slot, spec in enumerate(problem.captures) if spec.dtype == "float32")
     given = Given(problem.out, True, slots)
     backward = backward_launch(problem, CHIP, backward_tiles(problem), given)
-    for signature in (*forward.signatures, *backward.signatures):
+    return [forward, backward]
+
+
+def reports(name):
+    for signature in (signature for launch in launches(name) for signature in launch.signatures):
         if signature.function.__module__.startswith("attnloom.backends.gpu.hopper"):
             with contextlib.redirect_stdout(io.StringIO()) as log:
                 (kernel,) = compile_all([signature], CHIP)

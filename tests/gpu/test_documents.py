@@ -3,13 +3,15 @@
 import pytest
 import torch
 
+import attnloom
 from attnloom.backends.gpu import requests
 from attnloom.backends.gpu.chips import chip_of
 from attnloom.backends.gpu.documents import DocumentScheduler
 from attnloom.backends.gpu.program import Program
+from attnloom.backends.gpu.schedule_kernels import COUNTER
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.schedule.plan import TileClass
-from tests.gpu.support import DEVICE, problem_of, run
+from tests.gpu.support import DEVICE, intercept, problem_of, run
 from tests.gpu.test_schedule import listed_classes
 
 pytestmark = pytest.mark.usefixtures("triton_runs")
@@ -50,3 +52,16 @@ def test_tiles_count_from_each_document(name):
             assert (kind != TileClass.EMPTY) == rest(i, keys).any()
             assert (kind == TileClass.FULL) == (rest(i, keys).all() and len(keys) == TILE)
     assert (visits == 1).all()
+
+
+def test_a_schedule_with_no_row_says_so():
+    """The decoding of a paged call may leave nothing for the launch that takes its chunks."""
+    q, pages, ones = torch.zeros(2, 2, 16), torch.zeros(2, 8, 1, 16), torch.ones(2, dtype=torch.int32, device=DEVICE)
+    arrays = (x.to(DEVICE) for x in (q, pages, pages))
+    frontend, problem, inputs = intercept(attnloom.paged_attention, *arrays, None, ones, q_lengths=ones, mask=None)
+    scheduler, program = DocumentScheduler(problem, TILE, TILE, few=1), Program(chip_of(problem.device))
+    program.input(problem.dtype)
+    captures, rows = capture_inputs(program, problem), torch.full(scheduler.shape, 7, dtype=torch.int32, device=DEVICE)
+    scheduler.add_to(program, captures, program.input("int32"))
+    run(frontend, program.finish(), (inputs.q, *inputs.captures, rows))
+    assert rows[0, 0, 0, [requests.ROWS_IN_USE.value, COUNTER.value]].tolist() == [0, 0]

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import triton
 
+from tests.gpu.hopper_build import ROUTES
+
 ROOT = Path(__file__).parents[2]
 OLDEST = Path(sys.prefix, "triton-oldest")  # `make test` puts it there
 
@@ -24,10 +26,7 @@ SPILLS = {
 }
 
 
-@pytest.mark.sampled(0.2)
-@pytest.mark.parametrize("name", SPILLS)
-@pytest.mark.parametrize("release", ["oldest", "newest"])
-def test_no_product_is_serialised_and_little_spills(release, name):
+def check(release, name, limits):
     is_installed = triton.__version__.startswith("3.6") == (release == "oldest")
     if not is_installed and release == "newest":
         pytest.skip("the installed Triton is the oldest")
@@ -36,7 +35,21 @@ def test_no_product_is_serialised_and_little_spills(release, name):
     printed = subprocess.check_output([sys.executable, "-m", "tests.gpu.hopper_build", name], env=environment)
     found = json.loads(printed)
     assert found["version"].startswith("3.6") == (release == "oldest"), "run `make test`, which installs both"
-    for kernel, limit in zip(("forward", "backward"), SPILLS[name][release], strict=True):
+    for kernel, limit in limits.items():
         report = found[name][kernel]
         assert "serializ" not in report and "setmaxnreg" not in report, report
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= limit, report
+
+
+@pytest.mark.sampled(0.2)
+@pytest.mark.parametrize("name", SPILLS)
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_no_product_is_serialised_and_little_spills(release, name):
+    check(release, name, dict(zip(("forward", "backward"), SPILLS[name][release], strict=True)))
+
+
+@pytest.mark.sampled(0.15)
+@pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_each_route_of_the_forward_kernel_compiles_well(release, name):
+    check(release, name, {"forward": 160})

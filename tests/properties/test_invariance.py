@@ -177,7 +177,7 @@ def test_every_route_gives_the_same_bits(torch_target, name, seeds):
     if name in MORE_VARIANTS and torch_target.device == "cpu" and len(seeds(1)) < 2:
         pytest.skip("only on a GPU, or with PROPERTY_SCALE")
     accepted = check(torch_target, (VARIANTS | MORE_VARIANTS)[name], seeds(5))
-    if torch_target.backend in ("cpu", "triton"):
+    if torch_target.backend in ("cpu", "triton") or (accepted and torch_target.backend == "hopper"):
         assert accepted == 4
     elif not accepted:
         pytest.skip("the back end does not promise it")

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from attnloom.backends.gpu.operations import await_predecessor, jit
 from attnloom.backends.gpu.requests import read_lengths, store_record
-from attnloom.backends.gpu.schedule_kernels import ALL_TILES, classify_row, schedule_row
+from attnloom.backends.gpu.schedule_kernels import ALL_TILES, COUNTER, classify_row, schedule_row
 
 _REQUESTS = tl.constexpr(512)  # that are read at once, and so on
 _QUERIES = tl.constexpr(128)
@@ -42,6 +42,7 @@ def cut_queries(
     CUTS: tl.constexpr,
     TILE: tl.constexpr,
     IS_PAGED: tl.constexpr,
+    ONLY_SINGLES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):
     """A program for each request. In a paged call, the tokens that are left over make one more."""
@@ -55,6 +56,9 @@ def cut_queries(
             before += tl.sum(read_lengths(requests.q, earlier, earlier < b).to(tl.int64), 0)
         first_token = tl.minimum(before, tokens).to(tl.int32)
         length = tl.minimum(tl.where(b < requests.count, length, tokens), tokens - first_token)
+        is_request = b < requests.count
+        is_wanted = is_request & (length == 1) if ONLY_SINGLES else ~is_request | (length > requests.few)
+        length = tl.where(is_wanted, length, 0)
     BLOCK: tl.constexpr = _QUERIES if CUTS is None else _IDS
     STEP: tl.constexpr = TILE if CUTS is None else 1
     start = 0  # of the latest document
@@ -96,7 +100,7 @@ def classify_documents(
 ):  # fmt: skip
     await_predecessor(OVERLAPS)
     h, in_use = tl.program_id(1), tl.load(found.count)
-    for number in range(tl.program_id(0), found.room if IS_ORDERED else in_use, tl.num_programs(0)):
+    for number in range(tl.program_id(0), found.room if IS_ORDERED else tl.maximum(in_use, 1), tl.num_programs(0)):
         row, fields = schedule_row(schedule, 0, h, number), found.rows + 4 * tl.cast(number, tl.int64)
         if number < in_use:
             request, first_token = tl.load(fields), tl.load(fields + 1)
@@ -113,4 +117,6 @@ def classify_documents(
                 kv_end - first_key, kv_end - first_key, PLAN, TILE_Q, TILE_KV, False, KINDS, False,
             )  # fmt: skip
         else:
+            store_record(row, (in_use,))  # the first row is read even if none is in use
             tl.store(row + ALL_TILES, 0)
+            tl.store(row + COUNTER, 0)

@@ -52,8 +52,10 @@ def _plan_code(mask: Node) -> Code:
 
 
 class DocumentScheduler:
-    def __init__(self, problem: Problem, tile_q: int, tile_kv: int) -> None:
-        self._problem, self._tile = problem, (tile_q, tile_kv)
+    """Requests with at most `few` queries get no row. With `only_singles`, none do but those with one query."""
+
+    def __init__(self, problem: Problem, tile_q: int, tile_kv: int, few: int = 0, only_singles: bool = False) -> None:
+        self._problem, self._tile, self._few, self._only_singles = problem, (tile_q, tile_kv), few, only_singles
         self.cuts = cuts_of(problem.variant.mask)
         self.mask = self.cuts.rest if self.cuts else problem.variant.mask
         has_ids, tokens = bool(self.cuts and self.cuts.q_ids), problem.q.shape[0] * problem.q.shape[2]
@@ -71,7 +73,7 @@ class DocumentScheduler:
         )
         found = kernels.Found(program.scratch(1, "int32", zeroed=True), program.scratch(4 * rows, "int32"), rows)
         cuts, plan = cuts_code(self.cuts) if self.cuts else None, _plan_code(self.mask)
-        requests, is_paged = Ragged(0, rows).requests(problem, captures), problem.paging is not None
+        requests, is_paged = Ragged(self._few, rows).requests(problem, captures), problem.paging is not None
         cut_operands, overlaps = cuts.operands(problem, captures) if cuts else 0, program.chip.overlaps_launches
 
         def call(kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4) -> None:
@@ -79,7 +81,7 @@ class DocumentScheduler:
 
         call(
             *(kernels.cut_queries, (problem.batch + is_paged,), cut_operands, requests, problem.q.shape[2], found),
-            *(None if self.is_ordered else cuts, self._tile[0], is_paged),
+            *(None if self.is_ordered else cuts, self._tile[0], is_paged, self._only_singles),
             warps=4 if self.is_ordered else 16,
         )
         call(

@@ -69,7 +69,7 @@ def _weigh(channels, masking, place, words, loaded, dots, step, C: gl.constexpr,
     queries, keys = _sides(place, C, not IS_PARTIAL)
     lse, copied = loaded
     if V.is_given:
-        keys += (bias.widened(copied),)
+        keys += (bias.unpacked(masking.bias, copied, C.tiles.queries),)
     values, slopes = V.score(shared, queries, keys, dots)
     if V.is_bounded:
         exponents = values * (V.factors(shared)[0] * LOG2E) - lse

@@ -92,42 +92,49 @@ def copy_bias(operands, address, heads, parts, groups, lengths, CODE: tl.constex
         tl.program_id(0) // groups % parts,
         tl.program_id(0) // groups // parts,
     )
-    rows, columns = tl.arange(0, PART)[:, None], tl.arange(0, _GROUP)[None, :]
+    place = tl.arange(0, _BLOCK)  # in one axis, so that a warp's lanes read along the keys
+    rows, places = (place % PART, place // PART) if BY_KEYS else (place // _GROUP, place % _GROUP)
+    columns = (places & 6) * 4 + (places >> 3) * 2 + (places & 1)
     q_idx, kv_idx = tl.minimum(part * PART + rows, lengths[0] - 1), tl.minimum(group * _GROUP + columns, lengths[1] - 1)
     if BY_KEYS:
         q_idx, kv_idx = kv_idx, q_idx
     values = CODE.read(operands, copy // heads, copy % heads, q_idx, kv_idx).to(address.dtype.element_ty)
-    places = rows * _GROUP + (columns & 6) * 4 + (columns >> 3) * 2 + (columns & 1)
-    tl.store(address + tl.program_id(0).to(tl.int64) * _BLOCK + places, values)
+    if BY_KEYS:
+        values = tl.reshape(tl.trans(tl.reshape(values, [_GROUP, PART])), [_BLOCK])
+    tl.store(address + tl.program_id(0).to(tl.int64) * _BLOCK + place, values)
 
 
 @gluon.constexpr_function
-def _stored(columns):
-    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *([0, n] for n in (32, 64) if n < columns)]
-    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+def _stored(words, per_thread):
+    """Of a tile's rows as 32-bit words, of which each thread has `per_thread` in a group."""
+    own = ([0, n] for n in (1, 2, 4) if n < per_thread)
+    groups = ([0, n * per_thread] for n in (4, 8) if n * per_thread < words)
+    lanes = [[0, per_thread], [0, 2 * per_thread], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([*own, [8, 0], *groups], lanes, [[16, 0], [32, 0]], [], [64, words])
 
 
 @gluon.jit
 def load(bias, b, h, first_row, first_column, COLUMNS: gl.constexpr):
-    """A tile in the array's own dtype, and in the layout of an accumulator."""
+    """A tile as words, for a 16-bit tensor that crosses a branch takes a register an element."""
+    OWN: gl.constexpr = bias.address.dtype.element_ty.primitive_bitwidth // 4
+    WORDS: gl.constexpr = COLUMNS * OWN // 8
     block = b * bias.batch_stride + h * bias.head_stride + first_row // PART * bias.groups + first_column // _GROUP
-    rows = gl.arange(0, PART, gl.SliceLayout(1, _stored(COLUMNS)))[:, None]
-    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, _stored(COLUMNS)))[None, :]
-    places = rows * _GROUP + (columns // _GROUP * _BLOCK + columns % _GROUP)
-    tile = gl.load(
-        bias.address + block.to(gl.int64) * _BLOCK + gl.max_contiguous(gl.multiple_of(places, [1, 8]), [1, 8])
-    )
-    tile = tile.reshape([PART, COLUMNS // _GROUP, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([PART, COLUMNS])
-    return gl.convert_layout(tile, accumulator(COLUMNS), assert_trivial=True)
+    rows = gl.arange(0, PART, gl.SliceLayout(1, _stored(WORDS, OWN)))[:, None]
+    words = gl.arange(0, WORDS, gl.SliceLayout(0, _stored(WORDS, OWN)))[None, :]
+    places = rows * (4 * OWN) + (words // (4 * OWN) * (PART * 4 * OWN) + words % (4 * OWN))
+    start = bias.address.to(gl.pointer_type(gl.int32)) + block.to(gl.int64) * (PART * 4 * OWN)
+    return gl.load(start + gl.max_contiguous(gl.multiple_of(places, [1, 4]), [1, 4]))
 
 
 @gluon.jit
-def widened(tile):
-    """The compiler takes three instructions for two bfloat16."""
-    if tile.dtype.is_bf16():
-        code: gl.constexpr = "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000; }"
-        found = gl.inline_asm_elementwise(code, "=r,=r,r", [tile], gl.int32, True, 2).to(gl.float32, bitcast=True)
+def unpacked(bias, words, COLUMNS: gl.constexpr):
+    """In float32, and in the layout of an accumulator."""
+    DTYPE: gl.constexpr = bias.address.dtype.element_ty
+    if DTYPE.is_bf16():
+        tile = gl.join(words << 16, words & -0x10000).to(gl.float32, bitcast=True)
+    elif DTYPE.is_fp16():
+        tile = gl.join(words, words >> 16).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
     else:
-        found = tile.to(gl.float32)
-    return found
+        tile = words.to(gl.float32, bitcast=True)
+    tile = tile.reshape([PART, COLUMNS // _GROUP, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([PART, COLUMNS])
+    return gl.convert_layout(tile, accumulator(COLUMNS), assert_trivial=True)

@@ -179,8 +179,8 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         q = _queries(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN, C)
         if C.tiles.holds_queries:
             release(channels.q, item, steps != STOP)
-        pending, values, first_key = _step(
-            channels, passed, own_masking, place, q, weights, decay, acc, step, steps != STOP, item > 0, C, OWN
+        pending, values, first_key, ahead = _step(
+            channels, passed, own_masking, place, q, weights, decay, acc, None, step, steps != STOP, item > 0, C, OWN
         )
         acc = _settle(channels, pending, step, item > 0)
         row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
@@ -199,8 +199,8 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         decay = gl.full_like(row_max, 1.0)
         acc = zeros(acc.shape[1])
         for later in range(step + 1, step + steps):
-            pending, values, first_key = _step(
-                channels, passed, own_masking, place, q, weights, decay, acc, later, True, True, C, OWN
+            pending, values, first_key, ahead = _step(
+                channels, passed, own_masking, place, q, weights, decay, acc, ahead, later, True, True, C, OWN
             )
             earlier_max = row_max
             acc, row_max, row_sum, weights = _absorb(channels, pending, later, row_max, row_sum, values, factor, C)
@@ -242,9 +242,13 @@ def _queries(buffers, index, C: gl.constexpr):
 
 @gluon.jit
 def _step(
-    channels, passed, masking, place, q, weights, decay, acc, step, has_k, has_v, C: gl.constexpr, OWN: gl.constexpr
-):
-    """Start adding the weights of the step before to `acc`. Also gives this step's scores and first key."""
+    channels, passed, masking, place, q, weights, decay, acc, ahead, step, has_k, has_v,
+    C: gl.constexpr, OWN: gl.constexpr,
+):  # fmt: skip
+    """Start adding the weights of the step before to `acc`. Also gives this step's scores and first key.
+
+    `ahead` is a guess at a step's first key, with its tile of the bias. L2 takes longer than Q.K to give one.
+    """
     V: gl.constexpr = C.variant
     b, h, first_query, shared, by_row, queries, results = place
     if C.tiles.halves == 2:
@@ -257,7 +261,10 @@ def _step(
         if has_k & (read(channels.steps, step, 2) != 0):
             words &= _own_keys(results.cut_operands, b, first_query, first_key, C)
     if C.has_bias:
-        copied = bias.load(results.bias, b, h, first_query, first_key, C.tiles.keys)
+        if ahead is None or ahead[0] != first_key:
+            copied = bias.load(results.bias, b, h, first_query, first_key, C.tiles.keys)
+        else:
+            copied = ahead[1]
     _fence_rows(C)
     if C.tiles.takes_turns:
         wait_turn(OWN)
@@ -277,7 +284,7 @@ def _step(
     if C.uniform_test is None:
         keys = V.keys(by_row, column_indices(first_key, C.tiles.keys))
         if C.has_bias:
-            keys += (bias.widened(copied),)
+            keys += (bias.unpacked(results.bias, copied, C.tiles.keys),)
         values = V.score(by_row, queries, keys, dots)[0]
         if kind != FULL:
             values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
@@ -286,7 +293,10 @@ def _step(
     else:
         values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
         values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
-    return pending, values, first_key
+    following = (gl.maximum(first_key - C.tiles.keys, 0),)
+    if C.has_bias:
+        following += (bias.load(results.bias, b, h, first_query, following[0], C.tiles.keys),)
+    return pending, values, first_key, following
 
 
 @gluon.jit

@@ -65,7 +65,7 @@ def ordered_sides(program: Program, ordered: Ordering, tile: tuple[int, int]) ->
 
 def query_side(problem: Problem, tiles: ForwardTiles, is_ragged: bool) -> Side:
     if tiles.group > 1:
-        return Side(strips.Grouped(tiles.group), PART, 1)
+        return Side(strips.Grouped(tiles.group, int(problem.paging is None)), PART, 1)
     return Side(strips.Packed(int(problem.paging is None)), PART, 1) if is_ragged else Side(strips.Plain(), PART, None)
 
 

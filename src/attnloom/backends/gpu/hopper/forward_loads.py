@@ -51,6 +51,7 @@ class Channels(NamedTuple):
 
 
 _ROW, _FIRST_TOKEN, _Q_END, _KV_END = (gl.constexpr(field) for field in range(4))
+_SHORT = gl.constexpr(2)  # steps, which take no longer than drawing and planning an item
 
 
 @gluon.jit
@@ -80,7 +81,7 @@ def plan(channels, q, tokens, queue, masking, partials, C: gl.constexpr):
         tail = gl.minimum(gl.cdiv(queue.tail, gl.maximum(tiles, 1) * queue.together) * queue.together, queue.heads)
         queue = Queue(queue.counter, queue.schedule, queue.heads, queue.all_heads, tiles, queue.together, tail)
     most = _most_splits(queue, partials, C) if C.splits else 1
-    item, number, total = 0, gl.program_id(0), queue.all_heads * queue.tiles * most
+    item, waits, number, total = 0, 0, gl.program_id(0), queue.all_heads * queue.tiles * most
     while number < total:
         b, h, tile = locate(queue, number // most, 1, C.ordering)
         h *= C.tiles.heads * C.tiles.group
@@ -97,10 +98,11 @@ def plan(channels, q, tokens, queue, masking, partials, C: gl.constexpr):
                 skipped, steps = splits.share_of(all_steps, split)
                 post(channels.splits, item, (first_slot, split, count, skipped))
                 _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C)
-                item += 1
+                item, waits = item + 1, _wait_unless_short(channels, steps, waits)
         else:
-            _begin(channels, q, tokens, masking, row, item, b, h, tile, gl.maximum(gl.load(row + ALL_TILES), 1), C)
-            item += 1
+            steps = gl.maximum(gl.load(row + ALL_TILES), 1)
+            _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C)
+            item, waits = item + 1, _wait_unless_short(channels, steps, waits)
         # There is one draw for each number. The last leaves 0 for the next kernel, which spares a memset.
         drawn = draw(queue.counter)
         gl.store(queue.counter, 0, drawn == total - 1)
@@ -136,7 +138,7 @@ def _most_splits(queue, partials, C: gl.constexpr):
 
 @gluon.jit
 def _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C: gl.constexpr):
-    """Post an item and load its queries. Returns when the next one is wanted."""
+    """Post an item and load its queries."""
     T: gl.constexpr = C.tiles
     PARTS: gl.constexpr = T.parts
     span, first_query = Span(b, b * 0, masking.row_length), tile * T.queries
@@ -156,7 +158,15 @@ def _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C: gl.con
         strips.load(
             q, h + part % T.heads, found, full, channels.q.buffers, at * T.parts + part, PART, T.width, C.dims[0]
         )
-    wait_until_asked(channels.gate, item)
+
+
+@gluon.jit
+def _wait_unless_short(channels, steps, waits):
+    """Returns when the next item is wanted, with the number of waits so far."""
+    is_long = uniform(steps) > _SHORT
+    if is_long:
+        wait_until_asked(channels.gate, waits)
+    return waits + is_long.to(gl.int32)
 
 
 @gluon.jit
@@ -194,7 +204,7 @@ def stream(channels, keys, schedule, masking, C: gl.constexpr, OWN: gl.constexpr
                     kind = gl.where(is_blank, UNPOOLED, kind_of(is_partial, place, stop_place))
                     kind = checked_if_uniform(kind, masking, b, h, first_query, first_key, C)
                     kind = gl.where((kind == FULL) & (is_mixed != 0), UNEVEN, kind)
-                    ask_for_next(channels.gate, steps, stop_step - step)
+                    ask_for_next(channels.gate, steps, gl.where(steps > _SHORT, stop_step - step, 0))
                     post(channels.steps, step, (first_key, kind) if C.cuts is None else (first_key, kind, is_mixed))
                     _fill(channels, channels.k, keys, step, span, kv_head, first_key, found, C.tiles.width, C, 0)
                 if C.streams - 1 == OWN:

@@ -131,7 +131,7 @@ def _scheduled(problem: Problem, chip: Chip, tiles: ForwardTiles, few: int) -> t
     ragged: Ragged | DocumentScheduler | None = None
     mask, cuts = problem.variant.mask, None
     if problem.invariant and (problem.paging or cuts_of(mask)):
-        ragged = DocumentScheduler(problem, tiles.queries, tiles.keys)
+        ragged = DocumentScheduler(problem, tiles.queries, tiles.keys, few, only_singles=tiles.group > 1)
         mask, cuts = ragged.mask, ragged.cuts
     elif problem.paging:
         ragged = Ragged.of(problem, tiles.queries, few)

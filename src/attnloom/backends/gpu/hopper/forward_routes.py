@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
-from attnloom.backends.gpu.chips import Chip
+from attnloom.backends.gpu.chips import Chip, chip_of
 from attnloom.backends.gpu.compiler import first_fitting
 from attnloom.backends.gpu.hopper.forward_program import add_forward, forward_launch
-from attnloom.backends.gpu.hopper.forward_tiles import LEAST_STRIP, forward_tiles
+from attnloom.backends.gpu.hopper.forward_tiles import LEAST_STRIP, forward_tiles, has_q_lengths
 from attnloom.backends.gpu.hopper.gathering import add_gathering, gathering_tilings
 from attnloom.backends.gpu.hopper.kernels import HopperKernels, backward_choices, likely_backward
 from attnloom.backends.gpu.hopper.tiles import has_strips, unsupported_arrays
@@ -47,7 +47,10 @@ class Chunks(HopperKernels):
 
 
 class Invariant(Wrapped):
-    """Every route takes the one forward kernel. Gradients need only be deterministic."""
+    """Every route takes the one forward kernel. Gradients need only be deterministic.
+
+    Among requests of many lengths, those with one query get a launch of their own, whose rows are a group's heads.
+    """
 
     def forward(self) -> GpuLaunch:
         if reason := unsupported_arrays(self.problem):
@@ -55,7 +58,14 @@ class Invariant(Wrapped):
                 f'invariant=True runs on "hopper" with these dims and this dtype, and {reason}. '
                 'Pass contiguous copies, or backend="triton" in every call whose bits must agree.'
             )
-        return self.inner.forward()
+        problem, for_singles = self.problem, forward_tiles(self.problem, for_singles=True)
+        if not has_q_lengths(problem) or for_singles.group == 1:
+            return self.inner.forward()
+        program = Program(chip_of(problem.device))
+        arrays = Arrays.declared(program, problem)
+        add_forward(program, problem, arrays, for_singles)
+        add_forward(program, problem, arrays, forward_tiles(problem), few=1)
+        return program.finish().load()
 
 
 def following_order(problem: Problem, chip: Chip, kernels: GpuKernels) -> GpuKernels:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from attnloom.backends.gpu.chips import KNOWN
+from attnloom.backends.gpu.hopper.bias import shared_read
 from attnloom.backends.gpu.hopper.tiles import PART
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.variant import variant_code
@@ -22,6 +23,7 @@ _RESERVED = 2048  # for each program: half by the driver, and half for barriers 
 _CHUNK = 64  # the columns that one swizzle spans
 _WGMMA_DEPTH = 16
 _SHORT = 512  # tokens
+_SMALL_COSTS = {64: 105, 96: 130, 128: 145}  # by dim, a pair's time in tiles of 64 as a percentage of that in 128
 
 
 @dataclass(frozen=True)
@@ -99,14 +101,17 @@ class ForwardTiles:
         return (size + _RESERVED) * self.programs <= _SHARED_MEMORY
 
 
-def forward_tiles(problem: Problem) -> ForwardTiles:
+def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
+    """`for_singles` asks for those of an invariant call's requests that have one query."""
+    for_singles = for_singles or (problem.invariant and not has_q_lengths(problem) and problem.q_len == 1)
+    group = _rows_of_heads(problem) if for_singles else 1
     dim = -(-problem.dim // _WGMMA_DEPTH) * _WGMMA_DEPTH
     v_width = max(32, 1 << (problem.v_dim - 1).bit_length())
     tiles = ForwardTiles(dim, v_width, out_width=min(v_width, 128))
     if max(dim, v_width) > 256:
         # Two stages of 32 keys are 1.3 times as fast as one of 64.
         wide = ForwardTiles(dim, max(v_width, 128), 32, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
-        return _fitted(replace(wide, out_width=64, group=_rows_of_heads(problem)))
+        return _fitted(replace(wide, out_width=64, group=group))
     if problem.k.dtype != problem.dtype:
         tiles = replace(tiles, dequantising_registers=40, out_width=min(v_width, 64))
     elif problem.paging and problem.paging.table is not None and not page_strip(problem):
@@ -116,17 +121,24 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
     elif dim > (128 if tiles.dequantises else 192) or v_width > 128:
         tiles = replace(tiles, keys=64, stages=3 if v_width <= 128 else 2)
 
+    if tiles.dequantises and v_width > 128:  # with four warpgroups, a thread starts with too few registers for P.V
+        return _fitted(replace(tiles, parts=1, takes_turns=False, dequantising_registers=168, spare_registers=88))
     if problem.invariant:  # then the keys in a tile follow from the dims alone
         tiles = _fitted(tiles)
-        if (group := _rows_of_heads(problem)) > 1:
+        if group > 1:
             return _fitted(
                 replace(tiles, parts=1, group=group, takes_turns=False, stages=max(tiles.stages, 3), spare_registers=64)
             )
         return replace(tiles, heads=1 + ((bool(problem.paging) or problem.q_len <= PART) and _pairs_heads(problem)))
 
-    is_fine, is_narrow = grain(problem) <= PART, max(dim, v_width) <= 64
-    # Short items mostly wait for their first and last step, which three programs hide better than one.
-    is_short = not problem.paging and problem.q_len <= (_SHORT if is_narrow else PART) and problem.kv_len <= _SHORT
+    if not problem.paging and (read := shared_read(problem)) is not None:  # whose next tile waits in registers
+        tiles = replace(tiles, overlaps=False)
+        if v_width == 128 and dim <= 192 and problem.captures[read.attr.slot].dtype == "float32":
+            tiles = replace(tiles, keys=64, stages=3)
+
+    # Blocks of 16 leave few tiles of 64 empty, and at dim 128 those take 1.45 times as long for each pair.
+    is_fine, is_narrow = PART // 2 <= grain(problem) <= PART, max(dim, v_width) <= 64
+    is_short = not problem.paging and problem.kv_len <= _SHORT and _suits_small_tiles(problem, max(dim, problem.v_dim))
     if (problem.paging or is_fine or (problem.q_len <= PART and not is_short)) and _pairs_heads(problem):
         return _fitted(replace(tiles, heads=2, keys=64) if is_fine else replace(tiles, heads=2))
     if max(dim, v_width) <= 128 and not problem.paging and (is_fine or is_short):
@@ -136,6 +148,19 @@ def forward_tiles(problem: Problem) -> ForwardTiles:
             return _fitted(replace(single, programs=3, stages=3, overlaps=False, spare_registers=32))
         return _fitted(replace(single, programs=2, q_slots=1, overlaps=True, holds_queries=True))
     return _fitted(tiles)
+
+
+def _suits_small_tiles(problem: Problem, dim: int) -> bool:
+    """For short rows. Small tiles waste less at the ends, and three programs hide an item's first and last step."""
+    has_few_steps = problem.kv_len <= 2 * PART or (problem.q_len <= _SHORT and (dim <= 32 or problem.variant.has_mask))
+    if dim <= 64 and has_few_steps:
+        return True
+    small, large = (-(-problem.q_len // n) * -(-problem.kv_len // n) * n * n for n in (PART, 2 * PART))
+    return any(dim <= widest and small * cost < 100 * large for widest, cost in _SMALL_COSTS.items())
+
+
+def has_q_lengths(problem: Problem) -> bool:
+    return problem.paging is not None and problem.paging.q_lengths is not None
 
 
 def page_strip(problem: Problem) -> int:
@@ -149,9 +174,7 @@ def _rows_of_heads(problem: Problem) -> int:
     """Invariant decoding runs on this kernel too, and must read the keys once for as many heads as it can."""
     mask, score = problem.variant.mask, problem.variant.score
     is_capped_by_head = Axes.HEAD in score.axes and variant_code(problem, KNOWN["sm_90"]).is_bounded
-    if not problem.invariant or problem.q_len > 1 or Axes.HEAD in mask.axes or is_capped_by_head:
-        return 1
-    if problem.paging and problem.paging.q_lengths is not None:
+    if Axes.HEAD in mask.axes or is_capped_by_head:
         return 1
     return max(size for size in range(1, PART + 1) if problem.group % size == 0)
 

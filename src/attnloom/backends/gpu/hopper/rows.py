@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from attnloom.backends.gpu.hopper.rings import reinterpret
 
 _TOGETHER = gl.constexpr(16)  # rows, whose addresses fit the warp's registers
+_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class Rows(NamedTuple):
@@ -46,6 +47,6 @@ def load(array, h, located, offsets, barrier, buffers, index, WIDTH: gl.constexp
         for chunk in gl.static_range(WIDTH // CHUNK):
             box = boxes.index(index * (WIDTH // CHUNK * GROUPS) + chunk * GROUPS + group)
             is_wanted = (starts >= 0) & (chunk * CHUNK + columns < array.dim)
-            async_copy.async_copy_global_to_shared(box, head + starts + (chunk * CHUNK + columns), is_wanted)
+            _copy(box, head + starts + (chunk * CHUNK + columns), is_wanted)
     async_copy.mbarrier_arrive(barrier)
     mbarrier.arrive(barrier)

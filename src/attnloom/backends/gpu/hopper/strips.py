@@ -51,9 +51,10 @@ class Packed(NamedTuple):
 
 
 class Grouped(NamedTuple):
-    """The rows are some heads of one query. The array is seen as `[batch or request, head, row, dim]`."""
+    """The rows are some heads of one query. The array is seen as `[batch or token, head, row, dim]`."""
 
     rows: Any
+    batch_step: Any  # 0 for requests, which are found by their token
 
 
 class Paged(NamedTuple):
@@ -103,7 +104,7 @@ def locate(tokens, span, first, ROWS: gl.constexpr, STRIP: gl.constexpr, PAGE_SI
         count = gl.minimum(gl.maximum(gl.load(entry + 1) - before, 0), STRIP)
         found = span.b, gl.load(entry) + (before + count) * tokens.step, count
     elif is_a(tokens.type, "rows"):
-        found = span.b, tokens.rows, tokens.rows
+        found = span.b * tokens.batch_step + span.first, tokens.rows, tokens.rows
     else:
         count = gl.minimum(gl.maximum(span.length - place, 0), STRIP)
         if is_a(tokens.type, "outer_step"):
@@ -123,7 +124,7 @@ def token_at(tokens, span, place):
     elif is_a(tokens.type, "outer_step"):
         found = span.b * tokens.outer_step, span.first + place, place < span.length
     elif is_a(tokens.type, "rows"):
-        found = span.b, place, place < tokens.rows
+        found = span.b * tokens.batch_step + span.first, place, place < tokens.rows
     else:
         found = span.b, place, place < span.length
     return found
