@@ -62,10 +62,7 @@ def backward_launch(
     queries, keys = (Side(strips.Plain(), rows, None) for rows in (tiles.queries, tiles.keys))
     if ordered:
         queries, keys = ordered_sides(program, ordered, (tiles.queries, tiles.keys))
-    tile = tiles.keys, tiles.queries
-    copied = 0 if common.bias is None else bias.add_copy(program, placed, captures, common.bias, tile, by_keys=True)
     schedule, masking = common.begin(program, captures)
-    masking = masking._replace(bias=copied)
     ranks = _ranks(program, common, schedule)
 
     shared = replace(common.constants, is_deterministic=problem.deterministic)

@@ -67,7 +67,6 @@ class Results(NamedTuple):
     keep_scale: Any
     cut_operands: Any
     partials: Any  # if items are split
-    bias: Any  # if it was copied
 
 
 class _Passed(NamedTuple):
@@ -166,7 +165,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
             by_row, q_idx = shared, row_indices(first_query, accumulator(KEYS))
         else:
             by_row, q_idx = V.shared(masking.operands, b, _heads(h, accumulator(KEYS), C)[:, None]), first_query
-        place = b, h, first_query, shared, by_row, V.queries(by_row, q_idx), results
+        place = b, h, first_query, shared, by_row, V.queries(by_row, q_idx), results.cut_operands
         factor = V.factors(shared)[0]
         own_masking = Masking(
             masking.operands,
@@ -174,6 +173,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
             masking.pool,
             masking.row_length,
             key_count(channels, masking, item, C),
+            masking.bias,
         )
         wait_full(channels.q, item, steps != STOP)
         q = _queries(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN, C)
@@ -250,7 +250,7 @@ def _step(
     `ahead` is a guess at a step's first key, with its tile of the bias. L2 takes longer than Q.K to give one.
     """
     V: gl.constexpr = C.variant
-    b, h, first_query, shared, by_row, queries, results = place
+    b, h, first_query, shared, by_row, queries, cut_operands = place
     if C.tiles.halves == 2:
         _pass_on(passed, step - 1, weights, decay, has_v)
     wait_full(channels.k, step, has_k)
@@ -259,10 +259,10 @@ def _step(
     words = pooled_words(masking, b, h, kind, first_query, first_key, OWN // C.tiles.heads, C)
     if C.cuts is not None:  # noqa: SIM102
         if has_k & (read(channels.steps, step, 2) != 0):
-            words &= _own_keys(results.cut_operands, b, first_query, first_key, C)
-    if C.has_bias:
+            words &= _own_keys(cut_operands, b, first_query, first_key, C)
+    if V.is_given:
         if ahead is None or ahead[0] != first_key:
-            copied = bias.load(results.bias, b, h, first_query, first_key, C.tiles.keys)
+            copied = bias.load(masking.bias, b, h, first_query, first_key, C.tiles.keys)
         else:
             copied = ahead[1]
     _fence_rows(C)
@@ -283,8 +283,8 @@ def _step(
     release(channels.k, step, has_k)
     if C.uniform_test is None:
         keys = V.keys(by_row, column_indices(first_key, C.tiles.keys))
-        if C.has_bias:
-            keys += (bias.unpacked(results.bias, copied, C.tiles.keys),)
+        if V.is_given:
+            keys += (bias.unpacked(masking.bias, copied, C.tiles.keys),)
         values = V.score(by_row, queries, keys, dots)[0]
         if kind != FULL:
             values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
@@ -294,8 +294,8 @@ def _step(
         values = V.score(shared, queries, V.keys(shared, column_indices(first_key, C.tiles.keys)), dots)[0]
         values = hide(values, -float("inf"), words, masking, shared, first_query, first_key, C)
     following = (gl.maximum(first_key - C.tiles.keys, 0),)
-    if C.has_bias:
-        following += (bias.load(results.bias, b, h, first_query, following[0], C.tiles.keys),)
+    if V.is_given:
+        following += (bias.load(masking.bias, b, h, first_query, following[0], C.tiles.keys),)
     return pending, values, first_key, following
 
 

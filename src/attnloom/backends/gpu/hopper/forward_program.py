@@ -42,7 +42,6 @@ class ForwardConstants(Constants):
     is_invariant: bool
     cuts: Code | None  # see `documents`
     splits: bool
-    has_bias: bool
     strip: int  # the rows in one copy of keys; 0 if they go one by one
     page_size: int  # 0 without a page table
     streams: int  # warps that load keys and values. Two are 3-35% faster with small strips or steps
@@ -74,9 +73,6 @@ def add_forward(
         queries, keys = ordered_sides(program, ordered, (PART, tiles.keys))
     else:
         queries, keys = query_side(problem, tiles, is_ragged), key_side(problem, tiles, captures)
-    copied = None
-    if common.bias is not None:
-        copied = bias.add_copy(program, common.problem, captures, common.bias, (tiles.queries, tiles.keys))
     schedule, masking = common.begin(program, captures)
     programs = tiles.programs * program.chip.multiprocessors
     queue = _queue(problem, tiles, schedule, common.scheduler.shape[2], programs, is_ragged)
@@ -96,7 +92,6 @@ def add_forward(
         keep_scale=keep_scale(problem),
         cut_operands=cut_code.operands(problem, captures) if cut_code else 0,
         partials=partials or 0,
-        bias=copied or 0,
     )
     shared = replace(common.constants, has_sinks=problem.has_sinks)
     if tiles.group > 1:
@@ -108,7 +103,6 @@ def add_forward(
         is_invariant=problem.invariant,
         cuts=cut_code,
         splits=bool(partials),
-        has_bias=bool(copied),
         strip=keys.strip,
         page_size=problem.k.shape[2] if paging and paging.table is not None else 0,
         streams=2 if keys.strip < 128 or tiles.dequantises else 1,

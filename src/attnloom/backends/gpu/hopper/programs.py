@@ -10,6 +10,7 @@ from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.documents import DocumentScheduler
 from attnloom.backends.gpu.hopper import work
 from attnloom.backends.gpu.hopper.backward_tiles import BackwardTiles
+from attnloom.backends.gpu.hopper.bias import add_copy
 from attnloom.backends.gpu.hopper.bit_planes import PlaneCode, plane_code
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
 from attnloom.backends.gpu.hopper.masking import pair_reads, pool_share, reads_ahead, word_of
@@ -99,7 +100,7 @@ class Pass:
         else:
             is_sorted = ordering is work.SORTED
             self.scheduler = Scheduler(problem, chip, tiles.queries, tiles.keys, by_keys, is_sorted, ragged)
-        self.bias, self._has_pool = bias, word is None and not ragged
+        self._bias, self._has_pool = bias, word is None and not ragged
 
         self.constants = Constants(
             self.variant,
@@ -118,17 +119,20 @@ class Pass:
         """Declare the captures as the next inputs unless they are given, and build the schedule."""
         captures = capture_inputs(program, self.problem) if captures is None else captures
         code, columns = self.constants.plane_code, self.constants.columns
+        tile = self.constants.parts * PART, columns
+        copied = 0 if self._bias is None else add_copy(program, self.problem, captures, self._bias, tile, self.by_keys)
         planes = code.add_to(program, self.problem, captures, self.lengths[1], columns) if code else 0
         stored = [self._pairs.words(program, self.by_keys)] if self._pairs else []
         schedule = self.scheduler.add_to(program, captures, *(table.pointer for table in stored))
         form, (batch, heads) = self.constants, self.copies
-        tile, counts = (form.parts * PART, form.columns), (self.row_tiles, self.column_tiles)
+        counts = self.row_tiles, self.column_tiles
         share = pool_share(self.problem, self.copies, tile, counts, bool(code)) if self._has_pool else 0
         places = self.row_tiles * share
         words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
         pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1), planes)
         uniform_operands = form.uniform_test.operands(self.problem, captures) if form.uniform_test else 0
-        masking = Masking(self.variant.operands(self.problem, captures, *stored), uniform_operands, pool, *self.lengths)
+        operands = self.variant.operands(self.problem, captures, *stored)
+        masking = Masking(operands, uniform_operands, pool, *self.lengths, copied)
         if places:
             count = batch * heads * self.row_tiles * form.parts
             grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))

@@ -47,7 +47,7 @@ class Masking(NamedTuple):
     pool: Pool
     row_length: Any  # the tokens of the side that stays in place
     column_length: Any
-    bias: Any = 0  # the backward pass's; see `bias`
+    bias: Any  # 0, or the copy that `bias` makes
 
 
 @gluon.jit
