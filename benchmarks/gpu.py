@@ -42,6 +42,8 @@ def can_express(contender, case):
     match contender:
         case "fa4":
             return case.kind in ("dense", "causal", "window", "docs", "softcap") and is_half and not case.dropout
+        case "invariant":
+            return not case.dropout
         case "fa2":
             return case.kind in ("dense", "causal", "window", "docs") and is_half and not case.v_dim
         case "cudnn":

@@ -91,6 +91,7 @@ def flex(case, variant, **kernel_options):
 IMPLEMENTATIONS = {
     "attnloom": ours,
     "deterministic": functools.partial(ours, deterministic=True),
+    "invariant": functools.partial(ours, invariant=True),
     "triton": functools.partial(ours, backend="triton"),
     "fa4": flash4,
     "cudnn": functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION),

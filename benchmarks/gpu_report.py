@@ -12,7 +12,7 @@ from saving import Row, save
 from timing import print_head, print_row
 
 PASSES = {"forward": 1.0, "training": 3.5}  # with their operations, in forward passes
-OURS = "attnloom", "deterministic", "triton"
+OURS = "attnloom", "deterministic", "invariant", "triton"
 
 
 def is_right(row, record):

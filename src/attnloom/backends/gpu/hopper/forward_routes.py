@@ -17,7 +17,7 @@ from attnloom.backends.gpu.triton import gathered
 from attnloom.backends.gpu.triton.decoding import Arrays
 from attnloom.backends.gpu.triton.tiling import Tiling
 from attnloom.backends.gpu.wrapped import GpuKernels, Wrapped
-from attnloom.backends.protocol import Given
+from attnloom.backends.protocol import Given, KernelError
 from attnloom.call.problem import Problem
 from attnloom.errors import UnsupportedError
 from attnloom.schedule.order import Ordering, ordering
@@ -53,11 +53,18 @@ class Invariant(Wrapped):
     """
 
     def forward(self) -> GpuLaunch:
+        fix = 'backend="triton" in every call whose bits must agree.'
         if reason := unsupported_arrays(self.problem):
             raise UnsupportedError(
                 f'invariant=True runs on "hopper" with these dims and this dtype, and {reason}. '
-                'Pass contiguous copies, or backend="triton" in every call whose bits must agree.'
+                f"Pass contiguous copies, or {fix}"
             )
+        try:
+            return self._launch()
+        except KernelError as error:  # the next back end must not take over
+            raise UnsupportedError(f'invariant=True runs on "hopper" here, and {error}. Pass {fix}') from error
+
+    def _launch(self) -> GpuLaunch:
         problem, for_singles = self.problem, forward_tiles(self.problem, for_singles=True)
         if not has_q_lengths(problem) or for_singles.group == 1:
             return self.inner.forward()
