@@ -126,6 +126,7 @@ class OwnCheckpoint(torch.autograd.Function):
     """As DeepSpeed, Megatron and many diffusion models have one."""
 
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx, function, x):
         ctx.function, ctx.x = function, x.detach().requires_grad_()
         return function(x)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -45,17 +46,28 @@ def _running_functions() -> list[Any]:
     """The ctx of each `autograd.Function` whose forward is running, outermost first; None if it was not given one."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # such a forward turns the first off
         return []
-    found = []
-    frame: FrameType = sys._getframe()
-    while (caller := frame.f_back) is not None:
-        if caller.f_code is _APPLY:
+    with_ctx, without = set(), set()
+    for kind in _subclasses(torch.autograd.Function):
+        if kind.setup_context is torch.autograd.Function.setup_context:
+            with_ctx.add(getattr(kind.forward, "__code__", None))
+        else:  # a decorator's code may also be running for something else
+            without.add(getattr(inspect.unwrap(kind.forward), "__code__", None))
+    found: list[Any] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code in without:
+            found.append(None)
+        elif frame.f_code in with_ctx:
             arguments = (x if isinstance(x, tuple) else (x,) for x in frame.f_locals.values())
-            found.append(next((x[0] for x in arguments if x and isinstance(x[0], BackwardCFunction)), None))
-        frame = caller
+            found += [x[0] for x in arguments if x and isinstance(x[0], BackwardCFunction)][:1]
+        frame = frame.f_back
     return found[::-1]
 
 
-_APPLY = torch.autograd.Function.apply.__code__
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
 
 
 @contextlib.contextmanager
