@@ -38,6 +38,7 @@ def _by_arrays(a):
 PAGED = {
     "pages of 16": (_causal, {"heads": (8, 2), "dims": (128, 128)}),
     "odd pages": (_window_with_scores, {"page_size": 5, "heads": (6, 2), "dims": (64, 64), "dtype": torch.float16}),
+    "odd pages at 192": (_causal, {"page_size": 3, "dims": (192, 128)}),
     "no table": (_by_arrays, {"page_size": None, "dims": (96, 64), "index_dtype": torch.int64}),
     "wide": (_causal, {"page_size": 24, "dims": (320, 320), "is_head_major": True}),
     "float8": (_causal, {"dims": (128, 128), "stored": FLOAT8, "scales": "head"}),

@@ -31,6 +31,7 @@ VARIANTS = {
 MORE_VARIANTS = {
     "dim 128": Variant(torch.bfloat16, (16, 2), (128, 128), has_scores=True),
     "float16": Variant(torch.float16, (14, 2), (128, 128), window=300),
+    "dim 256": Variant(torch.bfloat16, (4, 2), (256, 256)),
     "wide": Variant(torch.bfloat16, (4, 1), (320, 264)),
     "odd bfloat16": Variant(torch.bfloat16, (2, 1), (71, 33), window=600),
 }

@@ -19,7 +19,7 @@ LEAST_STRIP = 8  # the rows that one swizzle spans
 _REGISTER_FILE = 512  # for one thread of each warpgroup
 _MOST_REGISTERS = 248
 _SHARED_MEMORY = 228 * 1024  # of a multiprocessor
-_RESERVED = 2048  # for each program: half by the driver, and half for barriers and messages
+_RESERVED = 2560  # for each program: 1024 by the driver, and the rest for barriers, messages and reductions
 _CHUNK = 64  # the columns that one swizzle spans
 _WGMMA_DEPTH = 16
 _SHORT = 512  # tokens
@@ -43,6 +43,7 @@ class ForwardTiles:
     out_width: int = 128  # a wider output leaves shared memory in pieces
     overlaps: bool = False  # the exponentials run during P.V, which takes a register more for each score
     holds_queries: bool = False  # in registers, which spares shared memory's bandwidth
+    copies_rows: bool = False  # of keys, one by one, which takes room for their offsets
     dequantising_registers: int = 0  # for each thread of the warpgroup that 8-bit pages need
 
     @property
@@ -83,7 +84,7 @@ class ForwardTiles:
 
     @property
     def registers_at_launch(self) -> int:
-        """The single warps count as one more warpgroup."""
+        """The single warps count as one more warpgroup. A product of 256 columns assembles only with 158 or more."""
         wanted = _MOST_REGISTERS * self.warpgroups + self.spare_registers + self.dequantising_registers
         return min(_REGISTER_FILE // self.programs, wanted) // (self.warpgroups + 1 + self.dequantises) // 8 * 8
 
@@ -97,7 +98,7 @@ class ForwardTiles:
         rows = self.q_slots * self.parts * PART * self.width + self.stages * self.keys * (self.width + self.v_width)
         passed = PART * self.keys * (self.halves - 1)
         size = 2 * (rows + self.warpgroups * PART * self.out_width + passed)
-        size += self.dequantises * self.keys * (self.width + self.v_width + 24)
+        size += self.keys * (self.dequantises * (self.width + self.v_width + 8) + self.copies_rows * 16)
         return (size + _RESERVED) * self.programs <= _SHARED_MEMORY
 
 
@@ -107,27 +108,26 @@ def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
     group = _rows_of_heads(problem) if for_singles else 1
     dim = -(-problem.dim // _WGMMA_DEPTH) * _WGMMA_DEPTH
     v_width = max(32, 1 << (problem.v_dim - 1).bit_length())
-    tiles = ForwardTiles(dim, v_width, out_width=min(v_width, 128))
+    copies_rows = problem.paging is not None and problem.paging.table is not None and not page_strip(problem)
+    tiles = ForwardTiles(dim, v_width, out_width=min(v_width, 64 if copies_rows else 128), copies_rows=copies_rows)
     if max(dim, v_width) > 256:
         # Two stages of 32 keys are 1.3 times as fast as one of 64.
         wide = ForwardTiles(dim, max(v_width, 128), 32, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
-        return _fitted(replace(wide, out_width=64, group=group))
+        return _fitted(replace(wide, out_width=64, group=group, copies_rows=copies_rows))
     if problem.k.dtype != problem.dtype:
         tiles = replace(tiles, dequantising_registers=40, out_width=min(v_width, 64))
-    elif problem.paging and problem.paging.table is not None and not page_strip(problem):
-        tiles = replace(tiles, out_width=min(v_width, 64))  # which leaves room for the rows' offsets
     if max(dim, v_width) <= 64:
         tiles = replace(tiles, stages=4, takes_turns=False, overlaps=not tiles.dequantises)
     elif dim > (128 if tiles.dequantises else 192) or v_width > 128:
         tiles = replace(tiles, keys=64, stages=3 if v_width <= 128 else 2)
 
-    if tiles.dequantises and v_width > 128:  # with four warpgroups, a thread starts with too few registers for P.V
+    if tiles.dequantises and v_width > 128:  # a fourth warpgroup would leave too few `registers_at_launch`
         return _fitted(replace(tiles, parts=1, takes_turns=False, dequantising_registers=168, spare_registers=88))
     if problem.invariant:  # then the keys in a tile follow from the dims alone
         tiles = _fitted(tiles)
         if group > 1:
             return _fitted(
-                replace(tiles, parts=1, group=group, takes_turns=False, stages=max(tiles.stages, 3), spare_registers=64)
+                replace(tiles, parts=1, group=group, takes_turns=False, stages=max(tiles.stages, 3), spare_registers=88)
             )
         return replace(tiles, heads=1 + ((bool(problem.paging) or problem.q_len <= PART) and _pairs_heads(problem)))
 
