@@ -125,10 +125,11 @@ def test_an_eager_call_compiles_nothing_for_a_new_number():
         attend(*args, mask=masks.documents(jnp.zeros(args[0].shape[2], int)), q_offset=900)
 
 
-def test_export_with_a_symbolic_batch():
+@pytest.mark.parametrize("backend", [None, "portable"])
+def test_export_with_a_symbolic_batch(backend):
     def function(q, k, v, ids):
         options = {"mask": masks.documents(ids), "score": lambda s, b, h, i, j: s * (1 + b), "dropout": 0.2, "seed": 3}
-        return jax.value_and_grad(lambda *x: jnp.sin(attend(*x, **options)).mean(), (0, 1, 2))(q, k, v)
+        return jax.value_and_grad(lambda *x: jnp.sin(attend(*x, **options, backend=backend)).mean(), (0, 1, 2))(q, k, v)
 
     def exported(*shapes):
         kinds = jax.export.symbolic_args_specs(args, shapes)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))  # of JAX 0.10 to 0.12
+KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5), (0, 6))  # of JAX 0.10 to 0.12
 DECLARED_MINOR = 1  # the oldest version that has all we use; XLA accepts a range
 
 # XLA_FFI_CallFrame. Arguments, results and attributes each have a count, and a list of pointers.

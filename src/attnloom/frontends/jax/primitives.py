@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax._src.config import _check_vma
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
@@ -164,6 +166,7 @@ def define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., Se
         partitioned = static.partitioner and static.partitioner(primitive, context, static, tree, slots)
         rule = mlir.lower_fun(partitioned or (lambda *x: run(runtime, static.call, slots, *tree.unflatten(x))))
         inner = context.replace(avals_in=_plain(context.avals_in), avals_out=_plain(context.avals_out))
+        inner.dim_var_values = [*map(_widened, context.dim_var_values)]
         interpreted = static.interpreter.mode() if static.interpreter else contextlib.nullcontext()
         # Integers in expressions have 64 bits. Lowering is the one place where JAX allows that to a part of a program.
         with enable_x64(True), numpy_rules(), jax.disable_jit(False), _check_vma(False), interpreted:
@@ -178,6 +181,11 @@ def define(name: str, types: Callable[..., Sequence[Any]], run: Callable[..., Se
     for platform in (None, "cpu", "cuda", "rocm", "tpu"):
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
     return primitive
+
+
+def _widened(size: Any) -> Any:
+    """An export's symbolic size, as functions that are lowered with 64-bit integers take it."""
+    return stablehlo.convert(ir.RankedTensorType.get([], ir.IntegerType.get_signless(64)), size)
 
 
 FORWARD = define("forward", _forward_types, _run_forward)  # (inputs,)

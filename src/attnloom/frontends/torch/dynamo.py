@@ -67,7 +67,8 @@ def _in_graph(function: _F) -> _F:
 
 def stage(function: Function, arguments: dict[str, Any]) -> Any:
     """Put a call of a public function, whose first argument is the queries, into the graph. Dynamo traces this."""
-    if _HOOKS is None or _is_sharded(arguments) or _compiles_duals():
+    is_skipped = not torch.compiler.is_dynamo_compiling()  # Dynamo may trace `is_staging` alone
+    if is_skipped or _HOOKS is None or _is_sharded(arguments) or _compiles_duals():
         return _outside_graph(function, arguments)
     (replace, permit, configure), q = _HOOKS, next(iter(arguments.values()))
 
