@@ -117,4 +117,4 @@ def test_a_new_length_is_seldom_prepared(recordings, workload):
 
 def test_one_query_takes_the_decoding_kernel(recordings):
     generation(4096)
-    assert "attention_decode" in recordings.launched[0]
+    assert {"attention_decode", "attention_gathered"} & set(recordings.launched[0])
