@@ -17,7 +17,7 @@ from attnloom.backends.gpu.program import Program
 from attnloom.backends.gpu.variant import variant_code
 from attnloom.expr.nodes import Array, Op, Type, apply, const, make
 from tests import oracle
-from tests.gpu.support import DEVICE, normal, problem_of
+from tests.gpu.support import DEVICE, normal, problem_of, run
 
 pytestmark = pytest.mark.usefixtures("triton_runs")
 
@@ -41,7 +41,7 @@ def evaluate(values, dtype, build):
     program = Program(chip_of(problem.device))
     results = program.output((len(roots), 16, 16), "int64" if kind is Type.INT else dtype)
     program.call(_on_every_pair, (1,), program.input(dtype), results, Code(module))
-    return frontend.run(program.finish(), [torch.tensor(values, dtype=getattr(torch, dtype), device=DEVICE)])[0].cpu()
+    return run(frontend, program.finish(), [torch.tensor(values, dtype=getattr(torch, dtype), device=DEVICE)])[0].cpu()
 
 
 @pytest.mark.parametrize("bits", [32, 64])

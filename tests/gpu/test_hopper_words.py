@@ -8,6 +8,7 @@ import torch
 
 from attnloom import masks
 from attnloom.backends.gpu import hopper
+from attnloom.backends.gpu.hopper.backward_tiles import has_backward
 from attnloom.backends.gpu.hopper.tiles import unsupported
 from attnloom.backends.gpu.hopper.words import as_word, with_divisors_shown
 from attnloom.expr.evaluate import Evaluator
@@ -125,4 +126,5 @@ def test_refusals_name_the_cause():
         assert "16 bytes" in unsupported(dataclasses.replace(problem, k=k))
     long = {name: getattr(problem, name)._replace(shape=(1, 1, 2**21, 64)) for name in "qkv"}
     assert unsupported(dataclasses.replace(problem, **long)) is None
-    assert "deterministic" in unsupported(dataclasses.replace(problem, **long, deterministic=True))
+    assert has_backward(dataclasses.replace(problem, **long))
+    assert not has_backward(dataclasses.replace(problem, **long, deterministic=True))

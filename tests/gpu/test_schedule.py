@@ -133,8 +133,8 @@ def test_runs_cross_chunks_and_the_surplus_is_partial(most_runs):
     assert not found[..., 4400 // 16 :].any()
 
 
-@pytest.mark.parametrize("by_keys", [False, True], ids=["by-queries", "by-keys"])
-@pytest.mark.parametrize("length", [640 * 4, 700 * 4 - 1])
+@pytest.mark.parametrize("by_keys", [pytest.param(False, marks=pytest.mark.long), True], ids=["by-queries", "by-keys"])
+@pytest.mark.parametrize("length", [pytest.param(640 * 4, marks=pytest.mark.long), 700 * 4 - 1])
 def test_skipping_empty_chunks_drops_no_tile(length, by_keys):
     """One run ends with a chunk, one crosses into the next, and one reaches the last token."""
     long = torch.arange(length, device=DEVICE).add(10**12)
