@@ -137,7 +137,7 @@ class RoundThrough(torch.autograd.Function):
     def backward(ctx, gradient, _):
         (x,) = ctx.saved_tensors
         passed = gradient.clone()
-        passed[x.abs() > 1] = 0
+        passed.masked_fill_(x.abs() > 1, 0)
         return passed * 3, None
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -80,6 +82,14 @@ def _is_random(name: str) -> bool:
     return any(torch.Tag.nondeterministic_seeded in x.tags for x in overloads) and "attention" not in name
 
 
+class _State(threading.local):
+    depth = 0  # of the watchers that this thread is inside
+    applying: tuple[Any, bool] = (None, False)  # an autograd.Function about to run, and whether gradients were on
+
+
+_STATE = _State()
+
+
 class Watcher(TorchFunctionMode):
     """The context of a user's function. It sees constructors such as `torch.tensor(q_idx)`, draws and `no_grad`."""
 
@@ -90,10 +100,12 @@ class Watcher(TorchFunctionMode):
         if torch.is_grad_enabled():
             self.recorder.is_tracking = torch.is_grad_enabled
         _APPLY.__enter__()
+        _STATE.depth += 1
         return super().__enter__()  # type: ignore[no-any-return,no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
+        _STATE.depth -= 1
         _APPLY.__exit__()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,7 +155,7 @@ def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     context = _Context(tuple(place in inputs for place in range(len(args))))
     # Both passes are traced with their derivatives, which the rule then replaces.
     with torch.enable_grad():
-        if kind.setup_context is Function.setup_context:
+        if kind.setup_context is _NO_SETUP:
             result = kind.forward(context, *args, **kwargs)
         else:
             result = kind.forward(*args, **kwargs)
@@ -172,4 +184,33 @@ def _apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(results) if isinstance(result, tuple | list) else results[0]
 
 
-_APPLY = foreign.Patch(_SingleLevelFunction, "apply", classmethod(_apply))
+def _attribute(kind: Any, name: str) -> Any:
+    """Where `apply` is built in, a name such as `ste = Ste.apply` leads past any patch. So what it calls is replaced.
+
+    It asks for `_backward_cls`, then turns gradients off, and calls `forward` and any `setup_context`.
+    """
+    own = type.__getattribute__(kind, name)
+    if not _STATE.depth:
+        return own
+    if name == "_backward_cls":
+        _STATE.applying = kind, torch.is_grad_enabled()
+    elif name == "forward" and _STATE.applying[0] is kind:
+        is_tracking, _STATE.applying = _STATE.applying[1], (None, False)
+        return functools.update_wrapper(functools.partial(_forward, kind, own, is_tracking), own)
+    elif name == "setup_context" and own is not _NO_SETUP:
+        return lambda ctx, args, result: (type(ctx) is _Context or not recorder_of(args)) and own(ctx, args, result)
+    return own
+
+
+def _forward(kind: Any, own: Any, is_tracking: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if not recorder_of(args):
+        return own(*args, **kwargs)
+    with torch.set_grad_enabled(is_tracking):
+        return _apply(kind, *args[kind.setup_context is _NO_SETUP :], **kwargs)
+
+
+_NO_SETUP = Function.setup_context
+if inspect.isbuiltin(Function.apply):
+    _APPLY = foreign.Patch(type(Function), "__getattribute__", _attribute)
+else:
+    _APPLY = foreign.Patch(_SingleLevelFunction, "apply", classmethod(_apply))
