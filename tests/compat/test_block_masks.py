@@ -102,6 +102,7 @@ def test_every_way_to_pass_one(name):
     torch.testing.assert_close(JOURNEYS[name](), WANTED)
 
 
+@pytest.mark.long
 def test_torch_can_flatten_one_and_change_its_function(monkeypatch):
     monkeypatch.undo()
     block_mask = create(within)

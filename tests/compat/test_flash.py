@@ -48,6 +48,7 @@ def one_by_one(q, k, v, options):
 
 @pytest.mark.parametrize("lengths", [(9, 14), (14, 9)])
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(0.5)
 def test_batched(name, lengths):
     arrays = normal(4, lengths[0], 6, 8), normal(4, lengths[1], 2, 8), normal(4, lengths[1], 2, 8)
     out, lse, probabilities = flash_attn_func(*arrays, **OPTIONS[name], return_attn_probs=True)
@@ -58,6 +59,7 @@ def test_batched(name, lengths):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(0.5)
 def test_varlen(name):
     arrays = normal(19, 6, 8), normal(23, 2, 8), normal(23, 2, 8)
     out, lse, _ = flash_attn_varlen_func(*arrays, Q_EDGES, KV_EDGES, 9, 11, **OPTIONS[name], return_attn_probs=True)
@@ -75,6 +77,7 @@ def test_varlen_over_pages():
     assert_close(got, one_by_one(q, *torch.cat(gathered, 1), options)[0])
 
 
+@pytest.mark.long
 def test_both_compile():
     def both(q, k, v):
         ragged = flash_attn_varlen_func(q, k, v, Q_EDGES, KV_EDGES, 9, 11, **OPTIONS["everything"])

@@ -104,6 +104,7 @@ def test_an_encoder_in_eval_mode_leaves_its_fused_path():
     assert_close(got, model(x, ~near(), PADDING))
 
 
+@pytest.mark.long
 def test_compiled_code_follows_the_context_around_it():
     model, x = encoder(1), normal(2, 9, 32)
     compiled = Compiled(lambda x: model(x), dynamic=False)

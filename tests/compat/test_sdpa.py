@@ -37,6 +37,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(0.5)
 def test_matches_the_original(name):
     (of_q, of_k, of_v), make_options = CASES[name]
     arrays, options = (normal(*of_q, 9, 8), normal(*of_k, 13, 8), normal(*of_v, 13, 5)), make_options()
@@ -74,6 +75,7 @@ def jagged(values, offsets, lengths=None):
 @pytest.mark.parametrize(
     ("heads", "is_causal", "has_holes"), [((4,), False, False), ((4,), True, True), ((), True, False)]
 )
+@pytest.mark.sampled(0.5)
 def test_jagged(heads, is_causal, has_holes):
     q, k, v = normal(20, *heads, 8), normal(30, *heads, 8), normal(30, *heads, 8)
     q_edges, kv_edges = torch.tensor([0, 5, 7, 20]), torch.tensor([0, 9, 26, 30])

@@ -86,6 +86,7 @@ def test_jax_has_64_bit_integers():
     assert got.dtype == jnp.float32
 
 
+@pytest.mark.long
 def test_torch_compile():
     q, k, slopes = (x.detach().float().requires_grad_() for x in draw((1, 2, 6, 4), (1, 2, 6, 4), (2,)))
 

@@ -34,6 +34,7 @@ def test_the_mask_replaces_the_pattern_and_the_score_gets_a_gradient():
     assert_close(customize(model)(IDS).logits, before)
 
 
+@pytest.mark.long
 def test_positions_count_from_a_documents_first_real_token():
     model = customize(decoder("llama"), mask=MASK, score=lambda s, b, h, i, j: s + (j == 0))
     alone = torch.cat([model(part).logits for part in IDS[:1].split([6, 2, 3], 1)], 1)

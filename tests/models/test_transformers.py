@@ -49,7 +49,8 @@ def test_a_mask_of_four_axes(is_boolean):
     compare(model, lambda model: model(IDS, visible if is_boolean else visible.float().log()).logits, "sdpa")
 
 
-@pytest.mark.parametrize("name", ["t5", *long("bart")])
+@pytest.mark.parametrize("name", ["t5", "bart"])
+@pytest.mark.long
 def test_cross_attention_and_position_biases(name):
     sizes = {"d_ff": 32, "d_kv": 8, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
     if name == "bart":
@@ -224,6 +225,7 @@ def test_real_checkpoint_gives_the_greedy_tokens_of_sdpa():
     compare(model, lambda model: model.generate(**batch, max_new_tokens=16, do_sample=False), "sdpa", tolerance=0)
 
 
+@pytest.mark.long
 def test_real_checkpoint_gives_the_embeddings_of_sdpa():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     sentences = ["A short one.", "Each sentence is converted to a vector, whatever its length may be."]

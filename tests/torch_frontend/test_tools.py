@@ -28,6 +28,7 @@ def run_onnx(program, arrays):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
 def test_onnx_runtime_runs_an_export_at_a_new_length():
     short, long = (tuple(x.detach() for x in operands(length)) for length in (19, 45))
     length = torch.export.Dim.DYNAMIC
