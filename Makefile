@@ -35,11 +35,12 @@ test-long: $(VENV)/triton-oldest
 test-models: $(VENV)/.ready
 	MODEL_TYPES=all HF_HUB_OFFLINE=1 $(PYTEST) tests/models/test_sweep.py
 
-# JAX's newest releases need a recent Python, which PYTHON names.
+# JAX's newest releases need a recent Python, which PYTHON names. Flax does not import beside them.
+test-newest: LEFT_OUT := --ignore tests/jax_frontend/test_compat.py
 test-oldest test-newest: test-%: $(VENV)/.ready
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-$*
 	$(INSTALL) --upgrade --python .venv-$*/bin/python --editable . --group $*
-	OMP_NUM_THREADS=1 .venv-$*/bin/pytest -n auto --dist worksteal
+	OMP_NUM_THREADS=1 .venv-$*/bin/pytest -n auto --dist worksteal $(LEFT_OUT)
 
 # Needs Debian's qemu-user and binutils-aarch64-linux-gnu.
 test-neon: $(VENV)/.ready
