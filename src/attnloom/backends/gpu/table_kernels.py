@@ -127,6 +127,7 @@ def _pack_gathered(
     block = tl.minimum(columns.block, COLUMNS)
     start = tl.maximum((column + columns.shift) % columns.block - (columns.block - block), 0)
     inverse, last_place = tl.cdiv(2**16, block), tl.minimum(columns.length - column, COLUMNS) - 1
+    ALL: tl.constexpr = -1 if COLUMNS == 128 else 2 ** (COLUMNS // 4) - 1
     lanes, places = tl.arange(0, 32), tl.arange(0, 32 // LANES)
     first_bit, seen = lanes % LANES * (COLUMNS // 4 // LANES), places * 0  # 1 for a visible pair, 2 for a hidden one
     first_place = 4 * first_bit + lanes // LANES % 4 * 2
@@ -139,9 +140,8 @@ def _pack_gathered(
                 bits += CODE.holds(operands, tl.load(line + entry * columns.stride)) << bit
             found += (tl.sum(tl.reshape(bits * (2**RUN - 1) << first_bit, [32 // LANES, LANES]), 1),)
         for group in tl.static_range(LANES):
-            own, word = tl.minimum(some + group * (8 // LANES) + places // 4, last), found[group]
+            own = tl.minimum(some + group * (8 // LANES) + places // 4, last)
             if STORES:
-                tl.store(words + 4 * own + places % 4, word)
-            has_hidden = word != (-1 if COLUMNS == 128 else 2 ** (COLUMNS // 4) - 1)
-            seen |= (word != 0).to(tl.int32) | has_hidden.to(tl.int32) * 2
+                tl.store(words + 4 * own + places % 4, found[group])
+            seen |= tl.where(found[group] != 0, 1, 0) | tl.where(found[group] != ALL, 2, 0)
     return tl.where(tl.max(seen, 0) == 1, _FULL, tl.where(tl.max(seen & 1, 0) == 0, _EMPTY, _PARTIAL))
