@@ -110,6 +110,8 @@ class Translator:
             return _computed(equation, args)
         if name in _CALLS:
             return self._call(equation, args)
+        if name == "call_hi_primitive":
+            return self._expanded(equation, args)
         if name == "cond":
             which, branches = self._view(args[0]), [self._run(x, args[1:]) for x in parameters["branches"]]
             return [elementwise(choose, which, *map(self._view, cases)) for cases in zip(*branches, strict=True)]
@@ -160,7 +162,18 @@ class Translator:
         if name in WHOLE_FUNCTIONS and _is_from_jax(program):
             return [elementwise(WHOLE_FUNCTIONS[name], *map(self._view, args))]
         results = self._run(closed, args)
-        if not (self._differentiates and equation.primitive.name.startswith("custom_")):
+        return self._ruled(name, equation, args, results) if equation.primitive.name.startswith("custom_") else results
+
+    def _expanded(self, equation: Any, args: list[Any]) -> Sequence[Any]:
+        """Newer releases of JAX record `searchsorted`, `einsum` and others whole, and take them apart when lowering."""
+        name = type(equation.params["_prim"]).__name__
+        kinds = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
+        program = jax.make_jaxpr(lambda *x: equation.primitive.to_lojax(*x, **equation.params))(*kinds)
+        results = self._run(program, args)
+        return self._ruled(name, equation, args, results) if name.startswith("Custom") else results
+
+    def _ruled(self, name: str, equation: Any, args: list[Any], results: list[Any]) -> Sequence[Any]:
+        if not self._differentiates:
             return results
         outputs = [self._view(x) for x in results]
         try:
