@@ -116,7 +116,7 @@ def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
         return _fitted(replace(wide, out_width=64, group=group, copies_rows=copies_rows))
     if problem.k.dtype != problem.dtype:
         tiles = replace(tiles, dequantising_registers=40, out_width=min(v_width, 64))
-    if max(dim, v_width) <= 64:
+    if max(dim, v_width) <= 64:  # a third warpgroup that computes makes these slower, not faster
         tiles = replace(tiles, stages=4, takes_turns=False, overlaps=not tiles.dequantises)
     elif dim > (128 if tiles.dequantises else 192) or v_width > 128:
         tiles = replace(tiles, keys=64, stages=3 if v_width <= 128 else 2)
