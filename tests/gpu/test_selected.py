@@ -34,6 +34,7 @@ if HAS_GPU:
         "latent blocks": ((24, 1, 1), (576, 512), (32, 4), 5, "learned"),
         "long lists": ((8, 1, 1), (64, 64), (1, 1), 4500, "none"),
     }
+SHARED = "keys", "blocks", "two lists for a group", "DeepSeek"  # whose batch shares K and V
 
 
 def listed(indices, heads, block, q_block, kv_len):
@@ -69,6 +70,8 @@ def test_outputs_and_gradients(name, deterministic):
     visible = listed(indices, heads, block, q_block, kv_len)[:, :, :q_len]
     shapes = (heads, q_len, dim), (kv_heads, kv_len, dim), (kv_heads, kv_len, v_dim), (heads, q_len, v_dim)
     *inputs, dout = (normal(batch, *shape, seed=seed) for seed, shape in enumerate(shapes))
+    if name in SHARED:
+        inputs[1:] = inputs[1][:1], inputs[2][:1]
     inputs.append(normal(heads, 9, dtype=torch.float32))
 
     def results(attend, mask, device, dtype, **options):

@@ -2,11 +2,13 @@ import pytest
 import torch
 
 from tests.conformance.targets import HAS_GPU, TorchTarget
+from tests.gpu.support import needs_gpu
 
 TARGETS = [
     pytest.param(TorchTarget("portable", "cuda" if HAS_GPU else "cpu"), id="portable"),
     pytest.param(TorchTarget("cpu"), id="cpu"),
     pytest.param(TorchTarget("triton", "cuda" if HAS_GPU else "cpu"), id="triton"),
+    pytest.param(TorchTarget(None, "cuda"), id="fastest", marks=needs_gpu),
 ]
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from attnloom import masks, scores
+from tests.conformance.targets import TorchTarget
+from tests.gpu.support import needs_gpu
 from tests.paged.batches import Batch, check, moved, noise, run, window
 
 F8, I8, BF16 = torch.float8_e4m3fn, torch.int8, torch.bfloat16
@@ -154,9 +156,19 @@ def test_matches_the_oracle(target, case):
     check(got, arrays, **(case.reference or case.options)(SimpleNamespace(**case.captures)))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=case.name, marks=needs_gpu) for case in CASES if case.batch.dtype == torch.float32],
+)
+def test_bfloat16_matches_the_oracle(case):
+    """On Hopper, 16-bit types have kernels of their own."""
+    test_matches_the_oracle(TorchTarget(None, "cuda"), replace(case, batch=replace(case.batch, dtype=BF16)))
+
+
 def test_a_request_does_not_depend_on_its_neighbours_or_its_pages(target):
     is_interpreted = (target.backend, target.device) == ("triton", "cpu")
     batch = Batch((300 if is_interpreted else 4500, 700, 90, 260), (1, 3, 40, 1))
+    batch = batch if target.backend else replace(batch, dtype=BF16)
     arrays = batch.arrays()
     options = {"mask": masks.sliding_window(4000), "score": scores.softcap(5.0), "deterministic": True}
     together = run(target, arrays, **options)

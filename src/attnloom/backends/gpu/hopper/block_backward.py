@@ -29,7 +29,7 @@ from attnloom.backends.gpu.hopper.rings import thread_barrier
 from attnloom.backends.gpu.operations import await_predecessor
 from attnloom.backends.gpu.triton import inverse
 from attnloom.backends.gpu.triton.backward import tile_gradients
-from attnloom.backends.gpu.triton.gathered_backward import row_starts, term_places
+from attnloom.backends.gpu.triton.gathered_backward import first_sum, row_starts, term_places
 
 _SCORES = gl.constexpr(accumulator(KEYS.value))
 
@@ -73,8 +73,8 @@ def block_gradients(
             )
             totals = _walk(totals, fixed, operands[1], first, count * CONFIG.group, RANGED, CONFIG)
     own = first_key + gl.arange(0, KEYS, gl.SliceLayout(1, accumulator(WIDTH)))
-    _add(sums[0], sheet.to(gl.int64) * length + own, own < length, totals[0], CONFIG.dim)
-    _add(sums[1], sheet.to(gl.int64) * length + own, own < length, totals[1], CONFIG.v_dim)
+    _add(sums[0], first_sum(batch, b, kv_head, CONFIG) + own, own < length, totals[0], CONFIG.dim)
+    _add(sums[1], first_sum(batch, b, kv_head, CONFIG) + own, own < length, totals[1], CONFIG.v_dim)
 
 
 @gluon.constexpr_function

@@ -74,6 +74,7 @@ class DecodeConfig(Config):
     converts_float8: bool  # in hardware
     pairs_values: bool  # see `cache.read`
     v_is_k: bool
+    shares_sums: bool = False  # whether the whole batch adds to one dK and dV
 
     @property
     def cache_key(self) -> str:

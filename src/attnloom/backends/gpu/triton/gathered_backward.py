@@ -39,8 +39,8 @@ def gathered_queries(
         for i in tl.static_range(3):
             tl.store(kept_terms[i] + term_places(batch, b, q_idx, h, CONFIG), terms[i], is_row)
 
-    kv_head, kv_heads = team * CONFIG.team // CONFIG.group, CONFIG.teams * CONFIG.team // CONFIG.group
-    origin = (b * kv_heads + kv_head).to(tl.int64) * piece.length
+    kv_head = team * CONFIG.team // CONFIG.group
+    origin = first_sum(batch, b, kv_head, CONFIG)
     held = queries, douts, (terms[0][:, None], terms[1][:, None], terms[2][:, None]), is_row[:, None]
     fixed = held, kv, b, kv_head, sums, origin, targets, keep_scale
     heads, ends = tile_extent(piece, team, tile, CONFIG)
@@ -82,6 +82,13 @@ def row_terms(results, cotangents, b, q_idx, h, is_row, CONFIG: tl.constexpr):
     terms = tl.where(is_empty, 0.0, delta), tl.where(is_empty, float("inf"), lse)
     terms += (tl.load(row_starts(results[2], b, q_idx, h), is_row, 0.0),)
     return douts, terms
+
+
+@jit
+def first_sum(batch, b, kv_head, CONFIG: tl.constexpr):
+    """The row of a head's first key, in the sums that atomics add to."""
+    sheet = kv_head if CONFIG.shares_sums else b * (CONFIG.teams * CONFIG.team // CONFIG.group) + kv_head
+    return sheet.to(tl.int64) * batch.kv_lengths.most
 
 
 @jit

@@ -60,7 +60,7 @@ def backward_routes(problem: Problem, chip: Chip, given: Given, chosen: Selectio
     ladders = tilings(problem, chip), key_ladder(problem, chip, given.dout, block)
     for rung in range(max(map(len, ladders))):
         of_queries, of_keys = (steps[min(rung, len(steps) - 1)] for steps in ladders)
-        routes.append(functools.partial(_two_passes, problem, chip, given, of_queries, of_keys))
+        routes.append(functools.partial(_two_passes, problem, chip, given, of_queries, of_keys, block))
     return routes
 
 
@@ -68,20 +68,27 @@ def _wide(problem: Problem, chip: Chip, given: Given, height: int, products: tup
     return ListedBackward(problem, chip, given, Tiling(height, products[0].keys, 4, 1)).wide(*products)
 
 
-def _two_passes(problem: Problem, chip: Chip, given: Given, of_queries: Tiling, of_keys: Tiling) -> GpuLaunch:
-    return ListedBackward(problem, chip, given, of_queries).two_passes(of_keys)
+def _two_passes(
+    problem: Problem, chip: Chip, given: Given, of_queries: Tiling, of_keys: Tiling, block: int
+) -> GpuLaunch:
+    return ListedBackward(problem, chip, given, of_queries, block < _LEAST_BLOCK).two_passes(of_keys)
 
 
 class ListedBackward:
-    def __init__(self, problem: Problem, chip: Chip, given: Given, tiling: Tiling) -> None:
+    def __init__(self, problem: Problem, chip: Chip, given: Given, tiling: Tiling, adds_keys: bool = True) -> None:
+        """`adds_keys` is whether dK and dV come from atomics."""
         self._problem, self._program = problem, (program := Program(chip))
         specs = problem.q, problem.k, problem.v
         q, k, v, *results = (program.input(spec.dtype) for spec in (*specs, problem.out, problem.lse, problem.lse))
         self._cotangents = tuple(input_view(program, spec) for spec in (given.dout, problem.lse))[: 1 + given.has_dlse]
         arrays = Arrays(q, k, v, results[1], capture_inputs(program, problem), results)
-        self._gradients = [output_view(program, problem, problem.result(spec.shape, spec.dtype)) for spec in specs]
+        self._adds_keys, shares_sums = adds_keys, adds_keys and problem.shares_kv and problem.batch > 1
+        self._kv_batch = 1 if shares_sums else problem.batch
+        shapes = problem.q.shape, *((self._kv_batch, *spec.shape[1:]) for spec in specs[1:])
+        self._gradients = [output_view(program, problem, problem.result(shape, problem.dtype)) for shape in shapes]
         self._by_thread = False  # see `round_sums`
         self._job = job = Job(program, problem, arrays, tiling, slots=given.slots)
+        job.config = dataclasses.replace(job.config, shares_sums=bool(shares_sums))
         self._division, config = job.divide(0)[0], job.config
         self._tiles = self._division.programs * config.teams * config.together
         steps = (problem.kv_len + job.reach.entries * config.block) // config.tile_kv + 2
@@ -89,7 +96,7 @@ class ListedBackward:
         self._terms = tuple(program.scratch(problem.batch * problem.heads * problem.q_len, "float32") for _ in range(3))
 
     def two_passes(self, of_keys: Tiling) -> GpuLaunch:
-        job, adds_keys = self._job, self._job.config.block < _LEAST_BLOCK
+        job, adds_keys = self._job, self._adds_keys
         (q, kv, selected, _, results), (operands, keep_scale, _) = job.arrays, job.variant
         sums = self._atomic_sums() if adds_keys else ()
         arrays = q, kv, selected, results, self._cotangents, self._gradients[0], self._terms, sums or 0
@@ -115,7 +122,9 @@ class ListedBackward:
         self._visit_blocks(kernel, tiling, inverted, parts, (sums[0].sums, sums[1].sums, of_q))
         # These sums are `[batch, query, head]`, so the queries stand for heads, and the heads for tokens.
         swapped = dq._replace(head_stride=dq.token_stride, token_stride=dq.head_stride)
-        self._round(_target(of_q, of_q, 0), 0, swapped, problem.q_len, problem.heads, problem.dim, True)
+        self._round(
+            _target(of_q, of_q, 0), 0, swapped, (problem.batch, problem.q_len, problem.heads, problem.dim), True
+        )
         return self._finish(sums, 0)
 
     def wide(self, of_pairs: Product, of_queries: Product, of_keys: Product) -> GpuLaunch:
@@ -162,33 +171,31 @@ class ListedBackward:
 
     def _atomic_sums(self) -> tuple[GradientSums, ...]:
         problem, zeros = self._problem, functools.partial(self._program.scratch, zeroed=True)
-        keys, dtype = problem.batch * problem.kv_heads * problem.kv_len, "int64" if problem.deterministic else "float32"
+        keys, dtype = (
+            self._kv_batch * problem.kv_heads * problem.kv_len,
+            "int64" if problem.deterministic else "float32",
+        )
         bits = self._tiles.bit_length()
         return tuple(_target(zeros(keys * dim, dtype), zeros(1, "int32"), bits) for dim in (problem.dim, problem.v_dim))
 
     def _round(
-        self, sums: GradientSums, firsts: Pointer | int, gradient: View, heads: int, tokens: int, dim: int, scales: bool
+        self, sums: GradientSums, firsts: Pointer | int, gradient: View, shape: tuple[int, ...], scales: bool
     ) -> None:
-        operands, keep_scale, config = self._job.variant
-        grid = (self._problem.batch * heads * -(-tokens // ROUNDED_KEYS.value),)
-        arguments = (
-            sums,
-            firsts,
-            gradient,
-            heads,
-            tokens,
-            (operands[0], keep_scale),
-            dim,
-            scales,
-            self._by_thread,
-            config,
-        )
-        self._program.call(round_sums, grid, *arguments, launch_pdl=config.overlaps)
+        (batch, heads, tokens, dim), (operands, keep_scale, config) = shape, self._job.variant
+        grid = (batch * heads * -(-tokens // ROUNDED_KEYS.value),)
+        arguments = sums, firsts, gradient, heads, tokens, (operands[0], keep_scale), dim, scales, self._by_thread
+        self._program.call(round_sums, grid, *arguments, config, launch_pdl=config.overlaps)
 
     def _finish(self, sums: tuple[GradientSums, ...], first_parts: Pointer | int) -> GpuLaunch:
         problem = self._problem
         for i, dim in enumerate((problem.dim, problem.v_dim)):
-            self._round(sums[i], first_parts, self._gradients[1 + i], problem.kv_heads, problem.kv_len, dim, i == 0)
+            self._round(
+                sums[i],
+                first_parts,
+                self._gradients[1 + i],
+                (self._kv_batch, problem.kv_heads, problem.kv_len, dim),
+                i == 0,
+            )
         self._captures.finish()
         return self._program.finish().load()
 

@@ -13,7 +13,7 @@ from attnloom.backends.gpu.arguments import Integer
 from attnloom.backends.gpu.operations import await_predecessor, jit
 from attnloom.backends.gpu.triton import lists, merge, work
 from attnloom.backends.gpu.triton.backward import tile_gradients
-from attnloom.backends.gpu.triton.gathered_backward import add_amounts, row_starts, row_terms, term_places
+from attnloom.backends.gpu.triton.gathered_backward import add_amounts, first_sum, row_starts, row_terms, term_places
 
 DEPTH = tl.constexpr(64)  # of each step of a product
 TERM_ROWS = tl.constexpr(8)
@@ -148,7 +148,7 @@ def key_sums(
         return
     b, kv_head, q_idx, h, is_row, entries, count = _locate(selected, batch, division, number, CONFIG)
     held = _load(row_starts(rows, b, q_idx, h), is_row, first, COLUMNS, DIM)
-    origin = (b * (CONFIG.teams * CONFIG.team // CONFIG.group) + kv_head).to(tl.int64) * batch.kv_lengths.most
+    origin = first_sum(batch, b, kv_head, CONFIG)
     steps, section, sections = tl.cdiv(count * CONFIG.block, CONFIG.tile_kv), tl.program_id(1), tl.num_programs(1)
     for step in range(steps * section // sections, steps * (section + 1) // sections):
         kv_idx, is_key = _keys(entries, count, step, batch, CONFIG)
