@@ -27,6 +27,7 @@ from gpu_cases import HOST, MODELS, TRAINING, VARIANTS, drawn
 from gpu_report import OURS, PASSES, fastest_peer, is_right, report, save_rows, times
 
 ROUNDS = 3
+COOLING_S = 1
 GRACE_S = 25  # for a case that is compiling when the time for that ends
 COMPILE_COSTS = {"sdpa": 0.15}  # of a case, beside the other families'
 BEHIND = 1.2  # a peer that is this much slower than another gets no more rounds
@@ -140,22 +141,22 @@ class Benchmark(contextlib.ExitStack):
                     return
                 for name in PASSES:
                     clock = "host" if row["suite"] == "host" else "device"
-                    if self._cases[title].is_sustained and name == "training" and number > 0:
-                        if number == 1:
-                            self._sustain(title, row)
-                    else:
-                        for contender in _in_the_race(row, name):
-                            self._time(title, contender, name, clock)
+                    is_sustained = self._cases[title].is_sustained and name == "training"
+                    for contender in [] if is_sustained and number > 0 else _in_the_race(row, name):
+                        self._time(title, contender, name, clock)
+                    if is_sustained and number == 0:
+                        self._sustain(title, row)
                 self._keep(self.results)
 
     def _sustain(self, title, row):
-        """The first round has found the fastest peer. Times from a rested card give way to those under load."""
+        """A first round has found the fastest peer. Times from a rested card give way to those under load."""
         rivals = [contender for contender in ("attnloom", fastest_peer(row, "training")) if contender]
         for contender in times(row, "training"):
             record = row["contenders"][contender]["training"]
             record["rested_ms"] = record.pop("ms")
             if contender in rivals:
                 self._time(title, contender, "training", "sustained")
+        time.sleep(COOLING_S)
 
     def _time(self, title, contender, name, clock):
         record = self.results["rows"][title]["contenders"][contender][name]

@@ -75,7 +75,7 @@ def _gaps(results):
     for title, row in results["rows"].items():
         for contender, passes in row["contenders"].items():
             for name, record in passes.items():
-                if "ms" not in record:
+                if not {"ms", "rested_ms"} & record.keys():
                     is_wrong = "error" in record and not is_right(row, record)
                     reason = record.get("failure", "a wrong answer" if is_wrong else "no time was left")
                     gaps.setdefault(f"{contender}, {name}: {reason}", []).append(title)
@@ -96,7 +96,9 @@ def save_rows(path, results):
             found, peer = times(row, name), fastest_peer(row, name)
             if "attnloom" in found:
                 rows.append(Row(suite, label, name, found["attnloom"], peer or "none", found.get(peer)))
-                rows += [Row(x, label, name, found[x], "attnloom", found["attnloom"]) for x in OURS[1:] if x in found]
+                for own, other in ("deterministic", "deterministic=False"), ("triton", "the default back end"):
+                    if own in found:
+                        rows.append(Row(own, label, name, found[own], other, found["attnloom"]))
     save(path, _machine(results), rows)
 
 

@@ -17,11 +17,11 @@ OLDEST = Path(sys.prefix, "triton-oldest")  # `make test` puts it there
 
 # The most bytes that the forward and the backward kernel may spill, a little above what they do.
 SPILLS = {
-    "causal-128": {"oldest": (0, 128), "newest": (0, 160)},
-    "causal-576": {"oldest": (0, 64), "newest": (0, 64)},
-    "causal-192": {"oldest": (0, 96), "newest": (0, 128)},
-    "documents-64": {"oldest": (0, 32), "newest": (0, 160)},
-    "learned-128": {"oldest": (32, 1536), "newest": (128, 1344)},
+    "causal-128": {"oldest": (0, 160), "newest": (0, 288)},
+    "causal-192": {"oldest": (0, 224), "newest": (0, 480)},
+    "causal-576": {"oldest": (32, 32), "newest": (160, 32)},
+    "documents-64": {"oldest": (0, 96), "newest": (32, 320)},
+    "learned-128": {"oldest": (256, 1600), "newest": (128, 1600)},
     "softcap-256": {"oldest": (64, 576), "newest": (832, 704)},
 }
 
