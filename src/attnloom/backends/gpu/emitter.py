@@ -280,7 +280,8 @@ class Code:
 
     def operands(self, problem: Problem, captures: Sequence[Pointer], *more: Captured) -> tuple[Leaf, ...]:
         """The tuple that the functions take. The arrays in `more` have the slots after the captures."""
-        numbers, arrays = (*problem.scalars, problem.scale), (*zip(captures, problem.captures, strict=True), *more)
+        numbers: tuple[Any, ...] = *problem.scalars, problem.scale
+        arrays = *zip(captures, problem.captures, strict=True), *more
 
         def value(kind: str, slot: int, detail: Any) -> Leaf:
             if kind == "scalar":

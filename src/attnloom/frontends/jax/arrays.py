@@ -83,7 +83,7 @@ class Arrays(Frontend):
 
     def rounded(self, array: Array, dtype: str) -> Array:
         """XLA may drop a pair of casts. Its own way to round knows no subnormal numbers, and Mosaic lacks it."""
-        info = ml_dtypes.finfo(self.dtype(dtype))
+        info = ml_dtypes.finfo(self.dtype(dtype))  # type: ignore[no-untyped-call]
         result: Array
         if array.dtype == jnp.float32 and (dropped := 23 - info.nmant):
             bits = jax.lax.bitcast_convert_type(array, jnp.int32)
