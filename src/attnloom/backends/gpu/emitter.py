@@ -11,7 +11,7 @@ import hashlib
 import linecache
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
 from attnloom.call.problem import Problem, Spec
@@ -286,7 +286,7 @@ class Code:
         def value(kind: str, slot: int, detail: Any) -> Leaf:
             if kind == "scalar":
                 if detail == "tl.float32":
-                    return numbers[slot] * 1.0
+                    return cast(float, numbers[slot] * 1.0)
                 if detail == "tl.float64":
                     return Integer(computed(doubles.bits_of, numbers[slot]), 64)
                 return Integer(numbers[slot], 64 if detail == "tl.int64" else 32)

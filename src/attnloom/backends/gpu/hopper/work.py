@@ -46,14 +46,6 @@ def draw(counter):
 
 
 @gluon.jit
-def draw_one_each(queue):
-    """For a kernel that draws once for each item. The last draw leaves 0 for the next kernel, which spares a memset."""
-    drawn = draw(queue.counter)
-    gl.store(queue.counter, 0, drawn == queue.all_heads * queue.tiles - 1)
-    return drawn
-
-
-@gluon.jit
 def locate(queue, number, query_heads, ORDERING: gl.constexpr):
     """An item's batch entry, head and tile. Each of the queue's heads stands for `query_heads` of the schedule's."""
     head, rank, is_tail = position(queue, number)
