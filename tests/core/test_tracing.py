@@ -192,7 +192,7 @@ MISTAKES = {
     "slices at a traced value": lambda b, h, i, j: IDS[i:].any(),
     "changes a captured array in place": lambda b, h, i, j: TABLE.view_as(TABLE + i).add_(1).sum() > 0,
     "after changing it in place": lambda b, h, i, j: (x := torch.zeros(())).add_(i) > x,
-    "casts to float8": lambda b, h, i, j: i.to(torch.float8_e4m3fn) > 0,
+    "casts to complex": lambda b, h, i, j: i.to(torch.complex64) > 0,
     r"attnloom.table\(array\)": lambda b, h, i, j: np.ones(9, bool)[i],
     "wrap it first": lambda b, h, i, j: [True, False, True][h],
     "not `math`": lambda b, h, i, j: math.sqrt(i) > 2,

@@ -149,3 +149,16 @@ def test_a_backward_that_cannot_be_honoured_warns():
         got = attnloom.attention(q, q, q, score=lambda s, *_: Clipped.apply(s), backend="portable")
     assert_same(got, dense(q, q, q, score=lambda s, *_: s * 2), [q])
     assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+
+
+def test_a_cast_to_uint64_warns_and_runs():
+    q = torch.randn(1, 1, 6, 4)
+    with pytest.warns(UserWarning, match="no uint64"):
+        found = attnloom.weights(q, q, mask=lambda b, h, i, j: j.to(torch.uint64) < 3)
+    assert torch.equal(found[0, 0] > 0, (torch.arange(6) < 3).expand(6, 6))
+
+
+def test_a_shape_counts_its_entries():
+    q, spots = torch.randn(1, 1, 6, 4), torch.zeros(6, 2)
+    found = attnloom.weights(q, q, mask=lambda b, h, i, j: j < spots[i].shape.numel())
+    assert torch.equal(found[0, 0] > 0, (torch.arange(6) < 2).expand(6, 6))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,9 @@ def _named_dtype(x: Any) -> str | None:
             name = None if x is None else (NUMPY.dtype(x) if isinstance(x, str) else np.dtype(x)).name
         except TypeError:
             name = None
+    if name == "uint64":  # released programs cast to it, so it cannot raise
+        warnings.warn("A kernel has no uint64, so this cast gives int64, which differs from 2**63 up.", stacklevel=2)
+        return "int64"
     if name is not None and name not in ARRAY_TYPES and name not in operations.FLOAT8:
         raise trace_error(f"casts to {name}", f"A kernel has only: {', '.join([*ARRAY_TYPES, *operations.FLOAT8])}.")
     return name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +13,13 @@ from attnloom.expr.views import View
 
 if TYPE_CHECKING:
     from attnloom.expr.values import Recorder
+
+
+class Shape(tuple[int, ...]):
+    """With the one method that `torch.Size` adds."""
+
+    def numel(self) -> int:
+        return math.prod(self)
 
 
 class Origin(NamedTuple):

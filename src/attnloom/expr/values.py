@@ -35,7 +35,7 @@ from attnloom.expr.nodes import (
     where,
 )
 from attnloom.expr.numpy_functions import SHAPED, VIEWING
-from attnloom.expr.stand_ins import StandIn, recorder_of, share
+from attnloom.expr.stand_ins import Shape, StandIn, recorder_of, share
 from attnloom.expr.variant import Traced, renumber
 from attnloom.expr.views import Index, Length, View
 
@@ -405,7 +405,7 @@ class Block(Symbolic):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(int(n) if isinstance(n, Length) else n for n in self.entries.shape)
+        return Shape(int(n) if isinstance(n, Length) else n for n in self.entries.shape)
 
     @property
     def own_dtype(self) -> str | None:  # type: ignore[override]
@@ -436,7 +436,7 @@ class Table:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape)
+        return Shape(self.array.shape)
 
     def __len__(self) -> int:
         return len(self.array)
