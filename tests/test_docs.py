@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,12 @@ def test_the_examples_run(page, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "MPLBACKEND": "agg"}
     done = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_the_tables_are_those_of_the_saved_results():
+    script = runpy.run_path(ROOT / "docs/performance.py")
+    for page in script["PAGES"]:
+        assert script["filled"](page) == page.read_text(), "run docs/performance.py"
 
 
 def test_the_demo_trains_and_agrees_with_sdpa():
