@@ -10,9 +10,12 @@ endif
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 
-.PHONY: test demo lint docs test-long test-models test-oldest test-newest test-xla test-neon clean
+.PHONY: test suite demo lint docs test-long test-models test-oldest test-newest test-xla test-neon clean
 
-test: lint docs $(VENV)/triton-oldest
+test: $(VENV)/.ready
+	$(MAKE) -j2 lint docs suite
+
+suite: $(VENV)/triton-oldest
 	$(PYTEST) --durations=15
 
 demo: $(VENV)/.ready

@@ -16,10 +16,13 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
+SLOW = "forward_mode", "jax", "pretrained", "pytorch", "sharding"
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, id=x.name, marks=[pytest.mark.long] * (x.stem in SLOW)) for x in PAGES]
+)
 def test_the_examples_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(examples(page)))

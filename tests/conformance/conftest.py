@@ -1,9 +1,9 @@
 import pytest
 
-from tests.conformance.targets import TARGETS, TORCH_TARGETS
+from tests.conformance.targets import TARGETS, TORCH_TARGETS, sampled
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=sampled(TARGETS, {"jax-portable": 0.5, "jax-tpu": 0.3}))
 def target(request):
     with request.param.session():
         yield request.param

@@ -4,12 +4,13 @@ import gc
 import sys
 import weakref
 
+import pytest
 import torch
 
 import attnloom
 from attnloom.backends import cpu
 from attnloom.backends.gpu import compiler
-from tests.conformance.targets import TorchTarget
+from tests.conformance.targets import TORCH_TARGETS, TorchTarget, sampled
 
 
 def step(target, number):
@@ -33,6 +34,7 @@ def holdings(target):
     return cpu.compilations() + compiler.compilations(), on_device, sys.getallocatedblocks()
 
 
+@pytest.mark.parametrize("torch_target", sampled(TORCH_TARGETS, {"portable": 0.05, "triton": 0.05}), indirect=True)
 def test_new_closures_and_ids_leave_nothing_behind(torch_target):
     steps = 4 if torch_target == TorchTarget("triton", "cpu") else 1000  # the interpreter is slow
     step(torch_target, 0)

@@ -31,6 +31,7 @@ def test_latent_decoding_fits():
     assert sizes(HopperGathering(problem, CHIP).forward())["attention_latent"] <= CHIP.shared_memory
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", ["forward", "backward"])
 def test_two_programs_for_listed_blocks_share_a_multiprocessor(step):
     lists, kv = torch.zeros(1, 2, 256, 3, dtype=torch.int32), zeros(1, 2, 256, 128)

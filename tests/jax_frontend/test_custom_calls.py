@@ -125,7 +125,7 @@ def test_an_eager_call_compiles_nothing_for_a_new_number():
         attend(*args, mask=masks.documents(jnp.zeros(args[0].shape[2], int)), q_offset=900)
 
 
-@pytest.mark.parametrize("backend", [None, "portable"])
+@pytest.mark.parametrize("backend", [None, pytest.param("portable", marks=pytest.mark.long)])
 def test_export_with_a_symbolic_batch(backend):
     def function(q, k, v, ids):
         options = {"mask": masks.documents(ids), "score": lambda s, b, h, i, j: s * (1 + b), "dropout": 0.2, "seed": 3}

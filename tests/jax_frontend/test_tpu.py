@@ -70,6 +70,7 @@ def lowered_for_tpu(function, *args):
 _SKIPPED = ("segments-", "length-", "empty-")  # the same kernels as other cases, or none
 
 
+@pytest.mark.sampled(0.4)
 @pytest.mark.parametrize(
     "case",
     [x for x in CASES if x.is_required and x.dtype.itemsize < 8 and not x.name.startswith(_SKIPPED)] + [CASES[-6]],

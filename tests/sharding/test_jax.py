@@ -121,6 +121,7 @@ SHARDINGS = {
 }
 
 
+@pytest.mark.sampled(0.4)
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_same_as_one_device(groups, name):
     groups[1].run(same_as_one_device, name.partition(",")[0], *SHARDINGS[name])

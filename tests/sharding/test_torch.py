@@ -139,6 +139,7 @@ SHARDINGS = {
 }
 
 
+@pytest.mark.sampled(0.4)
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_same_as_one_device(groups, name):
     groups[np.prod(SHARDINGS[name][1])].run(same_as_one_device, *SHARDINGS[name])

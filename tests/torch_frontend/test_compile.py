@@ -74,6 +74,7 @@ def check_one_graph(function, **settings):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.sampled(0.6)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_one_graph_across_lengths_and_windows(name):
     options = OPTIONS[name]
