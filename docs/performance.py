@@ -1,8 +1,6 @@
 """Writes the figures in `benchmarks/results` into the manual, between comments that name what goes there.
 
-    <!-- means gpu: models, seed -->    each suite's geometric mean and worst row
-    <!-- rows sparse: sparse -->        every row of the suites
-    <!-- behind gpu: models, seed -->   the rows that a peer wins, in a sentence
+    <!-- means cpu: peers, peak -->    the geometric mean and the worst row of those suites of cpu.json
     <!-- end -->
 
 A suite is named by how it begins. The first line under the comment says how and where the figures were taken.
@@ -15,7 +13,7 @@ from statistics import geometric_mean
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
-_BLOCK = re.compile(r"(<!-- (\w+) ([\w-]+): ([^>]*?) -->\n).*?(<!-- end -->)", re.S)
+_BLOCK = re.compile(r"(<!-- means ([\w-]+): ([^>]*?) -->\n).*?(<!-- end -->)", re.S)
 
 
 def load(name: str, suites: list[str]) -> tuple[str, list[dict]]:
@@ -50,33 +48,11 @@ def means(rows: list[dict]) -> str:
     return table(["Suite", "Rows", "Mean", "Worst", "The worst row"], lines)
 
 
-def every_row(rows: list[dict]) -> str:
-    steps = [step for (step,) in grouped(rows, "step")]
-    lines = []
-    for (_, title), own in grouped(rows, "suite", "title").items():
-        cells = {
-            row["step"]: [f"{row['ms']:.3g}" if row["ms"] < 100 else f"{row['ms']:.0f}", _against(row)] for row in own
-        }
-        lines.append([title, *(cell for step in steps for cell in cells.get(step, ["", ""]))])
-    return table(["", *(cell for step in steps for cell in (f"{step.capitalize()}, ms", "Speed"))], lines)
-
-
-def _against(row: dict) -> str:
-    return f"{row['ratio']:.2f}x {row['peer']}" if row["ratio"] else ""
-
-
-def behind(rows: list[dict]) -> str:
-    slower = sorted((row for row in rows if row["ratio"] and row["ratio"] < 0.97), key=lambda row: row["ratio"])
-    named = "; ".join(f"{row['title']}, {row['step']} ({row['ratio']:.2f}x)" for row in slower)
-    return f"Under 0.97x: {named or 'none'}."
-
-
 def filled(page: Path) -> str:
     def block(match: re.Match) -> str:
-        opening, kind, name, suites, closing = match.groups()
+        opening, name, suites, closing = match.groups()
         method, rows = load(name, suites.split(", "))
-        text = {"means": means, "rows": every_row, "behind": behind}[kind](rows)
-        return f"{opening}\n{text}\n\n{closing}" if kind == "behind" else f"{opening}\n{method}\n\n{text}\n\n{closing}"
+        return f"{opening}\n{method}\n\n{means(rows)}\n\n{closing}"
 
     return _BLOCK.sub(block, page.read_text())
 

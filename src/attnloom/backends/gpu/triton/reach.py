@@ -10,6 +10,7 @@ import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
 from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.requests import read_lengths
 
 SEGMENT_KEYS = tl.constexpr(1024)  # see `invariant`
 SECTIONS = tl.constexpr(8)  # of a request's keys, which are marked side by side
@@ -35,15 +36,6 @@ class Reach(NamedTuple):
     operands: tuple[Leaf, ...]  # of `CONFIG.reach`
     marks: Marks
     entries: int  # in a list
-
-
-@jit
-def clamped_length(source, request, is_request):
-    length = tl.where(is_request, source.most, 0)
-    if source.address.dtype.is_ptr():
-        stored = tl.load(source.address + request.to(tl.int64) * source.stride, is_request, 0)
-        length = tl.minimum(tl.maximum(stored, 0), source.most).to(tl.int32)
-    return length
 
 
 @jit
@@ -134,7 +126,7 @@ def mark_tiles(reach, q_lengths, kv_lengths, most_queries, operands, V: tl.const
     await_predecessor(CONFIG.overlaps)
     TILES: tl.constexpr = _MARKED_KEYS // CONFIG.tile_kv
     b, section = tl.program_id(0) // SECTIONS, tl.program_id(0) % SECTIONS
-    queries, length = clamped_length(q_lengths, b, b >= 0), clamped_length(kv_lengths, b, b >= 0)
+    queries, length = read_lengths(q_lengths, b, b >= 0), read_lengths(kv_lengths, b, b >= 0)
     heads = CONFIG.team * CONFIG.teams if CONFIG.is_per_head else 1
     is_tested = queries <= tl.minimum(MOST_MARKED_ROWS // heads, most_queries)
     tiles = tl.cdiv(length, CONFIG.tile_kv)

@@ -15,7 +15,8 @@ import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.operations import jit
-from attnloom.backends.gpu.triton.reach import LANES, SEGMENT_KEYS, Lengths, clamped_length, key_steps
+from attnloom.backends.gpu.requests import read_lengths
+from attnloom.backends.gpu.triton.reach import LANES, SEGMENT_KEYS, Lengths, key_steps
 
 # The int32 fields of a unit's record, which tells `merge` what to do. The first record holds only the count of units.
 REQUEST = tl.constexpr(0)
@@ -78,7 +79,7 @@ def place(division, number, CONFIG: tl.constexpr):
 def _wanted_queries(batch, request):
     """Tokens that are left over form one more request, with no keys."""
     return tl.where(
-        request == batch.requests, batch.tokens, clamped_length(batch.q_lengths, request, request < batch.requests)
+        request == batch.requests, batch.tokens, read_lengths(batch.q_lengths, request, request < batch.requests)
     )
 
 
@@ -115,7 +116,7 @@ def unit_rows(unit, queries, CONFIG: tl.constexpr):
 @jit
 def _measure(batch, reach, request, queries, CONFIG: tl.constexpr):
     """For one request or many: the units, the keys, the steps from a list, and the tiles of keys outside any list."""
-    length = clamped_length(batch.kv_lengths, request, request < batch.requests)
+    length = read_lengths(batch.kv_lengths, request, request < batch.requests)
     units = unit_count(queries, CONFIG)
     if batch.q_lengths.address.dtype.is_ptr():
         units = tl.where((queries <= batch.most_queries) | (request == batch.requests), units, 0)
