@@ -5,12 +5,12 @@ import types
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
-from attnloom import masks
+from attnloom import UnsupportedError, masks
 from attnloom.transformers import batching, customize
 from tests.compat.marks import DEVICES, long
-from tests.models.support import SMOLLM, decoder
+from tests.models.support import SMALL, SMOLLM, decoder
 
 PROMPTS = [torch.randint(3, 64, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 150, 9, 61, 15)]
 
@@ -43,6 +43,22 @@ def test_windows_softcap_and_sinks(name, device, monkeypatch):
     model.set_attn_implementation("eager")
     assert got == alone(model, PROMPTS, 10)
     assert (8 if name == "llama" else 1) in page_sizes
+
+
+@pytest.mark.skipif(not hasattr(batching.continuous_api, "hook_cached_tensor_meta"), reason="an older kind of cache")
+def test_layers_that_share_keys_are_sent_to_generate():
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+    widths = {"global_head_dim": 8, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
+    config = AutoConfig.for_model("gemma4_text", num_kv_shared_layers=2, **SMALL | layers | widths)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="attnloom").eval()
+    with pytest.raises(UnsupportedError, match=r"num_kv_shared_layers=2.*Use `generate`"):
+        in_batch(model, PROMPTS, 2)
+    got = alone(model, PROMPTS[2:3], 6)
+    model.set_attn_implementation("sdpa")
+    assert got == alone(model, PROMPTS[2:3], 6)
+    with pytest.raises(KeyError):  # once transformers mends this, run such a model here too
+        in_batch(model, PROMPTS, 2)
 
 
 @pytest.mark.long

@@ -25,6 +25,7 @@ from attnloom.transformers.wrapping import NAME, wrap
 def install() -> None:
     wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_implementation)
     wrap(continuous_api, "resolve_continuous_batching_config", _resolve)
+    wrap(continuous_api.PagedAttentionCache, "__init__", _make_cache)
 
 
 def _keep_implementation(original: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -45,6 +46,19 @@ def _resolve(original: Any, config: Any, cb_config: Any, workload_hints: Any, **
         initialization.resolve_without_hints(sized)
         resolved.max_blocks_per_request = sized.max_blocks_per_request
     return resolved
+
+
+def _make_cache(original: Any, cache: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    """transformers looks up the keys that each layer writes, and a layer that borrows another's writes none."""
+    try:
+        original(cache, config, *args, **kwargs)
+    except KeyError as error:
+        if config._attn_implementation != NAME or not getattr(config, "num_kv_shared_layers", 0):
+            raise
+        raise UnsupportedError(
+            "transformers' continuous batching cannot make a cache for layers that share their keys and values "
+            f"(num_kv_shared_layers={config.num_kv_shared_layers}), with any attn_implementation. Use `generate`."
+        ) from error
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
