@@ -32,8 +32,8 @@ from attnloom.expr.stock import (
     offset,
 )
 from attnloom.expr.tracing import Function, Role, Traceable, index, trace
-from attnloom.expr.values import NUMBER_TYPES, Table, reduced
-from attnloom.expr.variant import Traced, join
+from attnloom.expr.values import Table, reduced
+from attnloom.expr.variant import NUMBER_TYPES, Traced, join
 from attnloom.schedule.trees import SMALL_TREE, ancestry, subtrees
 
 __all__ = [

@@ -11,8 +11,7 @@ from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, Op, Type, walk
 from attnloom.expr.tracing import Role, trace
-from attnloom.expr.values import scalar_node
-from attnloom.expr.variant import ALL_VISIBLE, UNCHANGED, Traced, gather
+from attnloom.expr.variant import ALL_VISIBLE, UNCHANGED, Traced, gather, scalar_node
 from attnloom.schedule.tiles import Grid
 from tests.oracle import grid
 from tests.properties.expressions import ALL_OPERATIONS, OPERATIONS, Sample

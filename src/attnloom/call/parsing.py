@@ -13,10 +13,11 @@ from attnloom.call.arguments import BACKEND_NAMES, Call, Inputs, Options
 from attnloom.call.problem import Layout, PagedSlots
 from attnloom.call.stock import with_first_rows, with_heads
 from attnloom.expr.nodes import BATCH, SMALL, Array, Node, Op, Type, make, maximum, minimum
+from attnloom.expr.recorder import Recorder
 from attnloom.expr.stock import array_argument, entry, number_argument
 from attnloom.expr.tracing import Function, Role, Traceable, record, trace
-from attnloom.expr.values import Recorder, Value, scalar_node
-from attnloom.expr.variant import ALL_VISIBLE, KEEP_BITS, UNCHANGED, Traced, gather, join, keep_rule
+from attnloom.expr.values import Value
+from attnloom.expr.variant import ALL_VISIBLE, KEEP_BITS, UNCHANGED, Traced, gather, join, keep_rule, scalar_node
 
 _LAYOUTS = {layout.value: layout for layout in Layout}
 _SCALE_SHAPES = {0: "[]", 1: "[kv_head]", 2: "[slot, kv_head]", 3: "[page, slot, kv_head]"}

@@ -29,8 +29,7 @@ from attnloom.expr.nodes import (
     walk,
     where,
 )
-from attnloom.expr.values import scalar_node
-from attnloom.expr.variant import Variant
+from attnloom.expr.variant import Variant, scalar_node
 
 HEADS, FIRST_ROW, GRID = "heads", "first_row", "grid"
 

@@ -15,8 +15,7 @@ from attnloom.call.problem import Layout, PagedSlots
 from attnloom.errors import UnsupportedError
 from attnloom.expr.nodes import FLOAT_DTYPES, Axes, Type
 from attnloom.expr.serial import FormatError, from_rows, is_slot, to_rows
-from attnloom.expr.values import NUMBER_TYPES
-from attnloom.expr.variant import Variant
+from attnloom.expr.variant import NUMBER_TYPES, Variant
 
 # A new field or operation takes a new version, and a new fixture in tests/torch_frontend/fixtures.
 VERSION = 2

@@ -16,7 +16,7 @@ from attnloom.expr.nodes import ARRAY_TYPES, Type, const, narrow
 from attnloom.expr.stand_ins import StandIn, share
 
 if TYPE_CHECKING:
-    from attnloom.expr.values import Recorder
+    from attnloom.expr.recorder import Recorder
 
 _NARROW_DTYPES = frozenset(ARRAY_TYPES) - {"bool", "int64", "float64"}
 

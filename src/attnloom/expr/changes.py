@@ -15,7 +15,7 @@ from attnloom.expr.stand_ins import StandIn
 from attnloom.expr.views import View
 
 if TYPE_CHECKING:
-    from attnloom.expr.values import Recorder
+    from attnloom.expr.recorder import Recorder
 
 
 def overwritten(recorder: Recorder, old: View, new: View) -> View:

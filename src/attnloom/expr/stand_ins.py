@@ -12,7 +12,7 @@ from attnloom.expr.nodes import Type
 from attnloom.expr.views import View
 
 if TYPE_CHECKING:
-    from attnloom.expr.values import Recorder
+    from attnloom.expr.recorder import Recorder
 
 
 class Shape(tuple[int, ...]):

@@ -14,10 +14,11 @@ from attnloom.expr import foreign
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import ARRAY_TYPES, BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, TRUE, Node, Op, Type, const, make
+from attnloom.expr.recorder import Recorder
 from attnloom.expr.stand_ins import recorder_of
 from attnloom.expr.tracing import Function, Role, Traceable, index, record
-from attnloom.expr.values import NUMBER_TYPES, Recorder, Table, Value
-from attnloom.expr.variant import Traced, Variant
+from attnloom.expr.values import Table, Value
+from attnloom.expr.variant import NUMBER_TYPES, Traced, Variant
 
 PAIR_SHAPES = {0: "[]", 1: "[key]", 2: "[query, key]", 3: "[head, query, key]", 4: "[batch, head, query, key]"}
 

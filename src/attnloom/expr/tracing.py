@@ -19,7 +19,8 @@ from attnloom.expr import foreign, randomness
 from attnloom.expr.diagnostics import blaming, place_of, trace_error
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, KV_POSITION, Q_INDEX, Q_POSITION, SCORE, Node, Type
 from attnloom.expr.operations import convert
-from attnloom.expr.values import Block, Recorder, Table, Value
+from attnloom.expr.recorder import Recorder
+from attnloom.expr.values import Block, Table, Value
 from attnloom.expr.variant import Traced
 from attnloom.expr.views import View
 

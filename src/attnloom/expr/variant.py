@@ -17,11 +17,21 @@ from attnloom.expr.nodes import (
     TRUE,
     Node,
     Op,
+    Scalar,
+    Type,
     apply,
     make,
     rewrite,
     substitute,
 )
+
+# A front end adds its symbolic numbers.
+NUMBER_TYPES: dict[type, Type] = {int: Type.INT, float: Type.FLOAT}
+
+
+@functools.lru_cache(maxsize=1024)
+def scalar_node(slot: int, type: Type) -> Node:
+    return make(Op.SCALAR, type, (), Scalar(slot))
 
 
 class Traced(NamedTuple):

@@ -15,8 +15,7 @@ from attnloom.expr.lowering import lower, wide_slots
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SCORE, SMALL, Type
 from attnloom.expr.stock import PAINTERS, number_argument
 from attnloom.expr.tracing import Function, Role, trace
-from attnloom.expr.values import scalar_node
-from attnloom.expr.variant import ALL_VISIBLE, UNCHANGED, Traced, gather
+from attnloom.expr.variant import ALL_VISIBLE, UNCHANGED, Traced, gather, scalar_node
 from attnloom.schedule.tiles import Grid, Tiles
 
 _TEXT_CELLS, _IMAGE_CELLS, _IMAGE_PIXELS = 40, 128, 384  # along the longer side; a cell must span several pixels

@@ -32,7 +32,7 @@ from attnloom.expr.nodes import (
     substitute,
     walk,
 )
-from attnloom.expr.values import scalar_node
+from attnloom.expr.variant import scalar_node
 from attnloom.schedule.known import Known, as_written
 from attnloom.schedule.selection import candidates
 from attnloom.sharding.parts import spec_of

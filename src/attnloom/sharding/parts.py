@@ -44,8 +44,7 @@ from attnloom.expr.nodes import (
     walk,
 )
 from attnloom.expr.simplify import conjuncts
-from attnloom.expr.values import scalar_node
-from attnloom.expr.variant import Variant
+from attnloom.expr.variant import Variant, scalar_node
 from attnloom.schedule.splits import Split
 from attnloom.schedule.tiles import Grid, grids_over
 from attnloom.sharding.exchange import seen_blocks

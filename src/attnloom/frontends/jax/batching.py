@@ -15,8 +15,7 @@ from jax.interpreters import batching
 from attnloom.backends.protocol import Tangents
 from attnloom.call.arguments import Call
 from attnloom.expr.nodes import BATCH, Node, Op, Type, const, make, rewrite
-from attnloom.expr.values import scalar_node
-from attnloom.expr.variant import Variant
+from attnloom.expr.variant import Variant, scalar_node
 from attnloom.frontends.jax.arrays import ARRAYS
 from attnloom.frontends.jax.derivatives import DERIVATIVE
 from attnloom.frontends.jax.primitives import BACKWARD, DEFINITIONS, TANGENT, Static, bind

@@ -13,8 +13,7 @@ from attnloom.arrays import dtype_name
 from attnloom.call.arguments import Call, Inputs
 from attnloom.expr.lowering import wide_slots
 from attnloom.expr.nodes import SCORE, SMALL, Array, Node, Op, Type, const, make, maximum, minimum, substitute, walk
-from attnloom.expr.values import scalar_node
-from attnloom.expr.variant import Variant
+from attnloom.expr.variant import Variant, scalar_node
 from attnloom.frontends.jax.arrays import is_traced
 
 

@@ -19,8 +19,9 @@ from attnloom.errors import TraceError
 from attnloom.expr import foreign, randomness
 from attnloom.expr.diagnostics import blaming, needs_number_error, place_of, trace_error, truth_error
 from attnloom.expr.nodes import INT_RANGES, Q_POSITION, SCORE, Type
+from attnloom.expr.recorder import Recorder
 from attnloom.expr.tracing import Function, Role, describe, finished
-from attnloom.expr.values import Recorder, Value
+from attnloom.expr.values import Value
 from attnloom.expr.variant import Traced
 from attnloom.frontends.jax.arrays import enable_x64, is_traced
 from attnloom.frontends.jax.translation import DEFERRED, Translator

@@ -18,9 +18,11 @@ from jax.extend.core import Literal, Primitive
 from attnloom.arrays import dtype_name
 from attnloom.expr import custom, views
 from attnloom.expr.diagnostics import Place, blaming, trace_error, unknown_error
+from attnloom.expr.dispatch import call
 from attnloom.expr.nodes import ARRAY_TYPES, INT_RANGES, READ_TYPES, Node, Op, Type, const, maximum, minimum, where
 from attnloom.expr.operations import convert, select
-from attnloom.expr.values import Recorder, Symbolic, call
+from attnloom.expr.recorder import Recorder
+from attnloom.expr.values import Symbolic
 from attnloom.expr.views import ZERO, Index, View, elementwise
 from attnloom.frontends.jax.rules import ON_VIEWS, WHOLE_FUNCTIONS, choose, on_nodes
 

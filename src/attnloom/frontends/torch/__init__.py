@@ -4,7 +4,7 @@ from torch import SymFloat, SymInt, export
 
 from attnloom.backends.protocol import Statistics
 from attnloom.expr.nodes import Type
-from attnloom.expr.values import NUMBER_TYPES
+from attnloom.expr.variant import NUMBER_TYPES
 from attnloom.frontends.imports import import_after
 from attnloom.frontends.torch import tracing
 from attnloom.frontends.torch.frontend import TorchFrontend

@@ -22,10 +22,12 @@ from attnloom.expr import operations as ops
 from attnloom.expr import views
 from attnloom.expr.changes import assign, overwritten
 from attnloom.expr.diagnostics import trace_error, unknown_error
+from attnloom.expr.dispatch import call
 from attnloom.expr.elementwise import ELEMENTWISE
 from attnloom.expr.nodes import Type
+from attnloom.expr.recorder import Recorder
 from attnloom.expr.stand_ins import recorder_of, share
-from attnloom.expr.values import Recorder, Symbolic, call
+from attnloom.expr.values import Symbolic
 from attnloom.expr.views import View, elementwise
 from attnloom.frontends.torch.rules import RESHAPES, RULES
 

@@ -24,11 +24,12 @@ from attnloom import arrays, masks
 from attnloom.errors import TraceError
 from attnloom.expr import stock, tracing, values
 from attnloom.expr.nodes import Op, Type
+from attnloom.expr.recorder import Recorder
 from attnloom.expr.serial import from_rows
 from attnloom.expr.stock import Stock
 from attnloom.expr.tracing import Function, Role, Traceable, finished
-from attnloom.expr.values import NUMBER_TYPES, Recorder, Table, Value
-from attnloom.expr.variant import Traced
+from attnloom.expr.values import Table, Value
+from attnloom.expr.variant import NUMBER_TYPES, Traced
 from attnloom.frontends import numpy as numpy_frontend
 from attnloom.frontends import torch as torch_frontend
 from attnloom.frontends.torch.internals import (

@@ -12,7 +12,7 @@ from attnloom.expr import views
 from attnloom.expr.diagnostics import needs_number_error, trace_error
 from attnloom.expr.elementwise import ELEMENTWISE
 from attnloom.expr.nodes import Op, Type, const
-from attnloom.expr.values import Recorder
+from attnloom.expr.recorder import Recorder
 from attnloom.expr.views import View, elementwise
 
 

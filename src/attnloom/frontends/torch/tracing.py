@@ -17,9 +17,11 @@ from torch.overrides import TorchFunctionMode
 from attnloom.expr import custom, foreign, randomness
 from attnloom.expr.changes import assign
 from attnloom.expr.diagnostics import ArgumentsError, trace_error
+from attnloom.expr.dispatch import call, has_rule
 from attnloom.expr.elementwise import ELEMENTWISE
+from attnloom.expr.recorder import Recorder
 from attnloom.expr.stand_ins import recorder_of
-from attnloom.expr.values import Recorder, Symbolic, call, has_rule
+from attnloom.expr.values import Symbolic
 from attnloom.expr.views import View
 from attnloom.frontends.torch.decomposition import decomposed
 
