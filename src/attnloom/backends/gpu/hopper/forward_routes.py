@@ -23,11 +23,19 @@ from attnloom.errors import UnsupportedError
 from attnloom.schedule.order import Ordering, ordering
 
 _FEW_QUERIES = 16  # up to here, a request's group of heads fits a tile or two of the decoding kernel
+_MOST_GUESSES = 512
 
 
 def has_chunks(problem: Problem) -> bool:
-    """Whether some request of a paged call may have too many queries for the decoding kernel."""
-    return problem.paging is not None and problem.q_len > _FEW_QUERIES and gathered(problem) is None
+    """Whether some request of a paged call may have too many queries for the decoding kernel.
+
+    A small step with the same few tokens for each request is taken for guesses, and spared the launches for chunks.
+    Should it hold a chunk after all, the decoding kernel takes that too, more slowly and with other bits.
+    """
+    if problem.paging is None or problem.q_len <= _FEW_QUERIES or gathered(problem) is not None:
+        return False
+    is_small = problem.q_len <= _MOST_GUESSES and problem.q_len <= _FEW_QUERIES * problem.batch
+    return problem.deterministic or not (is_small and problem.q_len % problem.batch == 0)
 
 
 class Chunks(HopperKernels):
