@@ -100,6 +100,49 @@ def settle(pending):
 
 
 @gluon.jit
+def cut(whole, WIDTH: gl.constexpr):
+    """A tile in registers, as pieces of that many columns. No value moves."""
+    pieces = (whole,)
+    for _ in gl.static_range(3):
+        if pieces[0].shape[1] > WIDTH:
+            halves = ()
+            for i in gl.static_range(len(pieces)):
+                halves += gl.split(pieces[i].reshape([PART, 2, pieces[i].shape[1] // 2]).permute((0, 2, 1)))
+            pieces = halves
+    return pieces
+
+
+@gluon.jit
+def without_padding(acc, WIDTH: gl.constexpr):
+    """The first columns of an accumulator, as one or two of their own."""
+    pieces = ()
+    for i in gl.static_range(count(WIDTH, WIDTH)):
+        piece = cut(acc, width(WIDTH, i, WIDTH))[i * width(WIDTH, 0, WIDTH) // width(WIDTH, i, WIDTH)]
+        pieces += (gl.convert_layout(piece, accumulator(piece.shape[1]), assert_trivial=True),)
+    return pieces
+
+
+@gluon.jit
+def with_padding(pieces):
+    """The inverse, with zeros. Those are constants, and take no registers."""
+    if len(pieces) == 1:
+        whole = pieces[0]
+    else:
+        rest = pieces[1]
+        for _ in gl.static_range(2):
+            if rest.shape[1] < pieces[0].shape[1]:
+                rest = _beside(rest, gl.zeros_like(rest))
+        whole = _beside(pieces[0], rest)
+    return whole
+
+
+@gluon.jit
+def _beside(left, right):
+    both = gl.join(left, right).permute((0, 2, 1)).reshape([PART, 2 * left.shape[1]])
+    return gl.convert_layout(both, accumulator(both.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
 def put(pieces, values, factor):
     for i in gl.static_range(len(pieces)):
         pieces[i].store((values[i] * factor).to(pieces[i].dtype))

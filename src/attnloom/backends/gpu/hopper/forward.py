@@ -14,14 +14,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnloom.backends.gpu.hopper import bias, rows, softmax, splits, strips
+from attnloom.backends.gpu.hopper import bias, columns, rows, softmax, splits, strips
 from attnloom.backends.gpu.hopper.dequantise import dequantise, stage
 from attnloom.backends.gpu.hopper.forward_loads import Channels, key_count, plan, query_span, split_of, stream
 from attnloom.backends.gpu.hopper.registers import (
     PART,
     QUADS,
     accumulator,
-    add_product,
     column_indices,
     keep_packed,
     opaque,
@@ -274,10 +273,11 @@ def _step(
         dots = warpgroup_mma(q[i], k[i].permute((1, 0)), dots, is_async=True)
     wait_full(channels.v, step - 1, has_v)
     _fence_rows(C)
-    pending = add_product(acc, weights, channels.v.buffers.index(slot(channels.v, step - 1) * C.tiles.halves))
+    v = columns.tile(channels.v.buffers, slot(channels.v, step - 1) * C.tiles.halves, C.tiles.v_used, C.tiles.v_used)
+    pending = columns.add_products(columns.without_padding(acc, C.tiles.v_used), weights, v)
     if C.tiles.takes_turns:
         give_turn(1 - OWN)
-    dots = warpgroup_mma_wait(1, deps=[dots])
+    dots = warpgroup_mma_wait(columns.count(C.tiles.v_used, C.tiles.v_used), deps=[dots])
     if C.tiles.halves == 2:  # only now, so that the follower's product runs during the softmax
         signal(passed.weights, step - 1, has_v)
     release(channels.k, step, has_k)
@@ -325,7 +325,7 @@ def _fence_rows(C: gl.constexpr):
 
 @gluon.jit
 def _settle(channels, pending, step, has_v):
-    acc = warpgroup_mma_wait(0, deps=[pending])
+    acc = columns.with_padding(columns.settle(pending))
     release(channels.v, step - 1, has_v)
     return acc
 
@@ -429,21 +429,9 @@ def _finish(channels, passed, results, masking, acc, row_max, row_sum, where, C:
 def _store(channels, results, out, span, h, first_query, first_column, OWN: gl.constexpr):
     WIDTH: gl.constexpr = channels.out.shape[2]
     found = strips.locate(results.tokens, span, first_query, PART, results.out.descriptor.block_shape[-2])
-    pieces = _cut(out.to(results.out.descriptor.dtype), WIDTH)
+    pieces = columns.cut(out.to(results.out.descriptor.dtype), WIDTH)
     for i in gl.static_range(len(pieces)):
         tma.store_wait(0)
         channels.out.index(OWN).store(pieces[i])
         fence_async_shared()
         strips.store(results.out, h, found, first_column + i * WIDTH, channels.out, OWN)
-
-
-@gluon.jit
-def _cut(tile, WIDTH: gl.constexpr):
-    pieces = (tile,)
-    for _ in gl.static_range(3):
-        if pieces[0].shape[1] > WIDTH:
-            halves = ()
-            for i in gl.static_range(len(pieces)):
-                halves += gl.split(pieces[i].reshape([PART, 2, pieces[i].shape[1] // 2]).permute((0, 2, 1)))
-            pieces = halves
-    return pieces

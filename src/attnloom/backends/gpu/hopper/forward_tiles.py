@@ -22,6 +22,7 @@ _SHARED_MEMORY = 228 * 1024  # of a multiprocessor
 _RESERVED = 2560  # for each program: 1024 by the driver, and the rest for barriers, messages and reductions
 _CHUNK = 64  # the columns that one swizzle spans
 _WGMMA_DEPTH = 16
+_VALUE_COLUMNS = 32, 64, 80, 96, 128, 160, 192, 256  # that one or two products take
 _SHORT = 512  # tokens
 _SMALL_COSTS = {64: 105, 96: 130, 128: 145}  # by dim, a pair's time in tiles of 64 as a percentage of that in 128
 
@@ -29,7 +30,8 @@ _SMALL_COSTS = {64: 105, 96: 130, 128: 145}  # by dim, a pair's time in tiles of
 @dataclass(frozen=True)
 class ForwardTiles:
     dim: int  # rounded up to what a product takes
-    v_width: int  # in shared memory, where the columns past the dim read as 0
+    v_width: int  # in shared memory
+    v_used: int  # the columns of that which the first warpgroup's products take
     keys: int = 128
     stages: int = 2
     parts: int = 2  # of 64 queries, one for each warpgroup that runs a softmax
@@ -109,11 +111,14 @@ def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
     dim = -(-problem.dim // _WGMMA_DEPTH) * _WGMMA_DEPTH
     v_width = max(32, 1 << (problem.v_dim - 1).bit_length())
     copies_rows = problem.paging is not None and problem.paging.table is not None and not page_strip(problem)
-    tiles = ForwardTiles(dim, v_width, out_width=min(v_width, 64 if copies_rows else 128), copies_rows=copies_rows)
     if max(dim, v_width) > 256:
         # Two stages of 32 keys are 1.3 times as fast as one of 64.
-        wide = ForwardTiles(dim, max(v_width, 128), 32, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
+        half = max(v_width // 2, 64)
+        wide = ForwardTiles(dim, 2 * half, half, 32, parts=1, halves=2, q_slots=1, takes_turns=False, overlaps=True)
         return _fitted(replace(wide, out_width=64, group=group, copies_rows=copies_rows))
+    v_used = next(used for used in _VALUE_COLUMNS if used >= problem.v_dim)
+    tiles = ForwardTiles(dim, v_width, v_used, out_width=min(v_width, 64 if copies_rows else 128))
+    tiles = replace(tiles, copies_rows=copies_rows)
     if problem.k.dtype != problem.dtype:
         tiles = replace(tiles, dequantising_registers=40, out_width=min(v_width, 64))
     if max(dim, v_width) <= 64:  # a third warpgroup that computes makes these slower, not faster
