@@ -25,7 +25,10 @@ from attnloom.backends.gpu.hopper.items import (
 from attnloom.backends.gpu.hopper.prelude import STATISTICS
 from attnloom.backends.gpu.hopper.query_gradient import (
     LINE,
+    NO_CHORE,
     add_shares,
+    draw_chore,
+    if_ready,
     round_early,
     zero_ahead,
 )
@@ -82,7 +85,7 @@ class Streamed(NamedTuple):
 
 
 class _Channels(NamedTuple):
-    items: Ring
+    items: Ring  # a message is a chore, a part, a tile of keys with its section, and the steps
     gate: Any
     k: Ring  # a slot of these two is released with the item's gradient in it
     v: Ring
@@ -137,10 +140,10 @@ def backward(resident, streamed, sums, ranks, rounding, work, masking, targets, 
         (True, 4, 0, compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 0)),
         (True, 4, T.registers, compute, (channels, masking, targets, keep_scale, sums, rounding, work, C, 1)),
         (T.rounding_registers > 0, 4, T.rounding_registers, round_early, (sums, rounding, work, masking.operands, C)),
-        (True, 1, FEW, _plan, (channels, resident, work, C)),
+        (True, 1, FEW, _plan, (channels, resident, sums, rounding, work, C)),
         (True, 1, FEW, _stream, (channels, streamed, work, masking, sums.q_tiles, C)),
         (True, 1, FEW, add_shares, (channels.items, channels.shares, channels.staging, sums, ranks, work, C, 0)),
-        (True, 1, FEW, _assist, (channels, sums, ranks, rounding, work, masking.operands, C)),
+        (True, 1, FEW, _assist, (channels, sums, ranks, rounding, work, C)),
     )
     if C.measures:
         reserve(channels.ds.full)
@@ -162,13 +165,11 @@ def _ring(DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, SECTIONS
 
 
 @gluon.jit
-def _assist(channels, sums, ranks, rounding, work, operands, C: gl.constexpr):
+def _assist(channels, sums, ranks, rounding, work, C: gl.constexpr):
     if C.is_deterministic:
         add_shares(channels.items, channels.shares, channels.staging, sums, ranks, work, C, 1)
     else:
         zero_ahead(sums, rounding, work, C)
-        if not C.tiles.rounding_registers:
-            round_early(sums, rounding, work, operands, C)
 
 
 @gluon.jit
@@ -185,20 +186,22 @@ def _load(ring, n, array, h, found, WIDTH: gl.constexpr, DIM: gl.constexpr, MORE
 
 
 @gluon.jit
-def _plan(channels, resident, work, C: gl.constexpr):
+def _plan(channels, resident, sums, rounding, work, C: gl.constexpr):
     QK: gl.constexpr = C.tiles.qk
     V: gl.constexpr = C.tiles.v
     streams, division = work.streams, division_of(work.streams)
     queue = queue_of(work, division, C)
     # Even the first item is drawn. Programs wait for each other's items, so one that is not running must hold none.
     item, number = 0, draw(queue.counter)
+    held = draw_chore(sums, rounding, work, division, C) if C.has_chores else (gl.to_tensor(NO_CHORE),)
     while number < queue.all_heads * queue.tiles * C.tiles.sections:
         part, rank, is_tail = position(queue, number // C.tiles.sections)
         stream = streams_of(streams, division, part >> division.cut_bits)[0]
         tile = ranked_tile(queue, *batch_and_head(streams, stream), rank, is_tail, C.ordering)
         kv_head = stream // streams.members
         share = tile * C.tiles.sections + number % C.tiles.sections
-        post_item(channels.items, item, kv_head, part, share, count_steps(work, division, part, tile))
+        chore = if_ready(held, sums, work, division, C) if C.has_chores else held[0]
+        post_item(channels.items, item, chore, part, share, count_steps(work, division, part, tile))
         h = kv_head % streams.kv_heads
         found = _locate(resident.tokens, resident.k, kv_head // streams.kv_heads, tile * C.tiles.keys, C.tiles.keys)
         # Their padding is loaded too, as zeros, since a gradient has been there.
@@ -206,9 +209,12 @@ def _plan(channels, resident, work, C: gl.constexpr):
         _load(channels.k, item, resident.k, h, found, QK.padded, QK.padded)
         _retire(channels.v, resident.dv, resident.tokens, channels.items, item, streams, division, V, C)
         _load(channels.v, item, resident.v, h, found, V.padded, V.padded)
+        if C.has_chores:  # noqa: SIM102
+            if chore != NO_CHORE:
+                held = draw_chore(sums, rounding, work, division, C)
         wait_until_asked(channels.gate, item)
         item, number = item + 1, draw(queue.counter)
-    post_item(channels.items, item, 0, 0, 0, STOP)
+    post_item(channels.items, item, held[0], 0, 0, STOP)
     for i in range(uniform(gl.to_tensor(2))):
         if i < C.tiles.v_slots:
             _retire(channels.v, resident.dv, resident.tokens, channels.items, item + i, streams, division, V, C)
@@ -221,9 +227,10 @@ def _retire(ring, gradients, tokens, items, item, streams, division, SECTIONS: g
     """Free an item's slot, by storing the gradient that an earlier item left there."""
     earlier = item - ring.full.shape[0]
     if earlier >= 0:
-        kv_head = read(items.buffers, earlier, 0)
+        part = read(items.buffers, earlier, 1)
+        kv_head = (part >> division.cut_bits) // division.spans
         tile, section = tile_and_section(read(items.buffers, earlier, 2), C)
-        own_part = read(items.buffers, earlier, 1) - ((kv_head * division.spans) << division.cut_bits)
+        own_part = part - ((kv_head * division.spans) << division.cut_bits)
         place = kv_head + gl.maximum(own_part - 1, 0) * (streams.count // streams.members)
         h = place % streams.kv_heads
         found = _locate(tokens, gradients[0], place // streams.kv_heads, tile * C.tiles.keys, C.tiles.keys)

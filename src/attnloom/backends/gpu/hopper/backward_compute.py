@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnloom.backends.gpu.hopper import columns
 from attnloom.backends.gpu.hopper.backward_step import begin_step, differentiate
 from attnloom.backends.gpu.hopper.items import tile_and_section
-from attnloom.backends.gpu.hopper.query_gradient import round_rest, slope_factor, stage, wait_for_staging
+from attnloom.backends.gpu.hopper.query_gradient import do_chore, round_rest, slope_factor, stage, wait_for_staging
 from attnloom.backends.gpu.hopper.registers import PART, accumulator, product, unpack
 from attnloom.backends.gpu.hopper.rings import meet, publish, release, signal, slot, wait_empty, wait_full
 from attnloom.backends.gpu.hopper.work import STOP, take_item
@@ -21,8 +21,10 @@ from attnloom.backends.gpu.hopper.work import STOP, take_item
 @gluon.jit
 def compute(channels, masking, targets, keep_scale, sums, rounding, work, C: gl.constexpr, OWN: gl.constexpr):
     item, step = 0, 0
-    _, _, share, steps = take_item(channels.items, item)
+    chore, _, share, steps = take_item(channels.items, item)
     while steps != STOP:
+        if C.has_chores:
+            do_chore(sums, rounding, work, masking.operands, chore, C, OWN, True)
         tile, section = tile_and_section(share, C)
         if C.measures:
             _measure_item(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
@@ -33,7 +35,9 @@ def compute(channels, masking, targets, keep_scale, sums, rounding, work, C: gl.
         else:
             _own_slopes(channels, masking, item, section, step, step + steps, C)
         item, step = item + 1, step + steps
-        _, _, share, steps = take_item(channels.items, item)
+        chore, _, share, steps = take_item(channels.items, item)
+    if C.has_chores:
+        do_chore(sums, rounding, work, masking.operands, chore, C, OWN, False)
     if not C.measures:
         round_rest(sums, rounding, work, masking.operands, C)
 

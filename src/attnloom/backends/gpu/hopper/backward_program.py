@@ -39,6 +39,12 @@ _CHUNK = 64  # the columns that one swizzle spans
 class BackwardConstants(Constants):
     dims: tuple[int, int]
 
+    @property
+    def has_chores(self) -> bool:
+        """See `query_gradient`."""
+        assert isinstance(self.tiles, BackwardTiles)
+        return not (self.tiles.rounding_registers or self.measures)
+
 
 def backward_launch(
     problem: Problem, chip: Chip, tiles: BackwardTiles, given: Given, ordered: Ordering | None = None

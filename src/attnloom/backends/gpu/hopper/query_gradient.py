@@ -1,7 +1,10 @@
 """How the backward pass sums dQ, which gets a share from every tile of keys.
 
-The shares are added in float32 by bulk copies. Spare warps zero the sums ahead of the work, and round each unit's once
-it is finished, so dQ needs no kernel before the main one and none after. With short rows the sums never leave L2.
+The shares are added in float32 by bulk copies. A spare warp zeroes the sums just ahead of the work, and each unit's are
+rounded soon after it is finished. So dQ needs no kernel before the main one and none after, and with short rows the
+sums never leave L2. Narrow dims leave registers for a warpgroup that only rounds. Otherwise the computing ones do it as
+a chore between items, while they wait for their keys.
+
 In deterministic mode each share waits for its turn, which `Ranks` gives, and the first is stored instead of added.
 
 The sums lie as `[stream, tile, dim // 8, query, dim % 8]`. In that order a warp writes its part of an
@@ -17,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from attnloom.backends.gpu.hopper import strips
 from attnloom.backends.gpu.hopper.division import batch_and_head
 from attnloom.backends.gpu.hopper.items import division_of, queue_of, streams_of, tile_and_section, unit_of
-from attnloom.backends.gpu.hopper.registers import PART, opaque, uniform
+from attnloom.backends.gpu.hopper.registers import opaque, uniform
 from attnloom.backends.gpu.hopper.rings import (
     instruction,
     read,
@@ -32,6 +35,7 @@ from attnloom.backends.gpu.hopper.work import STOP, draw, take_item
 
 LINE = gl.constexpr(256)  # bulk copies see the sums as lines of this many
 _LEAD = gl.constexpr(4)  # zeroing starts one item early for this many of a unit's tiles
+NO_CHORE = gl.constexpr(2**30)
 _EARLY, _LATE, _ZEROED = (gl.constexpr(i) for i in range(3))
 
 
@@ -171,11 +175,10 @@ def zero_ahead(sums, rounding, work, C: gl.constexpr):
     body = queue.all_heads - queue.tail
     while tile < work.streams.count * sums.q_tiles:
         unit = unit_of(work.streams, division, tile // sums.q_tiles)
-        if C.tiles.rounding_registers:  # otherwise this warp has rounding still to do
-            due = gl.minimum(unit << division.cut_bits, body) * work.kv_tiles * C.tiles.sections
-            while drawn < due - division.span * sums.q_tiles // _LEAD:
-                instruction("nanosleep.u32 100;")
-                drawn = _peek(work.counter)
+        due = gl.minimum(unit << division.cut_bits, body) * work.kv_tiles * C.tiles.sections
+        while drawn < due - division.span * sums.q_tiles // _LEAD:
+            instruction("nanosleep.u32 100;")
+            drawn = _peek(work.counter)
         for start in range(0, SIZE, 1024):
             offsets = start + gl.arange(0, 1024, gl.BlockedLayout([4], [32], [1], [0]))
             gl.store(rounding.sums + tile.to(gl.int64) * SIZE + offsets, 0.0)
@@ -185,20 +188,64 @@ def zero_ahead(sums, rounding, work, C: gl.constexpr):
 
 @gluon.jit
 def round_early(sums, rounding, work, operands, C: gl.constexpr):
-    """A single warp is slow at this, so it stops when the items run out, and leaves the rest to `round_rest`."""
     division = division_of(work.streams)
-    early, items = _early_tiles(sums, work, division, C), queue_of(work, division, C).all_heads * work.kv_tiles
-    if C.measures:
-        early = 0
-    ROWS: gl.constexpr = PART if C.tiles.rounding_registers > 48 else 4 * gl.num_warps()
+    early = 0 if C.measures else _early_tiles(sums, work, division, C)
     tile = draw(rounding.counters + _EARLY)
     while tile < early:
-        _round(sums, rounding, work, division, operands, tile, C, ROWS, min(C.tiles.dq_block, 64))
-        tile = early
-        if (
-            gl.num_warps() > 1 or _peek(work.counter) < items * C.tiles.sections
-        ):  # several warps could disagree, and a draw is a barrier
-            tile = draw(rounding.counters + _EARLY)
+        _wait_for_sum(sums, work, division, tile, C)
+        _round(sums, rounding, work, operands, tile, C, min(C.tiles.dq_block, 64))
+        tile = draw(rounding.counters + _EARLY)
+
+
+@gluon.jit
+def _items(work, division, C: gl.constexpr):
+    """Of a unit."""
+    return work.kv_tiles * C.tiles.sections << division.cut_bits
+
+
+@gluon.jit
+def _chore_tiles(sums, work, division, C: gl.constexpr):
+    """Enough to keep up with the items, and as many for each warpgroup."""
+    return 2 * gl.cdiv(division.span * sums.q_tiles, 2 * _items(work, division, C))
+
+
+@gluon.jit
+def _chore_stop(sums, work, division, first, C: gl.constexpr):
+    return gl.minimum(first + _chore_tiles(sums, work, division, C), _early_tiles(sums, work, division, C))
+
+
+@gluon.jit
+def draw_chore(sums, rounding, work, division, C: gl.constexpr):
+    """Its first tile, its first unit, and the unit after its last."""
+    first = uniform(gl.atomic_add(rounding.counters + _EARLY, _chore_tiles(sums, work, division, C), sem="relaxed"))
+    stop, streams = _chore_stop(sums, work, division, first, C), work.streams
+    stop_unit = gl.where(first < stop, unit_of(streams, division, (stop - 1) // sums.q_tiles) + 1, 0)
+    return gl.where(first < stop, first, NO_CHORE), unit_of(streams, division, first // sums.q_tiles), stop_unit
+
+
+@gluon.jit
+def if_ready(chore, sums, work, division, C: gl.constexpr):
+    """Its first tile, or `NO_CHORE`. A chore that had to wait might wait for the very item that follows it."""
+    first = chore[0]
+    for unit in range(uniform(chore[1]), uniform(chore[2])):
+        first = gl.where(_peek(sums.finished + unit) < _items(work, division, C) * C.adders, NO_CHORE, first)
+    return first
+
+
+@gluon.jit
+def do_chore(sums, rounding, work, operands, first, C: gl.constexpr, OWN: gl.constexpr, IS_READY: gl.constexpr):
+    if uniform(first) != NO_CHORE:
+        division = division_of(work.streams)
+        for tile in range(uniform(first + OWN), uniform(_chore_stop(sums, work, division, first, C)), 2):
+            if not IS_READY:
+                _wait_for_sum(sums, work, division, tile, C)
+            _round(sums, rounding, work, operands, tile, C, C.tiles.dq_block)
+
+
+@gluon.jit
+def _wait_for_sum(sums, work, division, tile, C: gl.constexpr):
+    unit = unit_of(work.streams, division, tile // sums.q_tiles)
+    _wait_for(sums.finished + unit, _items(work, division, C) * C.adders, 500)
 
 
 @gluon.jit
@@ -210,27 +257,26 @@ def round_rest(sums, rounding, work, operands, C: gl.constexpr):
         stop = gl.where(counter == _LATE, work.streams.count * sums.q_tiles, early)
         tile = first + draw(rounding.counters + counter)
         while tile < stop:
-            _round(sums, rounding, work, division, operands, tile, C, C.tiles.queries, C.tiles.dq_block)
+            _wait_for_sum(sums, work, division, tile, C)
+            _round(sums, rounding, work, operands, tile, C, C.tiles.dq_block)
             tile = first + draw(rounding.counters + counter)
 
 
 @gluon.jit
-def _round(sums, rounding, work, division, operands, tile, C: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    """Write one tile of dQ once its unit is finished, in blocks that the registers hold."""
+def _round(sums, rounding, work, operands, tile, C: gl.constexpr, COLUMNS: gl.constexpr):
+    """Write one tile of dQ, in blocks that the registers hold."""
     WIDTH: gl.constexpr = C.tiles.sums_width
     BLOCKS: gl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [gl.num_warps(), 1], [1, 0])
     stream, first_query = tile // sums.q_tiles, tile % sums.q_tiles * C.tiles.queries
-    items = work.kv_tiles * C.tiles.sections << division.cut_bits
-    _wait_for(sums.finished + unit_of(work.streams, division, stream), items * C.adders, 500)
     has_sum = _peek(sums.added + tile * C.tiles.sections) != 0 if C.is_deterministic else True
     scale = slope_factor(operands, C)
     source = rounding.sums + tile.to(gl.int64) * (C.tiles.queries * WIDTH)
     b, h = batch_and_head(work.streams, stream)
     target = rounding.dq + (b * rounding.strides[0] + h * rounding.strides[1])
-    for block in range(opaque(gl.to_tensor(C.tiles.queries // ROWS * BLOCKS))):
-        rows = opaque(block // BLOCKS * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
-        dims = block % BLOCKS * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+    for block in range(opaque(gl.to_tensor(BLOCKS))):
+        rows = opaque(gl.arange(0, C.tiles.queries, gl.SliceLayout(1, LAYOUT)))[:, None]
+        dims = block * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
         lines = source + rows * 8
         values = gl.load(
             lines + (dims // 8 * (C.tiles.queries * 8) + dims % 8), has_sum & (dims < WIDTH), 0.0, cache_modifier=".cg"
