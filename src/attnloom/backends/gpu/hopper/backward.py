@@ -78,7 +78,6 @@ class Resident(NamedTuple):
 
 
 class Streamed(NamedTuple):
-    tokens: Any
     q: Any
     do: Any
     statistics: Any  # see `prelude`
@@ -289,7 +288,7 @@ def _load_step(channels, streamed, streams, masking, step, stream, q_tile, kv_ti
     at, first_query = slot(channels.q, step), q_tile * QUERIES
     b, h = batch_and_head(streams, stream)
     kind = checked_if_uniform(kind, masking, b, h, first_query, kv_tile * C.tiles.keys, C)
-    full, found = channels.q.full.index(at), _locate(streamed.tokens, streamed.q, b, first_query, QUERIES)
+    full, found = channels.q.full.index(at), (b, first_query)
     wait_empty(channels.q, step)
     post(channels.steps, step, (first_query, kind, b, h))
     post(channels.shares, step, (stream, q_tile))

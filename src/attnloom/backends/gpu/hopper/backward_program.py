@@ -49,7 +49,7 @@ class BackwardConstants(Constants):
 def backward_launch(
     problem: Problem, chip: Chip, tiles: BackwardTiles, given: Given, ordered: Ordering | None = None
 ) -> GpuLaunch:
-    """With an order, loads and stores follow it, and everything else is on its places."""
+    """With an order, K, V and the gradients stay where they are, and everything else is on its places."""
     placed = ordered.problem if ordered else problem
     slots = () if not ordered and batch_sums.are_summed(problem, chip, given.slots) else given.slots
     common = Pass(placed, chip, tiles, slots, bias=None if slots else bias.shared_read(placed))
@@ -65,9 +65,14 @@ def backward_launch(
     count, width = streams.count * common.column_tiles, tiles.sums_width
     gradients = CaptureGradients(program, placed, slots, 2 * count * workload.items)
     captures = capture_inputs(program, problem)
-    queries, keys = (Side(strips.Plain(), rows, None) for rows in (tiles.queries, tiles.keys))
+    plain, keys = (Side(strips.Plain(), rows, None) for rows in (tiles.queries, tiles.keys))
+    queries, copies, sources = plain, None, [(q, problem.q), (do, given.dout)]
     if ordered:
         queries, keys = ordered_sides(program, ordered, (tiles.queries, tiles.keys))
+        specs = (Spec.contiguous(spec.shape, spec.dtype) for spec in (placed.q, placed.out))
+        sources = [(program.scratch(math.prod(spec.shape), spec.dtype), spec) for spec in specs]
+        given_q, dim = prelude.Strided(q, _strides(problem.q)), Integer(problem.dim, 32, 8)
+        copies = prelude.Copies(queries.tokens[1], given_q, sources[0][0], sources[1][0], problem.heads, dim)
     schedule, masking = common.begin(program, captures)
     ranks = _ranks(program, common, schedule)
 
@@ -85,8 +90,9 @@ def backward_launch(
         *(prelude.Strided(pointer, _strides(spec)) for pointer, spec in ((out, problem.out), (do, given.dout))),
         *(prelude.Strided(pointer, _strides(problem.lse, 1)) for pointer in (lse, lse_errors, dlse)),
         *(statistics, counters, len(rounds) * per_round, streams, schedule, workload),
-        *(queries.tokens[1] if ordered else 0, placed.q_len, Integer(problem.v_dim, 32, 8)),
+        *(copies or 0, placed.q_len, Integer(problem.v_dim, 32, 8)),
         *(tiles.queries, padded(problem.v_dim), common.variant.is_bounded, given.has_dlse),
+        padded(problem.dim) if ordered else 0,
         num_warps=8,
         launch_pdl=constants.is_pooled,
     )
@@ -97,9 +103,8 @@ def backward_launch(
         *((keys.stored(x.first, x.spec, _CHUNK), keys.stored(x.others, x.stacked, _CHUNK)) for x in (dk, dv)),
     )
     streamed = Streamed(
-        queries.tokens,
-        queries.loaded(q, problem.q, _CHUNK),
-        queries.loaded(do, given.dout, _CHUNK),
+        plain.loaded(*sources[0], _CHUNK),
+        plain.loaded(*sources[1], _CHUNK),
         _floats(statistics, (count * prelude.STATISTICS.value * tiles.queries,), (tiles.queries,)),
     )
     shape = count * (tiles.queries * width // LINE.value), LINE.value

@@ -102,6 +102,6 @@ class _InOrder(Wrapped):
 
     def backward(self, given: Given) -> GpuLaunch:
         choices = backward_choices(self.problem, self.chip, given, self.ordering)
-        if not choices or not has_strips(dataclasses.replace(self.problem, q=given.dout), self.ordering.step):
+        if not choices:
             return self.plain.backward(given)
         return first_fitting(choices, lambda build: build().load())

@@ -15,7 +15,7 @@ from attnloom.backends.gpu.hopper.forward_tiles import forward_tiles
 from attnloom.backends.gpu.hopper.programs import Pass
 from attnloom.backends.gpu.program import GpuLaunch
 from attnloom.backends.gpu.triton.attention import Attention
-from attnloom.backends.gpu.triton.few_keys import few_keys_launch, few_keys_tiling, has_few_keys
+from attnloom.backends.gpu.triton.one_tile import is_one_tile, one_tile_launch
 from attnloom.backends.protocol import Given, Varied
 from attnloom.call.problem import Problem
 from attnloom.call.symbols import example
@@ -30,9 +30,9 @@ def backward_choices(
     if not has_backward(placed):
         return []
     choices = [partial(backward_launch, problem, chip, tiles, given, ordered) for tiles in backward_ladder(placed)]
-    if has_few_keys(problem, chip, given.slots):
+    if is_one_tile(problem, chip, given.slots):
         return [
-            partial(few_keys_launch, problem, chip, few_keys_tiling(problem), given, shared_read(problem)),
+            partial(one_tile_launch, problem, chip, given, shared_read(problem)),
             *choices,
         ]
     return [*choices]

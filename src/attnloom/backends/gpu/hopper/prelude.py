@@ -20,6 +20,17 @@ class Strided(NamedTuple):
     strides: Any  # of the batch, the head and the token
 
 
+class Copies(NamedTuple):
+    """Of q and dO in a token order, as contiguous `[batch, head, place, dim]`."""
+
+    tokens: Any  # for each place, or -1
+    q: Strided
+    q_copy: Any
+    do_copy: Any
+    heads: Any
+    dim: Any
+
+
 @triton.jit
 def _rows(array, b, h, q_idx):
     return array.pointer + (b * array.strides[0] + h * array.strides[1]) + q_idx * array.strides[2]
@@ -28,8 +39,9 @@ def _rows(array, b, h, q_idx):
 @triton.jit
 def gather_statistics(
     out, do, lse, lse_error, dlse, statistics, counters, counter_count, streams, schedule, workload,
-    tokens, q_len, dim,
+    order, q_len, dim,
     QUERIES: tl.constexpr, WIDTH: tl.constexpr, IS_BOUNDED: tl.constexpr, HAS_DLSE: tl.constexpr,
+    QK_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Write three arrays of `[stream, query]`, zero the main kernel's counters, and divide its work.
 
@@ -37,6 +49,8 @@ def gather_statistics(
     delta, what the softmax takes from each weight's gradient. The third is what rounding took from the first, in units
     of log2. Under a bias such as -1e9, that is the whole of the row's normaliser. With a bounded score it matters only
     to tiles with large logits: it is 0 on all others, and has its lowest bit set on those.
+
+    `order` is `Copies` to make, if `QK_WIDTH` is not 0.
     """
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
     tiles, program = tl.cdiv(q_len, QUERIES), tl.program_id(0)
@@ -44,14 +58,21 @@ def gather_statistics(
         divide(streams, schedule, workload)
     b, h = batch_and_head(streams, program // tiles)
     q_idx, columns = program % tiles * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
-    if tokens.dtype.is_ptr():  # `q_len` then counts the places of an order, which are whole tiles
-        q_idx = tl.load(tokens + q_idx)
+    if QK_WIDTH > 0:  # `q_len` then counts the places of an order, which are whole tiles
+        q_idx = tl.load(order.tokens + q_idx)
         is_query = q_idx >= 0
+        copied_row = (b * order.heads + h).to(tl.int64) * q_len + program % tiles * QUERIES + tl.arange(0, QUERIES)
+        wide = tl.arange(0, QK_WIDTH)[None, :]
+        queries = tl.load(_rows(order.q, b, h, q_idx)[:, None] + wide, is_query[:, None] & (wide < order.dim), 0.0)
+        tl.store(order.q_copy + copied_row[:, None] * order.dim + wide, queries, wide < order.dim)
     else:
         is_query = q_idx < q_len
     is_inside = is_query[:, None] & (columns < dim)
     outs = tl.load(_rows(out, b, h, q_idx)[:, None] + columns, is_inside, 0.0).to(tl.float32)
-    delta = tl.sum(outs * tl.load(_rows(do, b, h, q_idx)[:, None] + columns, is_inside, 0.0).to(tl.float32), 1)
+    douts = tl.load(_rows(do, b, h, q_idx)[:, None] + columns, is_inside, 0.0)
+    if QK_WIDTH > 0:
+        tl.store(order.do_copy + copied_row[:, None] * dim + columns, douts, columns < dim)
+    delta = tl.sum(outs * douts.to(tl.float32), 1)
     if HAS_DLSE:
         delta -= tl.load(_rows(dlse, b, h, q_idx), is_query, 0.0)
     log_sum = tl.load(_rows(lse, b, h, q_idx), is_query, -float("inf"))

@@ -15,7 +15,7 @@ from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.schedule import Schedule, Scheduler
 from attnloom.backends.gpu.triton import batch_sums
 from attnloom.backends.gpu.triton.backward import KeyGradients, RowTerms, backward_keys, backward_queries
-from attnloom.backends.gpu.triton.blocks import View, input_view, output_view, result_views
+from attnloom.backends.gpu.triton.blocks import View, input_view, output_view, result_views, view
 from attnloom.backends.gpu.triton.forward import attention_forward
 from attnloom.backends.gpu.triton.planes import operand
 from attnloom.backends.gpu.triton.statistics import column_sums, row_statistics
@@ -115,7 +115,8 @@ class Attention:
         kv_tiles = problem.batch * problem.heads // members * -(-problem.kv_len // second.tile_kv)
         parts = max(1, min(members, _WAVES * chip.multiprocessors // kv_tiles))
         dk, dv = (Parts(program, problem, spec, parts) for spec in specs[1:])
-        of_keys = KeyGradients.of(dk, dv, members, parts)
+        firsts = view(dk.first, dk.spec), view(dv.first, dv.spec)
+        of_keys = KeyGradients(firsts, (dk.others, dv.others), (dk.size, dv.size), members, parts)
         gradients = CaptureGradients(program, problem, slots, q_programs * -(-problem.kv_len // first.tile_kv))
         terms = self._row_terms(program, len(results))
         common = terms, gradients.targets, operands, self._sizes, code

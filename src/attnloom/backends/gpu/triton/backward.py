@@ -6,9 +6,8 @@ import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Integer, Pointer
 from attnloom.backends.gpu.operations import jit
-from attnloom.backends.gpu.parts import Parts
 from attnloom.backends.gpu.triton import blocks, planes, softmax
-from attnloom.backends.gpu.triton.blocks import View, token_addresses, view
+from attnloom.backends.gpu.triton.blocks import View, token_addresses
 from attnloom.backends.gpu.triton.forward import locate_queries
 from attnloom.backends.gpu.triton.runs import run_count, run_ends, within
 
@@ -32,11 +31,6 @@ class KeyGradients(NamedTuple):
     sizes: tuple[Integer, ...]
     members: int
     parts: int
-
-    @staticmethod
-    def of(dk: Parts, dv: Parts, members: int, parts: int) -> "KeyGradients":
-        firsts = view(dk.first, dk.spec), view(dv.first, dv.spec)
-        return KeyGradients(firsts, (dk.others, dv.others), (dk.size, dv.size), members, parts)
 
 
 @jit
@@ -179,15 +173,9 @@ def backward_keys(
                     dkeys = planes.add_weighted(dkeys, dscores, queries, CONFIG)
 
     factors = V.factors(V.shared(operands, kv_b, kv_head * sizes.group))[1], sizes.keep_scale
-    store_key_gradients(gradients, part, (kv_b, kv_head, origin), is_key, (dkeys, dvalues), factors, CONFIG)
-
-
-@jit
-def store_key_gradients(gradients, part, place, is_key, sums, factors, CONFIG: tl.constexpr):
-    """`place` is the batch entry, the KV head and the first key."""
     for i in tl.static_range(2):
         own = gradients.firsts[i]
         if part > 0:
             own = View(gradients.others[i] + (part - 1) * gradients.sizes[i], own[1], own[2], own[3])
-        starts = token_addresses(own, place[0], place[1], place[2], CONFIG.tile_kv)
-        blocks.store(starts, is_key, sums[i], factors[i], CONFIG.v_dim if i else CONFIG.dim)
+        starts = token_addresses(own, kv_b, kv_head, origin, TILE_KV)
+        blocks.store(starts, is_key, dvalues if i else dkeys, factors[i], CONFIG.v_dim if i else CONFIG.dim)

@@ -7,7 +7,7 @@ import torch
 
 from attnloom.backends.gpu.hopper.bias import shared_read
 from attnloom.backends.gpu.triton.attention import Attention
-from attnloom.backends.gpu.triton.few_keys import few_keys_launch, few_keys_tiling, has_few_keys
+from attnloom.backends.gpu.triton.one_tile import is_one_tile, one_tile_launch
 from tests.conformance.cases import F16, Case, causal
 from tests.conformance.targets import TorchTarget
 from tests.conformance.test_cases import check, run
@@ -20,15 +20,14 @@ WINDOWS = Case(
     captures=lambda case: {"bias": torch.randn(2, 49, 49)},
     **{"lengths": (49, 49), "dims": (32, 32), "batches": (7, 7), "dtype": F16},
 )
-PROMPT = Case("dropout", lambda a, xp: {"dropout": 0.2, "seed": 1}, lengths=(300, 77), heads=(2, 1), dims=(40, 24))
+DROPOUT = Case("dropout", lambda a, xp: {"dropout": 0.2, "seed": 1}, lengths=(60, 37), dims=(40, 24))
 CASES = [
     WINDOWS,
-    PROMPT,
+    DROPOUT,
     replace(
-        PROMPT,
+        DROPOUT,
         name="empty-rows",
         options=lambda a, xp: {"mask": causal, "q_offset": -20, "score": lambda s, b, h, i, j: 5 * xp.tanh(s / 5)},
-        batches=(2, 1),
         lse_slack=5 * 2**-11,
     ),
 ]
@@ -38,8 +37,8 @@ CASES = [
 def target(triton_runs, monkeypatch):
     def backward(self, given):
         problem, chip = self._problem, self._chip
-        assert has_few_keys(problem, chip, given.slots)
-        return few_keys_launch(problem, chip, few_keys_tiling(problem), given, shared_read(problem)).load()
+        assert is_one_tile(problem, chip, given.slots)
+        return one_tile_launch(problem, chip, given, shared_read(problem)).load()
 
     monkeypatch.setattr(Attention, "backward", backward)
     forget_choices()
