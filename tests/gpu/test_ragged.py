@@ -50,14 +50,22 @@ def dense(q, k, v, mask=None, score=None, q_offset=0, dropout=0.0, seed=0, deter
     return weights @ v
 
 
+def check(arrays, cotangent, options):
+    dtype, shapes = cotangent.dtype, [tuple(x.shape) for x in arrays]
+    truth, plain = (results(dense, arrays, cotangent, wide, options) for wide in (torch.float64, dtype))
+    found = results(attnloom.attention, arrays, cotangent, dtype, options)
+    for name, *versions in zip(("out", "dq", "dk", "dv", "dbias"), found, truth, plain, strict=False):
+        oracle.assert_as_good_as_plain(f"{name} at {shapes}", *versions, dtype)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_matches_float64(kind):
     dim, v_dim, dtype, options = KINDS[kind]
     rng = random.Random(kind)
     for draw in range(DRAWS):
-        longest = rng.choice([64, 400, 1500])
+        longest = rng.choice([64, 300, 1500])
         q_len, kv_len = sorted(rng.randint(17, longest) for _ in range(2))
-        batch, kv_heads, group = rng.randint(1, 3 if longest > 400 else 9), rng.randint(1, 3), rng.choice([1, 1, 2, 7])
+        batch, kv_heads, group = rng.randint(1, 3 if longest > 300 else 30), rng.randint(1, 3), rng.choice([1, 1, 2, 7])
         kv_batch, heads = rng.choice([batch, batch, batch, 1]), kv_heads * group
         shapes = [(batch, heads, q_len, dim), (kv_batch, kv_heads, kv_len, dim), (kv_batch, kv_heads, kv_len, v_dim)]
         shapes += [(heads, q_len, kv_len)] * ("bias" in kind)
@@ -65,7 +73,12 @@ def test_matches_float64(kind):
         arrays[0] *= rng.choice([1, 4])
         cotangent = normal(batch, heads, q_len, v_dim, seed=draw + 500, dtype=dtype)
         own = options | {"q_offset": kv_len - q_len if "mask" in options else 0}
-        truth, plain = (results(dense, arrays, cotangent, wide, own) for wide in (torch.float64, dtype))
-        found = results(attnloom.attention, arrays, cotangent, dtype, own)
-        for name, *versions in zip(("out", "dq", "dk", "dv", "dbias"), found, truth, plain, strict=False):
-            oracle.assert_as_good_as_plain(f"{name} at {shapes}", *versions, dtype)
+        check(arrays, cotangent, own)
+
+
+def test_a_grid_whose_boxes_overhang_it():
+    q, cotangent = normal(2, 2, 4, 45 * 52, 96)
+    k, v = normal(2, 2, 2, 45 * 52, 96, seed=1)
+    options = {"mask": masks.neighborhood((45, 52), (9, 13))}
+    assert "boxes" in str(attnloom.explain(q, k, v, **options))
+    check([q, k, v], cotangent, options)
