@@ -28,6 +28,7 @@ _PARTS_PER_MULTIPROCESSOR = 8
 _LEAST_PART_ROWS = 1024
 _MOST_BATCHES = 1024  # of readers
 _MOST_SHARES = 16
+_WARP_ROWS = 16
 _SECTION_SUMS, _LEAST_SECTION = 9 * 2**19, 256  # 18 MiB of float32; keys
 _BAND_ROWS = 512  # that choose a block, on average
 
@@ -144,7 +145,8 @@ class ListedBackward:
         for config, number in itertools.product(self._rounds(True), range(shares)):
             share = wide_backward.Share(number * each, least((number + 1) * each, self._tiles), Integer(places))
             pairs = q, kv, dout, selected, self._terms, weights, dscores, share, self._captures.targets, *wheres
-            call(wide_backward.pair_gradients, (each * steps,), of_pairs, *pairs, operands, keep_scale, config)
+            variant = operands, keep_scale, config, common.tile_q >= _WARP_ROWS * of_pairs.warps
+            call(wide_backward.pair_gradients, (each * steps,), of_pairs, *pairs, *variant)
             if not config.measures:
                 grid = (each * -(-problem.dim // of_queries.columns),)
                 arguments = kv.k, selected, dscores, share, self._gradients[0], *wheres, operands

@@ -75,9 +75,9 @@ def _pairs(array, share, number, step, CONFIG: tl.constexpr):
 @jit
 def pair_gradients(
     q, kv, dout, selected, terms, weights, dscores, share, targets, batch, division, operands, keep_scale,
-    CONFIG: tl.constexpr,
+    CONFIG: tl.constexpr, BY_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """One program for each step of each tile."""
+    """One program for each step of each tile. Products are keys by rows, unless there are rows enough for all warps."""
     await_predecessor(CONFIG.overlaps)
     V: tl.constexpr = CONFIG.listed
     steps = (share.places // CONFIG.tile_kv).to(tl.int32)
@@ -88,7 +88,10 @@ def pair_gradients(
     if step * CONFIG.tile_kv >= count * CONFIG.block:
         return
     kv_idx, is_key = _keys(entries, count, step, batch, CONFIG)
-    dots, dweights = _zeros(CONFIG.tile_kv, CONFIG.tile_q), _zeros(CONFIG.tile_kv, CONFIG.tile_q)
+    SHAPE: tl.constexpr = (CONFIG.tile_q, CONFIG.tile_kv) if BY_ROWS else (CONFIG.tile_kv, CONFIG.tile_q)
+    dots, dweights, found = tl.zeros(SHAPE, tl.float32), tl.zeros(SHAPE, tl.float32), ()
+    if BY_ROWS:
+        found = _terms(terms, term_places(batch, b, q_idx, h, CONFIG), BY_ROWS)
     for first in range(0, CONFIG.dim if CONFIG.dim > CONFIG.v_dim else CONFIG.v_dim, DEPTH):
         keys = _load(row_starts(kv.k, b, kv_idx, kv_head), is_key, first, DEPTH, CONFIG.dim)
         queries = _load(row_starts(q, b, q_idx, h), is_row, first, DEPTH, CONFIG.dim)
@@ -96,16 +99,34 @@ def pair_gradients(
         values = keys
         if not CONFIG.v_is_k:
             values = _load(row_starts(kv.v, b, kv_idx, kv_head), is_key, first, DEPTH, CONFIG.v_dim)
-        dots, dweights = tl.dot(keys, tl.trans(queries), dots), tl.dot(values, tl.trans(douts), dweights)
+        if BY_ROWS:
+            dots, dweights = tl.dot(queries, tl.trans(keys), dots), tl.dot(douts, tl.trans(values), dweights)
+        else:
+            dots, dweights = tl.dot(keys, tl.trans(queries), dots), tl.dot(values, tl.trans(douts), dweights)
+    if not BY_ROWS:
+        found = _terms(terms, term_places(batch, b, q_idx, h, CONFIG), BY_ROWS)
+    shared = V.shared(operands, b, _along(h, BY_ROWS))
+    position = shared, V.queries(shared, _along(q_idx, BY_ROWS)), V.keys(shared, _along(kv_idx, not BY_ROWS))
+    exists = _along(is_key, not BY_ROWS) & _along(is_row, BY_ROWS)
+    kept, slopes = tile_gradients(dots, dweights, found, exists, position, targets, keep_scale, V, CONFIG, False)
+    kept, slopes = kept.to(weights.dtype.element_ty), slopes.to(dscores.dtype.element_ty)
+    if BY_ROWS:
+        kept, slopes = tl.trans(kept), tl.trans(slopes)
+    tl.store(_pairs(weights, share, number, step, CONFIG), kept)
+    tl.store(_pairs(dscores, share, number, step, CONFIG), slopes)
+
+
+@jit
+def _along(x, IS_FIRST: tl.constexpr):
+    return tl.expand_dims(x, 1 if IS_FIRST else 0)
+
+
+@jit
+def _terms(terms, places, BY_ROWS: tl.constexpr):
     found = ()
     for i in tl.static_range(3):
-        found += (tl.load(terms[i] + term_places(batch, b, q_idx, h, CONFIG))[None, :],)
-    shared = V.shared(operands, b, h[None, :])
-    position = shared, V.queries(shared, q_idx[None, :]), V.keys(shared, kv_idx[:, None])
-    exists = is_key[:, None] & is_row[None, :]
-    kept, slopes = tile_gradients(dots, dweights, found, exists, position, targets, keep_scale, V, CONFIG, False)
-    tl.store(_pairs(weights, share, number, step, CONFIG), kept.to(weights.dtype.element_ty))
-    tl.store(_pairs(dscores, share, number, step, CONFIG), slopes.to(dscores.dtype.element_ty))
+        found += (_along(tl.load(terms[i] + places), BY_ROWS),)
+    return found
 
 
 @jit
