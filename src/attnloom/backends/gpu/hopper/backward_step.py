@@ -19,7 +19,7 @@ from attnloom.backends.gpu.hopper.registers import (
     row_indices,
 )
 from attnloom.backends.gpu.hopper.rings import cell, read, reinterpret, slot
-from attnloom.backends.gpu.hopper.visibility import FULL, UNEVEN, hide, pooled_words
+from attnloom.backends.gpu.hopper.visibility import FULL, UNEVEN, hide, pooled_words, with_read_words
 from attnloom.backends.gpu.operations import LOG2E
 
 
@@ -45,6 +45,7 @@ def begin_step(channels, masking, first_key, step, part, C: gl.constexpr):
     is_large = _is_large(channels, step) if C.variant.is_bounded else False
     b, h = read(channels.steps, step, 2), read(channels.steps, step, 3)
     words = pooled_words(masking, b, h, kind, first_key, first_query, part, C)
+    words = with_read_words(words, masking, b, h, kind, first_key, first_query, C)
     kind = gl.where((kind == FULL) & is_large, UNEVEN, kind)
     lse = _statistic(channels, step, 0, C)
     copied = bias.load(masking.bias, b, h, first_key, first_query, C.tiles.queries) if C.variant.is_given else 0

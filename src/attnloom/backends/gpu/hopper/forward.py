@@ -50,7 +50,7 @@ from attnloom.backends.gpu.hopper.rings import (
     wait_full,
     wait_turn,
 )
-from attnloom.backends.gpu.hopper.visibility import FULL, Masking, hide, pooled_words
+from attnloom.backends.gpu.hopper.visibility import FULL, Masking, hide, pooled_words, with_read_words
 from attnloom.backends.gpu.hopper.work import ITEM_SLOTS, STOP, take_item
 
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -277,6 +277,7 @@ def _step(
     pending = columns.add_products(columns.without_padding(acc, C.tiles.v_used), weights, v)
     if C.tiles.takes_turns:
         give_turn(1 - OWN)
+    words = with_read_words(words, masking, b, h, kind, first_query, first_key, C)
     dots = warpgroup_mma_wait(columns.count(C.tiles.v_used, C.tiles.v_used), deps=[dots])
     if C.tiles.halves == 2:  # only now, so that the follower's product runs during the softmax
         signal(passed.weights, step - 1, has_v)

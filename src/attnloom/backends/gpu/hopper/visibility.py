@@ -164,16 +164,24 @@ def pooled_words(masking, b, h, kind, first_row, first_column, part, C: gl.const
     if C.is_pooled:
         if kind >= 0:
             words = gl.load(_pool_addresses(masking.pool, kind, part, C))
-        elif kind == UNPOOLED:
+        elif C.plane_code is None and kind == UNPOOLED:
             first_row = opaque(first_row)
-            if C.plane_code is None:
-                words = _tested(C.variant.shared(masking.operands, b, h), first_row, first_column, C, C.columns // 2)
-            else:
-                words = _from_planes(masking.pool.planes, b, h, first_row, first_column, C)
+            words = _tested(C.variant.shared(masking.operands, b, h), first_row, first_column, C, C.columns // 2)
+            words = _within_lengths(words, masking, first_row, first_column, C)
+    return words
+
+
+@gluon.jit
+def with_read_words(words, masking, b, h, kind, first_row, first_column, C: gl.constexpr):
+    """Call this once the products have started. It waits for its reads, and would hold them up."""
+    if C.plane_code is not None:
+        if kind == UNPOOLED:
+            first_row = opaque(first_row)
+            words = _from_planes(masking.pool.planes, b, h, first_row, first_column, C)
             words = _within_lengths(words, masking, first_row, first_column, C)
     elif C.reads_ahead:  # noqa: SIM102
         if kind != FULL:
-            words = _computed(C.variant.shared(masking.operands, b, h), opaque(first_row), first_column, C)
+            words &= _computed(C.variant.shared(masking.operands, b, h), opaque(first_row), first_column, C)
     return words
 
 
