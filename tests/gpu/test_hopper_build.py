@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import triton
 
+from attnloom.backends.gpu.arguments import type_name
+from attnloom.backends.gpu.hopper import strips
 from tests.gpu.hopper_build import ROUTES
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +41,11 @@ def check(release, name, limits):
         report = found[name][kernel]
         assert "serializ" not in report and "setmaxnreg" not in report, report
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= limit, report
+
+
+def test_triton_can_tell_the_arrangements_of_tokens_apart():
+    """It names a function's code by the types of its arguments, so a kernel that held both would use one's for both."""
+    assert [*map(type_name, strips.Plain())] != [*map(type_name, strips.Packed(1))]
 
 
 @pytest.mark.sampled(0.2)

@@ -111,6 +111,7 @@ PLAIN = {
     "dim 24": ((2, 1), (24, 24), _causal_lengths),
     "dims 200 and 136": ((2, 1), (200, 136), _causal_lengths),
     "invariant, with an id in two places": ((2, 1), (64, 64), _scattered_documents),
+    "invariant, with tiles of 64 keys": ((2, 1), (256, 256), _scattered_documents),
     "dim 512": ((2, 1), (512, 512), _causal_lengths),
     "dims 576 and 64": ((2, 2), (576, 64), _causal_lengths),
     "dims 16 and 264": ((2, 2), (16, 264), _causal_lengths),

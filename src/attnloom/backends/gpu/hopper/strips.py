@@ -32,7 +32,7 @@ class Array(NamedTuple):
 class Plain(NamedTuple):
     """Each batch entry has its tokens in order. Descriptors are just `[batch, head, token, dim]`."""
 
-    plain: int = 0
+    plain: float = 0.0  # Triton tells tuples apart by their types alone, and would reuse `Packed`'s code for an integer
 
 
 class Listed(NamedTuple):
