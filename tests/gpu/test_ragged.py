@@ -77,8 +77,8 @@ def test_matches_float64(kind):
 
 
 def test_a_grid_whose_boxes_overhang_it():
-    q, cotangent = normal(2, 2, 4, 45 * 52, 96)
-    k, v = normal(2, 2, 2, 45 * 52, 96, seed=1)
-    options = {"mask": masks.neighborhood((45, 52), (9, 13))}
+    q, cotangent = normal(2, 2, 4, 45 * 152, 96)
+    k, v = normal(2, 2, 2, 45 * 152, 96, seed=1)
+    options = {"mask": masks.neighborhood((45, 152), (9, 13))}
     assert "boxes" in str(attnloom.explain(q, k, v, **options))
     check([q, k, v], cotangent, options)

@@ -8,9 +8,10 @@ import torch
 import attnloom
 from attnloom import masks
 from attnloom.backends.gpu import reordering
+from attnloom.schedule.order import ordering
 from tests import oracle
 from tests.conformance.targets import HAS_GPU, HAS_HOPPER, TorchTarget, differentiate
-from tests.gpu.support import DEVICE, normal
+from tests.gpu.support import DEVICE, normal, problem_of
 
 
 def strided(b, h, q_idx, kv_idx):
@@ -18,16 +19,22 @@ def strided(b, h, q_idx, kv_idx):
 
 
 def video_and_text(b, h, q_idx, kv_idx):
-    return masks.neighborhood((6, 20, 36), (3, 5, 7), start=5)(b, h, q_idx, kv_idx) | (kv_idx < 5) | (q_idx < 5)
+    return masks.neighborhood((4, 10, 120), (3, 7, 7), start=5)(b, h, q_idx, kv_idx) | (kv_idx < 5) | (q_idx < 5)
 
 
 # The mask, the tokens, the batch of K and V, and the layout. The interpreter has time for the first alone.
 CASES = {
     "strided": (strided, 1000 if HAS_GPU else 256, 1, "bshd"),
     "image": (masks.neighborhood((40, 100), 9), 4000, 2, "bhsd"),
-    "dilated": (masks.neighborhood((50, 70), 7, dilation=(2, 3), causal=(True, False)), 3500, 2, "bshd"),
-    "video and text": (video_and_text, 4325, 2, "bshd"),
+    "dilated": (masks.neighborhood((62, 90), 7, dilation=(2, 3), causal=(True, False)), 5580, 2, "bshd"),
+    "video and text": (video_and_text, 4805, 2, "bshd"),
 }
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_case_has_an_order(name):
+    mask, length, *_ = CASES[name]
+    assert ordering(problem_of(length, length, mask=mask)[1], reordering.VOLUME)
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"] if HAS_HOPPER else ["triton"])

@@ -91,17 +91,16 @@ class _Estimate:
 
     def in_boxes(self, boxes: Boxes) -> float:
         tree, box = self._tree, boxes.box
-        (_, rows), (first, columns) = (boxes.cover(tree, side, self._lengths[side]) for side in LEAVES)
+        rows, columns = (math.prod(boxes.cover(tree, side, self._lengths[side])[1]) for side in LEAVES)
         own = [x // size * size for x, size in zip(self._coordinates(self._sampled), box, strict=True)]
         queries, volume = self._corners(Axes.Q, own, box), math.prod(box)
         if volume < _STAGGERED_FROM:
             keys = self._per_row(queries, np.arange(self._lengths[Axes.KV])[None]) - _ROW_COST
-            return (keys / volume + _ROW_COST) * math.prod(rows) + _ROW_COST * math.prod(columns)
-        others = np.indices(columns).reshape(len(box), -1).T * box + (first, *(-x for x in boxes.stagger[1:]))
-        cost = self._per_row(queries, self._corners(Axes.KV, list(others.T), box))
+            return (keys / volume + _ROW_COST) * rows + _ROW_COST * columns
+        cost, used = self._per_row(queries, self._occupied(Axes.KV, boxes)), self._occupied(Axes.Q, boxes).shape[1]
         cost *= _SHORT_STRIP_COST if box[strip_axis(box)] <= _SHORT_STRIP else 1
         cost *= _STAGGER_COST if any(boxes.stagger) else 1
-        return cost * math.prod(rows) + _ROW_COST * math.prod(columns)
+        return cost * used + _ROW_COST * (rows - used + columns)
 
     def windows(self) -> list[tuple[int, int]]:
         """Along each leaf, how many keys a query in the middle of the grid sees before and after its own place."""
@@ -126,6 +125,13 @@ class _Estimate:
             coordinate, rest = np.divmod(rest, axis.stride)
             found.append(coordinate)
         return found
+
+    def _occupied(self, side: Axes, boxes: Boxes) -> np.ndarray:
+        """The corners of the boxes that hold tokens. Text before a video lies in a frame of its own, which has few."""
+        (box, stagger), (first, counts) = boxes.of(side), boxes.cover(self._tree, side, self._lengths[side])
+        origins = np.indices(counts).reshape(len(box), -1).T * box + (first, *(-x for x in stagger[1:]))
+        corners = self._corners(side, list(origins.T), box)
+        return corners[:, (corners[1] >= 0) & (corners[0] < self._lengths[side])]
 
     def _corners(self, side: Axes, origins: list[np.ndarray], box: Box) -> np.ndarray:
         """The first and last token of each box. What a mask compares nearly always has its extremes there."""

@@ -130,12 +130,17 @@ def _order(
     tree, pattern = _tree(variant.mask, scalars)
     if len(tree.leaves) == 1:
         return None
-    # A long outermost axis has the same best box whatever its length, so few lengths need a search of their own.
-    stride = tree.leaves[0].stride
-    rounded = (length if length < 64 * stride else stride << (length // stride).bit_length() - 1 for length in lengths)
-    best = _box(pattern, scalars, tuple(rounded), volume, strip)
+    best = _box(pattern, scalars, tuple(_rounded(length, tree.leaves[0].stride) for length in lengths), volume, strip)
     order = best and in_boxes(variant, scalars, lengths, tree, best[0])
     return best and order and order._replace(saving=best[1])
+
+
+def _rounded(length: int, stride: int) -> int:
+    """Few lengths then need a search of their own. It rounds up, or a long box would seem not to overhang the grid."""
+    if length < 64 * stride:
+        return length
+    step = stride << (length // stride).bit_length() - 3
+    return -(-length // step) * step
 
 
 def _tree(mask: Node, scalars: Sequence[int | float]) -> tuple[Tree, Node]:
