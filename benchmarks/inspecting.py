@@ -11,11 +11,11 @@ import argparse
 import functools
 import os
 import random
-import time
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import torch
+from gpu_worker import device_ms
 from saving import Row, save
 from timing import clock_for, compile_ahead, print_head, print_row, race
 
@@ -106,17 +106,10 @@ def contenders(case, device):
 
 
 def measure(runs, device, seconds):
-    """Seconds for each call. A GPU is timed in bursts, so that the host can work ahead as it does in a model."""
+    """Seconds for each call. On a GPU that is the device's time: in a model, the host works ahead."""
     if device == "cpu":
         return race(runs, seconds, clock_for(torch.get_num_threads()))
-
-    def burst(run, count=8):
-        for _ in range(count):
-            run()
-        torch.cuda.synchronize()
-
-    times = race({name: lambda run=run: burst(run) for name, run in runs.items()}, seconds, time.perf_counter)
-    return {name: x / 8 for name, x in times.items()}
+    return {name: min(device_ms(run) for _ in range(3)) / 1e3 for name, run in runs.items()}
 
 
 def report(measured, device, suite="usual", path=None):
@@ -147,7 +140,7 @@ def main():
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--random", type=int, default=0, metavar="COUNT", help="shapes drawn from --seed")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each figure on a CPU")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile for a GPU")
     parser.add_argument("--save", metavar="FILE")
     options = parser.parse_args()
