@@ -151,7 +151,7 @@ GOOD = {
     "sliding tiles": (masks.neighborhood((30, 48, 80), (18, 24, 24), stride=(6, 8, 8)), VIDEO, 81),
     "dilated": (masks.neighborhood((128, 128), 9, dilation=4), 2**14, 6),
     "just past a power of two": (masks.neighborhood((276, 160), (115, 45), dilation=2), 276 * 160, 65),
-    "after text": (masks.neighborhood((4, 10, 120), (3, 7, 7), start=5) | (lambda b, h, i, j: j < 5), 4805, 14),
+    "after text": (masks.neighborhood((4, 10, 120), (3, 7, 7), start=8) | (lambda b, h, i, j: j < 8), 4808, 14),
     "small window": (masks.neighborhood((128, 128), 7), 2**14, 4),
     "strided": (lambda b, h, i, j: (i - j) % 16 == 0, 2**14, 8),
     "columns": (lambda b, h, i, j: i % 100 == j % 100, 12_800, 1),

@@ -4,10 +4,9 @@ A tile is made of strips. A strip is a power of two of rows, equally far apart i
 exist. It may be a whole tile of a plain array, a page of a cache, or a line of a box on a grid. Loads give zeros for
 the other rows and stores leave them alone, so that unused slots may hold NaN, and neighbours are safe.
 
-For that, a descriptor has the axes `[wrap, outer, shift, row, dim]`. A copy starts `count` rows before the end of
-`row`, which is very long, and `wrap` steps back by all of that axis, as addresses wrap at 2**64. Then `shift`, which
-steps by 16 bytes, moves the copy to its head and token. The descriptor's own address must be the array's: the hardware
-reads there in place of rows that are out of bounds.
+For that, a descriptor has the axes `[wrap, outer, shift, row, dim]`. A copy starts `count` rows before the end of the
+long `row`, and `wrap` steps back by all of it, as addresses wrap at 2**64. `shift`, in steps of 16 bytes, finds head
+and token. The descriptor's address must be the array's: the hardware reads there for rows that are out of bounds.
 """
 
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ class Array(NamedTuple):
 class Plain(NamedTuple):
     """Each batch entry has its tokens in order. Descriptors are just `[batch, head, token, dim]`."""
 
-    plain: float = 0.0  # Triton tells tuples apart by their types alone, and would reuse `Packed`'s code for an integer
+    plain: int = 0
 
 
 class Listed(NamedTuple):
@@ -48,6 +47,7 @@ class Packed(NamedTuple):
     """Requests or documents lie end to end."""
 
     outer_step: Any  # from one `b` to the next: 0 for requests
+    unlike_plain: float = 0.0  # Triton tells tuples apart by their types alone, and would reuse one's code for both
 
 
 class Grouped(NamedTuple):
