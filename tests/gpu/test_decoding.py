@@ -126,6 +126,21 @@ def check_step(q, k, v, table, kv_lengths, q_lengths, ids, mask, **options):
             torch.testing.assert_close(lses[b], lse[0], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("backend", ["triton", None] if HAS_GPU else ["triton"])
+@pytest.mark.parametrize("is_paged", [True, False])
+def test_the_first_queries_do_not_see_the_last_tile_of_keys(is_paged, backend):
+    """Sixteen queries of eight heads take two tiles of rows, and only the second sees past key 128."""
+    q, (k, v) = normal(16, 8, DIM), normal(2, 9, 16, 1, DIM, seed=1)
+    if is_paged:
+        check_step(q, k, v, torch.arange(9)[None], [131], [16], q, lambda _: masks.causal(), backend=backend)
+    else:
+        arrays = q[None], *(x.flatten(0, 1)[None, :131] for x in (k, v))
+        options = {"mask": masks.causal(), "q_offset": 115, "layout": "bshd"}
+        truth = oracle.attention(*(x.cpu().double() for x in arrays), **options)[0]
+        found = attnloom.attention(*arrays, **options, backend=backend)
+        torch.testing.assert_close(found.cpu().double(), truth, atol=1.5e-2, rtol=1e-2)
+
+
 @pytest.mark.parametrize("seed", range(54 if HAS_GPU else 6))
 @pytest.mark.parametrize("backend", ["triton", None] if HAS_GPU else ["triton"])
 def test_drawn_steps(backend, seed):

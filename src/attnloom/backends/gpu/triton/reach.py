@@ -112,11 +112,12 @@ def _find(reach, b, heads, queries, start, stop, length, lanes, IS_SEEN: tl.cons
 
 @jit
 def next_run(reach, b, heads, queries, start, stop, length, lanes, CONFIG: tl.constexpr):
-    """The first run of tiles between `start` and `stop` that those heads and queries may see. It may be empty."""
+    """The first run of tiles between `start` and `stop` that those heads and queries may see; else `stop` twice."""
     if CONFIG.has_mask:
         if not CONFIG.shows_prefix:
             start = _find(reach, b, heads, queries, start, stop, length, lanes, True, CONFIG)
-        stop = _find(reach, b, heads, queries, start, stop, length, lanes, False, CONFIG)
+        end = _find(reach, b, heads, queries, start, stop, length, lanes, False, CONFIG)
+        start, stop = tl.where(end > start, start, stop), tl.where(end > start, end, stop)
     return start, stop
 
 
