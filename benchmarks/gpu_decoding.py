@@ -26,7 +26,8 @@ import attnloom
 from attnloom import masks
 
 PAGE, LATENT, TOLERANCE = 16, 512, 1e-2
-PEERS, INVARIANT = ("FA3", "FlashMLA", "cuDNN"), "invariant=True"
+PAGED_PEERS = "FA3", "FlashMLA"
+PEERS, INVARIANT = (*PAGED_PEERS, "cuDNN"), "invariant=True"
 integers = functools.partial(torch.tensor, dtype=torch.int32, device="cuda")
 
 
@@ -234,9 +235,11 @@ def compile_step(step):
 
 def rows_of(step, suite, times):
     ms = {name: time / 1e3 for name, time in times.items()}
-    peer = min((name for name in PEERS if name in ms), key=ms.get, default="")
+    peer = min((name for name in PAGED_PEERS if name in ms), key=ms.get, default="")
     kind = "decoding" if isinstance(step.queries, int) and step.queries <= 16 else "prefill"
     yield Row(suite, step.name, kind, ms["attnloom"], peer, ms.get(peer))
+    if "cuDNN" in ms:
+        yield Row("contiguous", step.name, kind, ms["attnloom"], "cuDNN", ms["cuDNN"])
     if INVARIANT in ms:
         yield Row("invariant", step.name, kind, ms[INVARIANT], "invariant=False", ms["attnloom"])
 

@@ -13,6 +13,7 @@ from timing import print_head, print_row
 
 PASSES = {"forward": 1.0, "training": 3.5}  # with their operations, in forward passes
 OURS = "attnloom", "deterministic", "invariant", "triton"
+_BASELINES = {"deterministic": "deterministic=False", "invariant": "invariant=False", "triton": "the default back end"}
 
 
 def is_right(row, record):
@@ -88,7 +89,7 @@ def _machine(results):
 
 
 def save_rows(path, results):
-    """Softcap rows get a suite of their own, so that no mean counts them. So does the cost of `deterministic=True`."""
+    """Softcap rows get a suite of their own, so that no mean counts them. So does the cost of each option."""
     rows = []
     for title, row in results["rows"].items():
         suite, label = "softcap" if row["case"]["kind"] == "softcap" else row["suite"], f"{title}: {row['shape']}"
@@ -96,7 +97,7 @@ def save_rows(path, results):
             found, peer = times(row, name), fastest_peer(row, name)
             if "attnloom" in found:
                 rows.append(Row(suite, label, name, found["attnloom"], peer or "none", found.get(peer)))
-                for own, other in ("deterministic", "deterministic=False"), ("triton", "the default back end"):
+                for own, other in _BASELINES.items():
                     if own in found:
                         rows.append(Row(own, label, name, found[own], other, found["attnloom"]))
     save(path, _machine(results), rows)

@@ -18,7 +18,7 @@ class Row(NamedTuple):
 def save(path: Path | str, machine: str, rows: list[Row]) -> None:
     """`machine` names the hardware and the releases."""
     script, *arguments = sys.argv
-    kept = [x for i, x in enumerate(arguments) if "--save" not in (x, arguments[i - 1] if i else "")]
+    kept = [x for i, x in enumerate(arguments) if not {"--save", "--json"} & {x, arguments[i - 1] if i else ""}]
     head = {"command": " ".join(["python", f"benchmarks/{Path(script).name}", *kept]), "machine": machine}
     lines = ",\n".join(
         json.dumps(row._replace(ms=_rounded(row.ms), peer_ms=row.peer_ms and _rounded(row.peer_ms))._asdict())
