@@ -73,7 +73,8 @@ def needs_number_error() -> TraceError:
     return trace_error(
         "needs a plain number or array from a traced value",
         "To index a NumPy array or a list, wrap it first: attnloom.table(array)[q_idx]. "
-        "For arithmetic, use operators and torch, NumPy or jax.numpy functions, not `math`, `int` or `float`.",
+        "For arithmetic, use operators and torch, NumPy or jax.numpy functions, not `math`, `int` or `float`. "
+        "In NumPy, cast with x.astype(dtype) and gather with np.stack, not with np.int32(x) or np.array.",
     )
 
 
