@@ -3,7 +3,8 @@
     <!-- means cpu: peers, peak -->    the geometric mean and the worst row of those suites of cpu.json
     <!-- end -->
 
-A suite is named by how it begins. The first line under the comment says how and where the figures were taken.
+`rows` gives every row instead, and `costs` the times of rows that have no peer. A suite is named by how it begins. The
+first line under the comment says how and where the figures were taken.
 """
 
 import json
@@ -13,7 +14,7 @@ from statistics import geometric_mean
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
-_BLOCK = re.compile(r"(<!-- means ([\w-]+): ([^>]*?) -->\n).*?(<!-- end -->)", re.S)
+_BLOCK = re.compile(r"(<!-- (means|rows|costs) ([\w-]+): ([^>]*?) -->\n).*?(<!-- end -->)", re.S)
 
 
 def load(name: str, suites: list[str]) -> tuple[str, list[dict]]:
@@ -48,11 +49,27 @@ def means(rows: list[dict]) -> str:
     return table(["Suite", "Rows", "Mean", "Worst", "The worst row"], lines)
 
 
+def every_row(rows: list[dict]) -> str:
+    """A case's steps stand side by side, so each case must have them all."""
+    lines = [
+        [title, *(cell for row in own for cell in (f"{row['ms']:.3g}", f"{row['ratio']:.2f}x {row['peer']}"))]
+        for (title,), own in grouped(rows, "title").items()
+    ]
+    steps = (cell for (step,) in grouped(rows, "step") for cell in (f"{step.capitalize()}, ms", "Speed"))
+    return table(["Case", *steps], lines)
+
+
+def costs(rows: list[dict]) -> str:
+    lines = [[title, *(f"{row['ms'] / 1e3:.1f}" for row in own)] for (title,), own in grouped(rows, "title").items()]
+    return table(["Case", *(f"{step.capitalize()}, s" for (step,) in grouped(rows, "step"))], lines)
+
+
 def filled(page: Path) -> str:
     def block(match: re.Match) -> str:
-        opening, name, suites, closing = match.groups()
+        opening, kind, name, suites, closing = match.groups()
         method, rows = load(name, suites.split(", "))
-        return f"{opening}\n{method}\n\n{means(rows)}\n\n{closing}"
+        text = {"means": means, "rows": every_row, "costs": costs}[kind](rows)
+        return f"{opening}\n{method}\n\n{text}\n\n{closing}"
 
     return _BLOCK.sub(block, page.read_text())
 
