@@ -1,11 +1,13 @@
-"""Redraws the manual's pictures: two pages' from their own code, and the one of tiles."""
+"""Redraws the manual's pictures: two pages' from their own code, the one of tiles, and the one of speeds."""
 
 import contextlib
 import re
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 from matplotlib import pyplot
+from performance import grouped, load
 
 from attnloom import masks
 
@@ -18,7 +20,39 @@ def save(axes, name: str) -> None:
     pyplot.close(axes.figure)
 
 
+def speed_lines() -> dict[str, list[dict]]:
+    """The rows on each line of the picture."""
+    sparse = grouped(load("gpu_sparse_peers", ["sparse"])[1], "title", "peer")
+    return {
+        "Dense: public models' shapes, vs FA4, cuDNN or SDPA": load("gpu", ["models"])[1],
+        "Dense: shapes from a new seed, likewise": load("gpu", ["seed"])[1],
+        **{f"{title}, vs {peer}": rows for (title, peer), rows in sparse.items()},
+        "Paged serving steps, vs FA3 or FlashMLA": load("gpu_decoding", ["serving", "seed"])[1],
+        "The same, vs cuDNN without pages": load("gpu_decoding", ["contiguous"])[1],
+    }
+
+
+def draw_speeds() -> None:
+    lines, (figure, axes) = speed_lines(), pyplot.subplots(figsize=(9.5, 3.6), layout="constrained")
+    for shift, name, colour in (-0.18, "forward", "C0"), (0.18, "training", "C1"):
+        for place, rows in enumerate(lines.values()):
+            own = [row["ratio"] for row in rows if row["ratio"] and (row["step"] == "training") == (name == "training")]
+            if own:
+                axes.scatter(own, [place + shift] * len(own), 12, colour, alpha=0.35, linewidths=0)
+                axes.scatter(geometric_mean(own), place + shift, 45, colour, "D", label=None if place else name)
+    ticks = 0.5, 0.75, 1, 1.5, 2, 3, 5, 10
+    axes.set(xscale="log", xlabel="The peer's time over attnloom's, on an H200: each shape, and the mean")
+    axes.set_xticks(ticks, [f"{x}x" for x in ticks])
+    axes.set_yticks(range(len(lines)), lines)
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    figure.savefig(DOCS / "figures/speed.png", dpi=96, metadata={"Software": None})
+
+
 def main() -> None:
+    draw_speeds()
     names: dict = {}
     for code, picture in re.findall(
         r"```python\n(.*?)```\n(?:\n!\[.*?\]\(figures/(.*?)\))?", (DOCS / "gallery.md").read_text(), re.S
