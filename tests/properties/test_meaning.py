@@ -26,7 +26,7 @@ FRAMEWORKS = {"torch": torch, "numpy": np, "jax": jnp}
 NAMES = {"torch": torch, "F": torch.nn.functional, "np": np, "jax": jax, "lax": lax}
 DTYPES = {"float": FLOAT_DTYPES, "integer": INTEGER_DTYPES, "number": FLOAT_DTYPES + INTEGER_DTYPES}
 # JAX rounds the constants inside these to the operand's dtype before anything is recorded.
-OWN_CONSTANTS = ("gelu", "selu", "deg2rad", "rad2deg", "logaddexp2", "sinc", "log10", "* 0.1")
+OWN_CONSTANTS = ("gelu", "selu", "leaky_relu", "deg2rad", "rad2deg", "logaddexp2", "sinc", "log10", "* 0.1")
 # Where `clamp` meets a limit, or `fmax` a tie, functions keep the gradient of torch 2.13, which later releases changed.
 TIES_DIFFER = not torch.func.grad(lambda x: x.clamp(min=0))(torch.zeros(()))
 
@@ -82,6 +82,7 @@ class Case:
     def _by_numpy(self, *args):
         return [np.array(list(map(self.value, *args))) if self.others else self.value(*args[:2], np.int8(0), 0)]
 
+    @torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # with AVX-512, oneDNN alone makes NaN of gelu(inf)
     def _by_torch(self, *args):
         a, b, i, j = (torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in args)
         value = (
@@ -162,6 +163,8 @@ def is_defined(case):
     if any(word in case.text for word in ("%", "//", "fmod", 'floor"')) and a.dtype.kind == "f":
         with np.errstate(all="ignore"):
             defined &= ~(abs(a.astype(float) / b) > 2.0**150) | (b == 0)
+            if case.framework == "jax":  # its slope takes 1 / float32(0.1) for 10, where its value takes it for 9
+                defined &= (np.floor(a / b) == np.floor(a.astype(float) / b)) | ~(abs(a / b) < 2**24)
     return defined
 
 
