@@ -43,6 +43,7 @@ test-newest: LEFT_OUT := --ignore tests/jax_frontend/test_compat.py
 test-oldest test-newest: test-%: $(VENV)/.ready
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-$*
 	$(INSTALL) --upgrade --python .venv-$*/bin/python --editable . --group $*
+	$(INSTALL) --python .venv-$*/bin/python --no-deps --target .venv-$*/triton-oldest triton==3.6.0
 	OMP_NUM_THREADS=1 .venv-$*/bin/pytest -n auto --dist worksteal $(LEFT_OUT)
 
 # Needs Debian's qemu-user and binutils-aarch64-linux-gnu.

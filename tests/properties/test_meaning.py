@@ -164,7 +164,7 @@ def is_defined(case):
         with np.errstate(all="ignore"):
             defined &= ~(abs(a.astype(float) / b) > 2.0**150) | (b == 0)
             if case.framework == "jax":  # its slope takes 1 / float32(0.1) for 10, where its value takes it for 9
-                defined &= (np.floor(a / b) == np.floor(a.astype(float) / b)) | ~(abs(a / b) < 2**24)
+                defined &= (np.trunc(a / b) == np.trunc(a.astype(float) / b)) | ~(abs(a / b) < 2**24)
     return defined
 
 
