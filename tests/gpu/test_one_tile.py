@@ -53,3 +53,11 @@ def test_matches_the_oracle(target, case):
 
 def test_a_bias_gets_its_gradient_in_fixed_point(target):
     check(WINDOWS, run(target, WINDOWS, deterministic=True))
+
+
+def test_a_mask_may_compute_with_the_batch_entry(target):
+    """That is a loop's counter here."""
+    case = replace(
+        WINDOWS, options=lambda a, xp: WINDOWS.options(a, xp) | {"mask": lambda b, h, i, j: j <= i + b * 2**32}
+    )
+    check(case, run(target, case))

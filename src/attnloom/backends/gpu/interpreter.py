@@ -78,6 +78,12 @@ def _mend(scope: Any, builder: Any) -> None:
         result = original(a, b, op)
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
+    def typed_range(start: Any, *rest: Any, original: Any = tl.range, **options: Any) -> Any:
+        """It counts in Python's integers, which generated code cannot take for an index."""
+        steps = original(start, *rest, **options)
+        return (start + (step - steps.start) for step in steps) if rest else steps
+
+    scope.set_attr(tl, "range", typed_range)
     scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     scope.set_attr(builder, "binary_op", typed_binary_op)
     scope.set_attr(builder, "cast_impl", convert)
