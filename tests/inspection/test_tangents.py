@@ -70,9 +70,9 @@ def check(target, case, names=None):
 @pytest.mark.parametrize(
     ("target", "case"),
     pairs(
-        cpu="listed-blocks dropout-f32 nan-where-hidden empty-5-0",
+        cpu="listed-blocks dropout-f32 nan-where-hidden empty-5-0 segments-256-1",
         portable="sinks dropout-f32 nan-where-hidden",
-        triton="dropout-f32",
+        triton="dropout-f32 segments-256-1",
         jax_cpu="sinks",
         jax_portable="relative-bias-then-softcap",
         gpu="documents gqa sinks dropout alibi nan-where-hidden shared-kv listed-keys listed-tiles strided",

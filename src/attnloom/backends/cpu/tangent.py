@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from attnloom.backends.cpu.amx import halves
 from attnloom.backends.cpu.elementary import exp2_weight
 from attnloom.backends.cpu.forward import ForwardJob, each_panel
 from attnloom.backends.cpu.launch import Program, Tensor
@@ -25,7 +26,8 @@ from attnloom.expr.derivative import read_slopes, score_slope, score_tangent
 from attnloom.expr.nodes import SCORE, Node
 
 _OUT, _LSE, _LSE_ERROR, _Q_TANGENT, _K_TANGENT, _V_TANGENT, _FIRST_CAPTURE = range(3, 10)
-_PIVOT, _RESIDUAL, _LSE_TANGENT = range(3)
+# The last is lse's tangent again, from terms rounded as the product takes them, so that a lone key's cancels exactly.
+_PIVOT, _RESIDUAL, _LSE_TANGENT, _AS_MULTIPLIED = range(4)
 
 
 class Terms(NamedTuple):
@@ -120,7 +122,7 @@ class _Step:
         )
         self._queries = [QueryBlocks(sweep, source) for source in sources]
         self._sums = block_stack(sweep, "sums", products.width(signature.v_dim))
-        self._row_values = block_stack(sweep, "row values", 3)
+        self._row_values = block_stack(sweep, "row values", 4)
         self._logits, self._tangents = (
             scratch.matrix(label, F32, TILE, self._lanes) for label in ("logits", "tangents")
         )
@@ -164,7 +166,7 @@ class _Step:
         self._sums.of(block).pointer.fill(0, self._sums.size, 0, self._lanes)
         row_values = self._row_values.of(block)
         # A pivot of inf gives weights of 0: to the lanes past the last row, and to rows that see nothing.
-        for line, neutral in ((_PIVOT, math.inf), (_RESIDUAL, 0.0), (_LSE_TANGENT, 0.0)):
+        for line, neutral in ((_PIVOT, math.inf), (_RESIDUAL, 0.0), (_LSE_TANGENT, 0.0), (_AS_MULTIPLIED, 0.0)):
             row_values.store(line, 0, constant(neutral, F32, self._lanes))
         with self._sweep.each_row(block) as (lane, row):
             lse = self._lse(row).load()
@@ -191,9 +193,9 @@ class _Step:
         row_values = self._row_values.of(patch.block)
         pivot, residual = (row_values.load(line, 0, self._lanes) for line in (_PIVOT, _RESIDUAL))
         at_key = self._sweep.hooks.at_block(patch.block, [signature.variant.keep], patch.start, patch.stop)
-        total = Variable(constant(0, F32, self._lanes))
+        total, rounded = (Variable(constant(0, F32, self._lanes)) for _ in range(2))
         with loop(patch.start, patch.stop, products.pair) as first:
-            weights, shares = [], []
+            weights, shares, undropped = [], [], []
             for key in (first + line for line in range(products.pair)):
                 logit, keeps = self._logits.load(key, 0, self._lanes), at_key(key)(signature.variant.keep)
                 weight = exp2_weight(fma(logit - pivot, self._scales.binary, -residual), signature.exp2_degree)
@@ -203,9 +205,14 @@ class _Step:
                     share = where(logit.equals(-math.inf), 0.0, weight * tangent)
                     total.value += share
                     shares.append(where(keeps, share, 0.0))
+                    undropped.append(share)
+            if terms.scores:
+                word = products.words(undropped)
+                rounded.value += word if products.pair == 1 else Value.__add__(*halves(word))
             for out, rows in [(self._logits, weights)] * terms.v + [(self._tangents, shares)] * terms.scores:
                 out.store(first >> (products.pair - 1), 0, products.words(rows))
         row_values.at(_LSE_TANGENT).pointer.add(0, total.value)
+        row_values.at(_AS_MULTIPLIED).pointer.add(0, rounded.value)
 
     def finish(
         self,
@@ -221,14 +228,11 @@ class _Step:
             products.transpose(sums, self._sums.of(block), v_dim, self._lanes)
         with sweep.each_row(block) as (lane, row):
             with when(has_started):
-                total, source, destination = (
-                    self._row_values.of(block).load(_LSE_TANGENT, lane),
-                    out(row),
-                    out_tangent(row),
-                )
+                total, rounded = (self._row_values.of(block).load(x, lane) for x in (_LSE_TANGENT, _AS_MULTIPLIED))
+                source, destination = out(row), out_tangent(row)
 
                 def write(at: Index, used: int, lanes: int) -> None:
-                    taken = source.load(at, used).padded(lanes).to(F32) * total
+                    taken = source.load(at, used).padded(lanes).to(F32) * rounded
                     tangent = fma(sums.load(lane, at, lanes), self._scales.kept, -taken)
                     destination.store(at, tangent.to(destination.kind)[:used])
 

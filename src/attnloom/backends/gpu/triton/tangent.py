@@ -81,7 +81,9 @@ def row_terms(lse, lse_error, is_row):
 
 @jit
 def start(CONFIG: tl.constexpr):
-    return blocks.zeros(CONFIG.tile_q, CONFIG.v_dim), tl.full([CONFIG.tile_q], 0.0, tl.float32)
+    """The last is lse's tangent again, from terms rounded as the product takes them, so that a lone key's cancels."""
+    nothing = tl.full([CONFIG.tile_q], 0.0, tl.float32)
+    return blocks.zeros(CONFIG.tile_q, CONFIG.v_dim), nothing, nothing
 
 
 @jit
@@ -90,7 +92,7 @@ def step(
     V: tl.constexpr, CONFIG: tl.constexpr, HAS: tl.constexpr, IS_FULL: tl.constexpr,
 ):  # fmt: skip
     """Take in a tile of keys. The queries and keys stand in for tangents that the call lacks."""
-    total, lse_tangent = sums
+    total, lse_tangent, as_multiplied = sums
     queries, q_tangents, terms = held
     keys, values, k_tangents, v_tangents = tiles
     dots = planes.inner_products(queries, keys, CONFIG)
@@ -116,17 +118,18 @@ def step(
         if not (IS_FULL and V.is_bounded):  # a hidden pair's slope may be NaN
             shares = tl.where(scores != -float("inf"), shares, 0.0)
         lse_tangent += tl.sum(shares, 1)
+        as_multiplied += tl.sum(shares.to(values[0][0].dtype).to(tl.float32) if CONFIG.planes == 1 else shares, 1)
         total = planes.add_weighted(total, _dropped(shares, keep, V), values, CONFIG)
-    return total, lse_tangent
+    return total, lse_tangent, as_multiplied
 
 
 @jit
 def finish(sums, out, destinations, is_row, keep_scale, CONFIG: tl.constexpr):
     """`out` and the two `destinations` are the addresses of the rows."""
-    total, lse_tangent = sums
+    total, lse_tangent, as_multiplied = sums
     outs, finished = blocks.load(out, is_row, CONFIG.v_dim), ()
     for piece in tl.static_range(len(total)):
-        finished += (total[piece] * keep_scale - lse_tangent[:, None] * outs[piece].to(tl.float32),)
+        finished += (total[piece] * keep_scale - as_multiplied[:, None] * outs[piece].to(tl.float32),)
     blocks.store(destinations[0], is_row, finished, 1.0, CONFIG.v_dim)
     tl.store(destinations[1], lse_tangent, is_row)
 
