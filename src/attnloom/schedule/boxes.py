@@ -97,7 +97,7 @@ class _Estimate:
         if volume < _STAGGERED_FROM:
             keys = self._per_row(queries, np.arange(self._lengths[Axes.KV])[None]) - _ROW_COST
             return (keys / volume + _ROW_COST) * rows + _ROW_COST * columns
-        cost, used = self._per_row(queries, self._occupied(Axes.KV, boxes)), self._occupied(Axes.Q, boxes).shape[1]
+        cost, used = self._per_row(queries, self._occupied(Axes.KV, boxes)), len(self._occupied(Axes.Q, boxes)[0])
         cost *= _SHORT_STRIP_COST if box[strip_axis(box)] <= _SHORT_STRIP else 1
         cost *= _STAGGER_COST if any(boxes.stagger) else 1
         return cost * used + _ROW_COST * (rows - used + columns)

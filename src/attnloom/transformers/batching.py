@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation.continuous_batching import continuous_api, initialization
+from transformers.generation.continuous_batching import PagedAttentionCache, continuous_api, initialization
 
 from attnloom import masks
 from attnloom.api import paged_attention
@@ -25,7 +25,7 @@ from attnloom.transformers.wrapping import NAME, wrap
 def install() -> None:
     wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_implementation)
     wrap(continuous_api, "resolve_continuous_batching_config", _resolve)
-    wrap(continuous_api.PagedAttentionCache, "__init__", _make_cache)
+    wrap(PagedAttentionCache, "__init__", _make_cache)
 
 
 def _keep_implementation(original: Any, manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
