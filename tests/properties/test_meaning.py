@@ -163,9 +163,13 @@ def is_defined(case):
     if any(word in case.text for word in ("%", "//", "fmod", 'floor"')) and a.dtype.kind == "f":
         with np.errstate(all="ignore"):
             defined &= ~(abs(a.astype(float) / b) > 2.0**150) | (b == 0)
-            if case.framework == "jax":  # its slope takes 1 / float32(0.1) for 10, where its value takes it for 9
-                defined &= (np.trunc(a / b) == np.trunc(a.astype(float) / b)) | ~(abs(a / b) < 2**24)
     return defined
+
+
+@np.errstate(all="ignore")
+def has_exact_quotient(a, b):
+    """JAX's slope of a remainder takes 1 / float32(0.1) for 10, where its value takes it for 9."""
+    return (np.trunc(a / b) == np.trunc(a.astype(float) / b)) | ~(abs(a / b) < 2**24)
 
 
 def check(case):
@@ -181,6 +185,8 @@ def check(case):
         operands = np.broadcast_arrays(widened(case.rows)[:, None], widened(case.columns)[None, :])
         is_moderate = np.all([(abs(x) < 1e15) & ((abs(x) > 1e-15) | (x == 0)) for x in operands], 0)
         is_fair = (defined & np.isfinite(value)).reshape(value.shape + (1,) * (slope.ndim - 2)) & is_moderate
+        if (case.framework, case.text, name) == ("jax", "a % b", "b"):
+            is_fair &= has_exact_quotient(*operands)
         slope = stored(slope, "float32")
         errors += [f"by {name}, {x}" for x in disagreements(case, found, slope, 1e-4, is_fair & np.isfinite(slope))]
     return errors
