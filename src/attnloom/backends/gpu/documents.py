@@ -90,7 +90,4 @@ class DocumentScheduler:
             *(plan, cuts, *self._tile, Kinds(), self.is_ordered),
             warps=4 if cuts else 1,
         )
-        if self.is_ordered:
-            blocks = -(-rows // schedule_kernels.ORDER_BLOCK.value)
-            call(schedule_kernels.order, (head_copies * blocks,), schedule, rows, head_copies)
         return schedule

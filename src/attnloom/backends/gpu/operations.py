@@ -16,15 +16,6 @@ _TOTAL_BITS = tl.constexpr(61)  # of a fixed-point sum, leaving room in an int64
 
 
 @jit
-def await_predecessor(OVERLAPS: tl.constexpr):
-    """The first thing in a kernel launched with `launch_pdl`. The next may then start up, and wait, while this runs."""
-    if OVERLAPS:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.launch_dependents; griddepcontrol.wait;", "=r", [], tl.int32, False, 1
-        )
-
-
-@jit
 def floor_divide(a, b):
     # The hardware leaves division by 0, and of the lowest integer by -1, undefined.
     divisor = tl.where((b == 0) | (b == -1), 1, b)

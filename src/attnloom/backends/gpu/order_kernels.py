@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 
 PLACES = tl.constexpr(128)  # for one program of `tabulate`
 

@@ -8,7 +8,8 @@ import math
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import ALIGNMENT, Integer, Pointer, itemsize
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.program import Program
 from attnloom.call.problem import Problem, Spec
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.schedule_kernels import ALL_TILES, COUNTER, EXTRA, classify_row, schedule_row
 from attnloom.call.problem import Problem
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from attnloom.backends.gpu import schedule_kernels as kernels
-from attnloom.backends.gpu.arguments import Integer, Pointer
+from attnloom.backends.gpu.arguments import Integer, Pointer, Region
 from attnloom.backends.gpu.chips import Chip
 from attnloom.backends.gpu.emitter import Captured
 from attnloom.backends.gpu.pair_arrays import pair_array
@@ -35,6 +35,10 @@ class Schedule(NamedTuple):
     head_stride: Integer
     row_length: Integer
     capacity: int
+
+    @property
+    def is_kept(self) -> bool:
+        return self.rows.region is Region.SCHEDULE
 
 
 class _Summaries(NamedTuple):
@@ -65,6 +69,13 @@ class _Side(NamedTuple):
     @property
     def tiles(self) -> int:
         return -(-self.length // self.tile)
+
+
+def add_order(program: Program, schedule: Schedule, shape: tuple[int, ...], is_beside: bool = False) -> None:
+    """Sort the rows next. That may run beside a step which has waited for them."""
+    (batch, heads, rows, _), overlaps = shape, program.chip.overlaps_launches
+    grid = (batch * heads * -(-rows // kernels.ORDER_BLOCK.value),)
+    program.call(kernels.order, grid, schedule, rows, heads, int(is_beside), overlaps, launch_pdl=overlaps)
 
 
 class Scheduler:
@@ -106,7 +117,7 @@ class Scheduler:
     def add_to(self, program: Program, captures: Sequence[Pointer], words: Pointer | None = None) -> Schedule:
         """Make building the schedule a program's next steps, unless it is a frozen mask's, which is kept.
 
-        `words` is a table from `pairs.words`, to be filled on the way.
+        Only a kept one comes sorted; see `add_order`. `words` is a table from `pairs.words`, to be filled on the way.
         """
         if not self._ragged and self._problem.is_frozen and words is None:
             return self.argument(program.kept(self.launch))
@@ -151,8 +162,6 @@ class Scheduler:
                 *(head_copies, code, own.tile, other.tile, own.is_keys, other.kinds, self._plan.scans),
                 warps=warps,
             )
-        if self._ordered:
-            call(kernels.order, lists * -(-count // kernels.ORDER_BLOCK.value), schedule, count, head_copies)
         return schedule
 
     @functools.cached_property
@@ -160,7 +169,10 @@ class Scheduler:
         """From q, which only tells the front end where to allocate, and the captures, to the rows."""
         program = Program(self._chip)
         program.input(self._problem.dtype)
-        self._build(program, capture_inputs(program, self._problem), program.output(self.shape, "int32"))
+        captures, rows = capture_inputs(program, self._problem), program.output(self.shape, "int32")
+        schedule = self._build(program, captures, rows)
+        if self._ordered:
+            add_order(program, schedule, self.shape)
         return program.finish()
 
     def argument(self, rows: Pointer) -> Schedule:

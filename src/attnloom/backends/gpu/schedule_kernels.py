@@ -8,7 +8,8 @@ as many for full runs.
 import triton
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor, run_beside
 from attnloom.schedule.plan import TileClass
 
 PARTIAL_TILES = tl.constexpr(0)
@@ -29,7 +30,7 @@ COARSE_TILES = tl.constexpr(512)  # beyond this many, whole chunks are bounded f
 _EMPTY, _PARTIAL, _FULL = (tl.constexpr(int(kind)) for kind in TileClass)
 _NONE = tl.constexpr(2**31 - 1)
 _ONE_RUN = tl.constexpr(2**15)  # one sum counts partial runs in its low bits, and full ones in units of this
-_SAMPLES = tl.constexpr(12)
+_SAMPLES = tl.constexpr(16)
 _SCAN_ROWS = tl.constexpr(64)
 
 
@@ -164,10 +165,11 @@ def classify_row(
         queries, keys = _in_order(own, theirs, BY_KEYS)
         sometimes, always = PLAN.bounds(operands, b, h, queries, keys)
         classes = tl.where((place < others) & sometimes, tl.where(always, _FULL, _PARTIAL), _EMPTY)
-        if SCANS:
-            classes = _refine(
-                operands, b, h, classes, place, own, theirs, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS
-            )
+        if SCANS:  # noqa: SIM102
+            if tl.max(classes & _PARTIAL, 0) != 0:
+                classes = _refine(
+                    operands, b, h, classes, place, own, theirs, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS
+                )
         classes = tl.where(place < other_length // OTHER_TILE, classes, tl.minimum(classes, _PARTIAL))
         before = tl.where(lane == 0, kind, tl.gather(classes, tl.maximum(lane - 1, 0), 0))
         begins = tl.where(classes != before, tl.where(classes == _FULL, _ONE_RUN, classes), 0)
@@ -219,10 +221,9 @@ def _refine(
     PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr,
 ):  # fmt: skip
     """Class the undecided tiles exactly. Most that are truly partial show it at a few pairs, and need no scan."""
-    seen = tl.zeros_like(classes)
-    for sample in range(_SAMPLES):
-        q_idx, kv_idx = _in_order(_sampled(own, sample, 0), _sampled(theirs, sample, 1), BY_KEYS)
-        seen += PLAN.visible(operands, b, h, q_idx, kv_idx).to(tl.int32)
+    sample, ends = tl.arange(0, _SAMPLES)[:, None], (theirs[0][None, :], theirs[1][None, :])
+    q_idx, kv_idx = _in_order(_sampled(own, sample, 0), _sampled(ends, sample, 1), BY_KEYS)
+    seen = tl.sum(tl.zeros([_SAMPLES, CHUNK], tl.int32) + PLAN.visible(operands, b, h, q_idx, kv_idx).to(tl.int32), 0)
     pending = tl.where((classes == _PARTIAL) & (seen % _SAMPLES == 0), place, _NONE)
     other = tl.min(pending, 0)
     while other != _NONE:
@@ -254,9 +255,11 @@ def _scan(operands, b, h, queries, keys, PLAN: tl.constexpr, TILE_KV: tl.constex
 
 
 @jit
-def order(schedule, tiles, head_copies, OVERLAPS: tl.constexpr):
+def order(schedule, tiles, head_copies, is_beside, OVERLAPS: tl.constexpr):
     """Sort tiles by falling work: each one counts those that go before it."""
-    await_predecessor(OVERLAPS)
+    if is_beside == 0:
+        await_predecessor(OVERLAPS)
+    run_beside(OVERLAPS)
     b, h, block = _locate(tl.cdiv(tiles, ORDER_BLOCK), head_copies)
     tile = block * ORDER_BLOCK + tl.arange(0, ORDER_BLOCK)
     first = block * ORDER_BLOCK // ORDER_WINDOW * ORDER_WINDOW
@@ -265,3 +268,4 @@ def order(schedule, tiles, head_copies, OVERLAPS: tl.constexpr):
     rival_work = tl.load(schedule_row(schedule, b, h, rival) + ALL_TILES, rival < tiles, -1)
     is_before = (rival_work > work) | ((rival_work == work) & (rival < tile[:, None]))
     tl.store(schedule_row(schedule, b, h, first + tl.sum(is_before.to(tl.int32), 1)) + ORDER, tile, tile < tiles)
+    await_predecessor(OVERLAPS)

@@ -94,7 +94,7 @@ def backward_launch(
         *(tiles.queries, padded(problem.v_dim), common.variant.is_bounded, given.has_dlse),
         padded(problem.dim) if ordered else 0,
         num_warps=8,
-        launch_pdl=constants.is_pooled,
+        launch_pdl=not schedule.is_kept,
     )
 
     resident = Resident(
@@ -153,7 +153,7 @@ def _workload(common: Pass, streams: Streams, sections: int) -> Workload:
     problem, chip, members = common.problem, common.chip, streams.members
     items = common.row_tiles * sections
     to_fill = _WAVES * chip.multiprocessors // (streams.count // members * items)
-    affordable = min(members, members * problem.q_len // problem.kv_len)
+    affordable = min(max(members, _WAVES * to_fill), members * problem.q_len // problem.kv_len)
     return Workload(
         schedule_rows=math.prod(common.copies) * common.row_tiles,
         items=items,
@@ -180,5 +180,7 @@ def _ranks(program: Program, common: Pass, schedule: Schedule) -> Ranks:
     (batch, heads), size = common.copies, common.row_tiles * common.column_tiles
     table = program.scratch(batch * heads * size, "int32")
     grid = (batch * heads * -(-common.column_tiles // prelude.RANK_BLOCK.value),)
-    program.call(prelude.rank_tiles, grid, schedule, table, heads, common.row_tiles, common.column_tiles)
+    program.call(
+        prelude.rank_tiles, grid, schedule, table, heads, common.row_tiles, common.column_tiles, launch_pdl=True
+    )
     return Ranks(table, Integer(heads * size * (batch > 1)), Integer(size * (heads > 1)))

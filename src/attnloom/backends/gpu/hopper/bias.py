@@ -16,7 +16,8 @@ from triton.experimental.gluon import language as gl
 from attnloom.backends.gpu.arguments import Pointer
 from attnloom.backends.gpu.emitter import Code, Module
 from attnloom.backends.gpu.hopper.registers import PART, accumulator
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.program import Program
 from attnloom.call.problem import Problem
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Axes, Node, Op, Type, is_pairwise, walk

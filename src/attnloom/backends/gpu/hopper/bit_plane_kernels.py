@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor, run_beside
 
 # A tile has a record for each comparison. Each plane is a word for each of the four threads of a row.
 RECORD = tl.constexpr(8 + 64 * 4)  # int32s: the least and greatest value in 64 bits, the number of planes, the planes
@@ -29,7 +30,7 @@ def records_of(planes, b, h, tile, CODE: tl.constexpr):
 @jit
 def slice_values(planes, tiles, head_copies, length, CODE: tl.constexpr, COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr):
     """Write one tile's records. Values count from the tile's least, so ids that lie close take few planes."""
-    await_predecessor(OVERLAPS)
+    run_beside(OVERLAPS)
     tile, copy = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     b, h = copy // head_copies, copy % head_copies
     quads, bits = tl.arange(0, 4), tl.arange(0, COLUMNS // 4)[None, :]
@@ -48,6 +49,8 @@ def slice_values(planes, tiles, head_copies, length, CODE: tl.constexpr, COLUMNS
         tl.store(ends, least)
         tl.store(ends + 1, greatest)
         tl.store(record + _COUNT, count)
+    if tl.program_id(0) == 0:
+        await_predecessor(OVERLAPS)
 
 
 @jit

@@ -39,15 +39,21 @@ class PlaneCode(Code):
         super().__init__(module)
 
     def add_to(
-        self, program: Program, problem: Problem, captures: Sequence[Pointer], length: int, columns: int
+        self,
+        program: Program,
+        problem: Problem,
+        captures: Sequence[Pointer],
+        length: int,
+        columns: int,
+        is_beside: bool = False,
     ) -> Planes:
-        """Make slicing the columns' integers a program's next step."""
+        """Make slicing the columns' integers a program's next step. That needs nothing of the schedule."""
         batch, heads = problem.batch if self.by_batch else 1, problem.heads if self.by_head else 1
         tiles, overlaps = -(-length // columns), program.chip.overlaps_launches
         records = program.scratch(batch * heads * tiles * self.count * RECORD.value, "int32")
         planes = Planes(self.operands(problem, captures), records, heads * tiles * self.by_batch, tiles * self.by_head)
         arguments = planes, tiles, heads, length, self, columns, overlaps
-        program.call(slice_values, (batch * heads * tiles,), *arguments, num_warps=1, launch_pdl=overlaps)
+        program.call(slice_values, (batch * heads * tiles,), *arguments, num_warps=1, launch_pdl=overlaps and is_beside)
         return planes
 
 

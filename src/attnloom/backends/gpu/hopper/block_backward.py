@@ -26,7 +26,7 @@ from attnloom.backends.gpu.hopper.registers import (
     zeros,
 )
 from attnloom.backends.gpu.hopper.rings import thread_barrier
-from attnloom.backends.gpu.operations import await_predecessor
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton import inverse
 from attnloom.backends.gpu.triton.backward import tile_gradients
 from attnloom.backends.gpu.triton.gathered_backward import first_sum, row_starts, term_places

@@ -11,7 +11,7 @@ from attnloom.backends.gpu.hopper import gather, softmax
 from attnloom.backends.gpu.hopper.gather import KEYS, SWIZZLED
 from attnloom.backends.gpu.hopper.registers import PART, accumulator, add_product, pack, per_row, product, unpack, zeros
 from attnloom.backends.gpu.hopper.rings import Ring, barriers, release, slot, wait_full
-from attnloom.backends.gpu.operations import await_predecessor
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton import lists
 from attnloom.backends.gpu.triton.softmax import row_side
 

@@ -35,7 +35,7 @@ from attnloom.backends.gpu.hopper.registers import (
     zeros,
 )
 from attnloom.backends.gpu.hopper.rings import Ring, barriers, instruction, release, signal, slot, wait_empty, wait_full
-from attnloom.backends.gpu.operations import await_predecessor
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton.softmax import row_side
 
 HALF, TAIL = gl.constexpr(256), gl.constexpr(64)

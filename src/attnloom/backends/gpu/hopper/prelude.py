@@ -7,6 +7,7 @@ import triton.language as tl
 
 from attnloom.backends.gpu.hopper.division import batch_and_head, divide
 from attnloom.backends.gpu.operations import LOG2E, in_log2
+from attnloom.backends.gpu.overlapping import await_predecessor, run_beside
 from attnloom.backends.gpu.schedule_kernels import FULL_RUNS, PARTIAL_RUNS, RUNS, schedule_row
 
 RANK_BLOCK = tl.constexpr(8)
@@ -52,10 +53,8 @@ def gather_statistics(
 
     `order` is `Copies` to make, if `QK_WIDTH` is not 0.
     """
-    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+    run_beside(True)
     tiles, program = tl.cdiv(q_len, QUERIES), tl.program_id(0)
-    if program == 0:
-        divide(streams, schedule, workload)
     b, h = batch_and_head(streams, program // tiles)
     q_idx, columns = program % tiles * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     if QK_WIDTH > 0:  # `q_len` then counts the places of an order, which are whole tiles
@@ -91,14 +90,15 @@ def gather_statistics(
     tl.store(vectors + 2 * size, error)
     for counter in range(program, counter_count, tl.num_programs(0)):
         tl.store(counters + counter, 0)
-    # This may run beside `fill_pool`. The next kernel waits for this one alone, so this must not finish first.
-    if program == tl.num_programs(0) - 1:
-        tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)
+    if program == 0:  # only this needs the schedule
+        await_predecessor(True)
+        divide(streams, schedule, workload)
 
 
 @triton.jit
 def rank_tiles(schedule, table, head_copies, kv_tiles, q_tiles):
     """Fill the table of `Ranks` from a schedule by keys."""
+    await_predecessor(True)
     blocks = tl.cdiv(q_tiles, RANK_BLOCK)
     copy = tl.program_id(0) // blocks
     q_tile = (tl.program_id(0) % blocks * RANK_BLOCK + tl.arange(0, RANK_BLOCK))[None, :]

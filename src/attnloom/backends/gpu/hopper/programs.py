@@ -20,7 +20,7 @@ from attnloom.backends.gpu.hopper.visibility import Masking, Pool, fill_pool
 from attnloom.backends.gpu.pair_arrays import pair_array
 from attnloom.backends.gpu.program import Program
 from attnloom.backends.gpu.requests import Ragged
-from attnloom.backends.gpu.schedule import Schedule, Scheduler
+from attnloom.backends.gpu.schedule import Schedule, Scheduler, add_order
 from attnloom.backends.gpu.variant import VariantCode, capture_inputs, variant_code
 from attnloom.call.problem import Problem
 from attnloom.expr.lowering import Lowered
@@ -28,6 +28,7 @@ from attnloom.expr.nodes import SCORE, TRUE, Node
 from attnloom.schedule.plan import plan
 
 TAIL = 2  # items for each multiprocessor that go heaviest first; see `work.Queue`
+_FILLERS = 12  # programs of `fill_pool` for each multiprocessor
 
 
 @dataclass(frozen=True)
@@ -121,23 +122,26 @@ class Pass:
         code, columns = self.constants.plane_code, self.constants.columns
         tile = self.constants.parts * PART, columns
         copied = 0 if self._bias is None else add_copy(program, self.problem, captures, self._bias, tile, self.by_keys)
-        planes = code.add_to(program, self.problem, captures, self.lengths[1], columns) if code else 0
         stored = [self._pairs.words(program, self.by_keys)] if self._pairs else []
-        schedule = self.scheduler.add_to(program, captures, *(table.pointer for table in stored))
         form, (batch, heads) = self.constants, self.copies
         counts = self.row_tiles, self.column_tiles
         share = pool_share(self.problem, self.copies, tile, counts, bool(code)) if self._has_pool else 0
         places = self.row_tiles * share
-        words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
-        pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1), planes)
         uniform_operands = form.uniform_test.operands(self.problem, captures) if form.uniform_test else 0
         operands = self.variant.operands(self.problem, captures, *stored)
+        schedule = self.scheduler.add_to(program, captures, *(table.pointer for table in stored))
+        is_new = not schedule.is_kept
+        planes = code.add_to(program, self.problem, captures, self.lengths[1], columns, is_new) if code else 0
+        words = program.scratch(batch * heads * places * form.parts * PART * 4, "int32") if places else schedule.rows
+        pool = Pool(words, share, places * heads * (batch > 1), places * (heads > 1), planes)
         masking = Masking(operands, uniform_operands, pool, *self.lengths, copied)
         if places:
             count = batch * heads * self.row_tiles * form.parts
-            grid = count, max(1, min(share, 8 * self.chip.multiprocessors // count))
+            grid = count, max(1, min(share, _FILLERS * self.chip.multiprocessors // count))
             reads_pairs = bool(pair_reads(self.problem.variant.mask))
             program.call(fill_pool, grid, masking, schedule, heads, form, reads_pairs, launch_pdl=True)
+        if form.ordering == work.SORTED.value and is_new:
+            add_order(program, schedule, self.scheduler.shape, is_beside=bool(places))
         return schedule, masking
 
 

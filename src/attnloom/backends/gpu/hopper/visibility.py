@@ -21,7 +21,7 @@ from attnloom.backends.gpu.hopper.registers import (
     spread,
     thread_sums,
 )
-from attnloom.backends.gpu.hopper.rings import instruction
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.schedule_kernels import PARTIAL_RUNS, RUNS, schedule_row
 
 # A step's kind is one of these, or the place of its words in the pool.
@@ -219,7 +219,7 @@ def _rows_apart(tile):
 @gluon.jit
 def fill_pool(masking, schedule, head_copies, C: gl.constexpr, READS_PAIRS: gl.constexpr):
     """The grid's first axis is over copies, tiles and parts. Programs along the second share a row's tiles."""
-    instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")  # in this order for `gather_statistics`
+    await_predecessor(True)
     tiles = gl.cdiv(masking.row_length, C.parts * PART)
     part, tile, copy = gl.program_id(0) % C.parts, gl.program_id(0) // C.parts % tiles, gl.program_id(0)
     copy = copy // (C.parts * tiles)
@@ -232,7 +232,9 @@ def fill_pool(masking, schedule, head_copies, C: gl.constexpr, READS_PAIRS: gl.c
         start, stop = gl.load(row + RUNS + 2 * run), gl.load(row + RUNS + 2 * run + 1)
         while ordinal < gl.minimum(passed + stop - start, masking.pool.share):
             first_column = (stop - 1 - (ordinal - passed)) * C.columns
-            if READS_PAIRS:
+            if C.plane_code is not None:
+                words = _from_planes(masking.pool.planes, b, h, first_row, first_column, C)
+            elif READS_PAIRS:
                 words = _tested_along_keys(shared, first_row, first_column, C)
             else:
                 words = _tested(shared, first_row, first_column, C, C.columns)

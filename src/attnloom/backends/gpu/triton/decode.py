@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton import blocks, cache, lists, merge, softmax, work
 from attnloom.backends.gpu.triton.blocks import View
 from attnloom.backends.gpu.triton.cache import Scales, Table

@@ -6,7 +6,8 @@ of their own: the first kernel adds to their gradients with atomics, in fixed po
 
 import triton.language as tl
 
-from attnloom.backends.gpu.operations import await_predecessor, fixed_point_shift, jit, power_of_two
+from attnloom.backends.gpu.operations import fixed_point_shift, jit, power_of_two
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton import blocks, inverse, lists, merge, softmax, work
 from attnloom.backends.gpu.triton.backward import tile_gradients
 from attnloom.backends.gpu.triton.decode import tile_extent

@@ -8,7 +8,8 @@ for `merge` to do the same. A tile or a segment that a row does not see changes 
 import triton.language as tl
 
 from attnloom.backends.gpu.document_kernels import differs, keys_of
-from attnloom.backends.gpu.operations import LOG2E, await_predecessor, jit
+from attnloom.backends.gpu.operations import LOG2E, jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton import decode, lists, softmax, work
 from attnloom.backends.gpu.triton.reach import LANES, SEGMENT_KEYS, next_run
 

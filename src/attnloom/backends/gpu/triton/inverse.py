@@ -10,7 +10,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton.reach import may_see
 
 QUERY_GRAIN = tl.constexpr(16)  # the queries that see a block beside the lists are found this many at a time

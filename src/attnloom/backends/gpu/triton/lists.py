@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Integer, Pointer
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 
 _SIEVED = tl.constexpr(1024)  # entries or words at once
 _DROPPED = tl.constexpr(2**29)  # above any block, and two of it have a sum

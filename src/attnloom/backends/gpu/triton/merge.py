@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Pointer
-from attnloom.backends.gpu.operations import LOG2E, await_predecessor, jit
+from attnloom.backends.gpu.operations import LOG2E, jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton import softmax, work
 
 _FEW_PARTS, _MANY_PARTS = tl.constexpr(4), tl.constexpr(16)  # that are read at once

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Integer, Leaf, Pointer
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.requests import read_lengths
 
 SEGMENT_KEYS = tl.constexpr(1024)  # see `invariant`

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attnloom.backends.gpu.arguments import Integer
-from attnloom.backends.gpu.operations import await_predecessor, jit
+from attnloom.backends.gpu.operations import jit
+from attnloom.backends.gpu.overlapping import await_predecessor
 from attnloom.backends.gpu.triton import lists, merge, work
 from attnloom.backends.gpu.triton.backward import tile_gradients
 from attnloom.backends.gpu.triton.gathered_backward import add_amounts, first_sum, row_starts, row_terms, term_places
