@@ -42,6 +42,7 @@ from attnloom.backends.gpu.hopper.rings import (
     post,
     read,
     reserve,
+    signal,
     slot,
     specialize,
     tma_load,
@@ -92,7 +93,7 @@ class _Channels(NamedTuple):
     do: Ring  # without roles, its barriers are those of `q`
     statistics: Any  # these go with the slots of `q`
     steps: Any  # a message for each step: its first query, its kind, its batch entry and its head
-    shares: Any  # and one for the warps that add dQ: its stream and its tile of queries
+    shares: Ring  # and one for the warps that add dQ: its stream and its tile of queries. Signalled if deterministic
     ds: Ring
     staging: Ring
 
@@ -128,7 +129,7 @@ def backward(resident, streamed, sums, ranks, rounding, work, masking, targets, 
         do,
         gl.allocate_shared_memory(gl.float32, [T.stages * STATISTICS, T.queries], streamed.statistics.layout),
         mailbox(8),
-        mailbox(8),
+        Ring(mailbox(8), barriers(8, 1) if C.is_deterministic else 0, 0),
         Ring(ds, barriers(2, 1), barriers(2, 1)) if T.has_roles else Ring(ds, barriers(2, 2), 0),
         Ring(staging, barriers(PIECES * C.adders, 1), barriers(PIECES * C.adders, 1)),
     )
@@ -291,7 +292,9 @@ def _load_step(channels, streamed, streams, masking, step, stream, q_tile, kv_ti
     full, found = channels.q.full.index(at), (b, first_query)
     wait_empty(channels.q, step)
     post(channels.steps, step, (first_query, kind, b, h))
-    post(channels.shares, step, (stream, q_tile))
+    post(channels.shares.buffers, step, (stream, q_tile))
+    if C.is_deterministic:
+        signal(channels.shares, step)
     DO_BYTES: gl.constexpr = 0 if C.tiles.has_roles else 2 * QUERIES * C.dims[1]
     _load(channels.q, step, streamed.q, h, found, C.tiles.qk.padded, C.dims[0], DO_BYTES + STATISTICS * QUERIES * 4)
     if not C.tiles.has_roles:

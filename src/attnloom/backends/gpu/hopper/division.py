@@ -23,6 +23,8 @@ _SUM_LAUNCH, _SUM_ITEM = tl.constexpr(2.0), tl.constexpr(0.01)
 _EXPOSED_TILE = tl.constexpr(1.5)  # of dQ, that is zeroed before the first wave can add, and rounded after the last
 # The time grows with each byte past this that an item streams.
 _IN_L2, _MISS_RATE = tl.constexpr(8e6), tl.constexpr(1 / 55e6)
+# Unequal items drift apart along a span. If a step has this many bytes, each doubling of it costs a step for each tile.
+_DRIFT_BYTES = tl.constexpr(1.1e5)
 
 
 class Streams(NamedTuple):
@@ -75,10 +77,14 @@ def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps):
     longest = span * tl.ceil(most_steps / cuts) + _ITEM
     time = tl.maximum(tiles * (streams.members * mean_steps + parts * _ITEM) / workload.multiprocessors, longest)
     # Unequal items go longest first and end together, but equal ones go in waves.
-    is_equal = (mean_steps > 0.8 * most_steps) & (streams.members % span == 0)
+    is_even = mean_steps > 0.8 * most_steps
+    is_equal = is_even & (streams.members % span == 0)
     waves = tl.ceil(tiles * parts / workload.multiprocessors)
     time = tl.maximum(time, tl.where(is_equal, waves * (span * mean_steps / cuts + _ITEM), 0.0))
     misses = tl.clamp((span * mean_steps / cuts * workload.step_bytes - _IN_L2) * _MISS_RATE, 0.0, 0.5)
     exposed = tl.minimum(workload.tail / cuts * span, streams.count) * workload.q_tiles / workload.multiprocessors
     summing = tl.where(parts > 1, _SUM_LAUNCH + tiles * parts * _SUM_ITEM, 0.0)
-    return time * (1 + misses) + exposed * _EXPOSED_TILE + summing
+    heaviness = workload.step_bytes / _DRIFT_BYTES
+    drift = tl.log2(span.to(tl.float32)) * heaviness * heaviness * streams.count * workload.q_tiles
+    drift = tl.where(is_even, 0.0, drift / workload.multiprocessors)
+    return time * (1 + misses) + drift + exposed * _EXPOSED_TILE + summing

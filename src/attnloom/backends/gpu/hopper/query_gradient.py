@@ -114,8 +114,11 @@ def add_shares(items, messages, staging, sums, ranks, work, C: gl.constexpr, ADD
             _wait_for(sums.zeroed + unit, (stop_stream - first_stream) * sums.q_tiles, 100)
             instruction("fence.acq_rel.gpu; fence.proxy.async.global;")
         for step in range(first_step + (first_step + ADDER) % C.adders, first_step + steps, C.adders):
-            wait_full(staging, PIECES * step)
-            stream, q_tile = read(messages, step, 0), read(messages, step, 1)
+            if C.is_deterministic:  # the wait for its turn begins while the share is being found
+                wait_full(messages, step)
+            else:
+                wait_full(staging, PIECES * step)
+            stream, q_tile = read(messages.buffers, step, 0), read(messages.buffers, step, 1)
             tile, rank = (stream * sums.q_tiles + q_tile) * C.tiles.sections + section, 1
             if C.is_deterministic:
                 b, h = batch_and_head(work.streams, stream)
