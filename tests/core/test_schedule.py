@@ -9,7 +9,7 @@ import torch
 
 import attnloom
 from attnloom import masks
-from attnloom.schedule.grain import grain
+from attnloom.schedule.grain import band_width, grain
 from attnloom.schedule.plan import plan
 from attnloom.schedule.trees import ancestry, subtrees
 
@@ -77,6 +77,21 @@ def test_a_flag_of_one_side_leaves_no_tile_to_scan():
 def test_tiles_are_finer_only_for_blocks_of_middling_size(size, side):
     counts = [-(-384 // block) for block in np.broadcast_to(size, 2)]
     assert grain(explain(masks.blocks(np.ones(counts, bool), size), 384)._problem) == side
+
+
+@pytest.mark.parametrize(
+    ("mask", "width"),
+    [
+        (masks.sliding_window(100), 100),
+        (masks.band(3, 4), 8),
+        (lambda b, h, i, j: abs(i - j) <= 5, 11),
+        (lambda b, h, i, j: (j <= i) & (j > i - 7), 7),
+        (masks.causal(), 384),
+        (masks.sliding_window(100) | (lambda b, h, i, j: j < 4), 384),
+    ],
+)
+def test_a_band_s_width_is_found_however_it_is_written(mask, width):
+    assert band_width(explain(mask, 384)._problem) == width
 
 
 def test_a_dense_mask_skips_its_empty_tiles():

@@ -22,7 +22,7 @@ SPILLS = {
     "causal-128": {"oldest": (0, 160), "newest": (0, 288)},
     "causal-192": {"oldest": (0, 224), "newest": (0, 480)},
     "causal-576": {"oldest": (32, 32), "newest": (160, 32)},
-    "documents-64": {"oldest": (0, 96), "newest": (32, 320)},
+    "documents-64": {"oldest": (32, 96), "newest": (96, 320)},  # three programs share the registers
     "learned-128": {"oldest": (256, 1600), "newest": (128, 1600)},
     "softcap-256": {"oldest": (64, 576), "newest": (832, 704)},
 }

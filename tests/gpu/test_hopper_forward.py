@@ -87,6 +87,15 @@ def _causal_lengths(draw):
     return draw.randint(100, 700), draw.randint(100, 700), {"mask": masks.causal()}
 
 
+def _many_scored_rows(draw):
+    return draw.randint(1100, 1300), draw.randint(1600, 1900), {"score": scores.softcap(5.0)}
+
+
+def _biased_window(draw):
+    length = draw.randint(300, 900)
+    return length, length, {"mask": masks.sliding_window(70), "score": scores.bias(normal(1, 4, length, length))}
+
+
 def _scattered_documents(draw):
     ids = torch.tensor([3, -1, 5, 3, 8]).repeat_interleave(torch.tensor([draw.randint(1, 400) for _ in range(5)]))
     return len(ids), len(ids), {"mask": masks.documents(ids.to(DEVICE)) & masks.causal(), "invariant": True}
@@ -108,6 +117,8 @@ PLAIN = {
     "bias by a table of indices": ((4, 2), (128, 128), _indexed_bias),
     "few queries": ((4, 1), (40, 40), lambda draw: (draw.randint(17, 64), draw.randint(129, 1000), {})),
     "split keys": ((2, 1), (128, 128), _long_keys),
+    "many rows with a score": ((16, 4), (64, 64), _many_scored_rows),
+    "paired heads with a bias": ((4, 2), (256, 256), _biased_window),
     "dim 24": ((2, 1), (24, 24), _causal_lengths),
     "dims 200 and 136": ((2, 1), (200, 136), _causal_lengths),
     "invariant, with an id in two places": ((2, 1), (64, 64), _scattered_documents),

@@ -8,9 +8,12 @@ import torch
 import attnloom
 from attnloom import masks
 from tests import oracle
-from tests.gpu.support import needs_gpu, normal
+from tests.gpu.support import DEVICE, needs_gpu, normal
 
 pytestmark = needs_gpu
+
+IDS = (torch.rand(1500, generator=torch.Generator().manual_seed(0)) < 0.006).cumsum(0).to(DEVICE)
+PACKED = masks.causal() & (lambda b, h, i, j: IDS[i] == IDS[j])
 
 # What shapes the code is fixed for each kind, so that its draws share kernels: the dims, the dtype and the options.
 KINDS = {
@@ -22,6 +25,8 @@ KINDS = {
     "dense-72": (72, 72, torch.bfloat16, {}),
     "causal-192": (192, 128, torch.bfloat16, {"mask": masks.causal()}),
     "causal-256": (256, 256, torch.bfloat16, {"mask": masks.causal()}),
+    "documents-64": (64, 64, torch.bfloat16, {"mask": PACKED}),
+    "documents-256": (256, 256, torch.bfloat16, {"mask": PACKED, "deterministic": True}),
     "dense-320": (320, 320, torch.float16, {}),
     "ordered-512": (512, 512, torch.bfloat16, {"deterministic": True}),
     "causal-576": (576, 512, torch.bfloat16, {"mask": masks.causal()}),
@@ -74,6 +79,12 @@ def test_matches_float64(kind):
         cotangent = normal(batch, heads, q_len, v_dim, seed=draw + 500, dtype=dtype)
         own = options | {"q_offset": kv_len - q_len if "mask" in options else 0}
         check(arrays, cotangent, own)
+
+
+def test_many_queries_on_few_keys():
+    """Their backward pass is cut into more parts than the group has heads."""
+    q, cotangent = normal(2, 2, 12, 7001, 64)
+    check([q, *normal(2, 2, 2, 380, 64, seed=1)], cotangent, {})
 
 
 def test_a_grid_whose_boxes_overhang_it():

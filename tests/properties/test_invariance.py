@@ -174,6 +174,19 @@ def check(target, variant, seeds):
     return len(accepted)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["causal", "dim 256"])
+def test_a_long_request_among_short_ones(torch_target, name):
+    """On `hopper` its later segments are longer, and run side by side while the others' run in turn."""
+    if torch_target.device == "cpu" or torch_target.backend == "portable":
+        pytest.skip("too long but for a GPU's kernels")
+    routes = Routes(torch_target, (VARIANTS | MORE_VARIANTS)[name], 0, 100)
+    routes.documents = [routes.document(length) for length in (90_000, 5000, 300)]
+    wholes = list(routes.whole())
+    for route in routes.chunked, routes.paged, *[routes.decoded] * 6:
+        routes.compare(wholes, route)
+
+
 @pytest.mark.parametrize("name", [*VARIANTS, *MORE_VARIANTS])
 def test_every_route_gives_the_same_bits(torch_target, name, seeds):
     if name in MORE_VARIANTS and torch_target.device == "cpu" and len(seeds(1)) < 2:

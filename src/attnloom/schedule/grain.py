@@ -7,7 +7,8 @@ import math
 
 from attnloom.call.problem import Problem
 from attnloom.expr.bounds import Reaches
-from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, invariants, is_pairwise, side, walk
+from attnloom.expr.nodes import KV_INDEX, Q_INDEX, Node, Op, Type, invariants, is_pairwise, side, walk
+from attnloom.expr.simplify import conjuncts
 from attnloom.schedule.known import Known, as_written
 
 COARSEST, FINEST = 128, 64
@@ -30,6 +31,22 @@ def grain(problem: Problem) -> int:
             if math.prod(spans) <= _MOST_MET * math.prod(sizes):  # a side meets span / size blocks, on average
                 return FINEST
     return COARSEST
+
+
+def band_width(problem: Problem) -> int:
+    """The most keys that a query sees, as far as a mask's plain limits on `q_idx - kv_idx` show it."""
+    known, limits = Known.of(problem), {}
+    for node in conjuncts(problem.variant.mask):
+        if node.op in (Op.LT, Op.LE) and node.args[0].type is Type.INT:
+            factors, rest = known.terms(node.args[0] - node.args[1])
+            most = -rest - (node.op is Op.LT)
+            if factors in ({Q_INDEX: 1, KV_INDEX: -1}, {Q_INDEX: -1, KV_INDEX: 1}):
+                limits[factors[Q_INDEX]] = most
+            elif [(term.op, factor) for term, factor in factors.items()] == [(Op.ABS, 1)]:
+                inner = known.terms(next(iter(factors)).args[0])[0]
+                if inner in ({Q_INDEX: 1, KV_INDEX: -1}, {Q_INDEX: -1, KV_INDEX: 1}):
+                    return 2 * most + 1
+    return sum(limits.values()) + 1 if len(limits) == 2 else problem.kv_len
 
 
 def reaches(problem: Problem, tile_q: int, tile_kv: int, is_aligned: bool = True) -> Reaches:

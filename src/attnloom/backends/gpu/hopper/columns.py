@@ -79,12 +79,12 @@ def inner_products(a, b):
 
 
 @gluon.jit
-def add_products(acc, a, b, IS_PACKED: gl.constexpr = True):
+def add_products(acc, a, b, IS_PACKED: gl.constexpr = True, has_sum=True):
     """Start acc + a . b. Unless it is packed in registers, `a` is in shared memory."""
     pending = ()
     for i in gl.static_range(len(acc)):
         if IS_PACKED:
-            pending += (registers.add_product(acc[i], a, b[i]),)
+            pending += (registers.add_product(acc[i], a, b[i], has_sum),)
         else:
             pending += (warpgroup_mma(a, b[i], acc[i], is_async=True),)
     return pending

@@ -94,7 +94,7 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
         mailbox(2 * ITEM_SLOTS),
         mailbox(2 * ITEM_SLOTS),
         barriers(1, 1),
-        _ring(_tiles(q.descriptor.dtype, T.q_slots * T.parts * PIECES, PART, T.piece), T.q_slots, T.parts),
+        _ring(_tiles(q.descriptor.dtype, T.q_slots * T.parts * PIECES, PART, T.piece), T.q_slots * T.parts, 1),
         _ring(_tiles(q.descriptor.dtype, T.stages * PIECES, T.keys, T.piece), T.stages, T.parts),
         _ring(_tiles(q.descriptor.dtype, T.stages * T.halves, T.keys, T.v_width // T.halves), T.stages, T.warpgroups),
         mailbox(8),
@@ -150,7 +150,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
     acc, weights = zeros(channels.v.buffers.shape[2]), pack(zeros(KEYS), DTYPE)
     row_max, row_sum = softmax.lowest_max(KEYS), gl.zeros([PART, 4], gl.float32, QUADS)
     decay = gl.full_like(row_max, 1.0)  # of the accumulator, before `weights` join it; only a follower needs it
-    item, step, steps, b, h, first_query = 0, 0, 0, 0, 0, 0
+    item, step, steps, b, h, first_query, had_many = 0, 0, 0, 0, 0, 0, False
     if C.tiles.takes_turns and OWN == 1:
         give_turn(0)
     while steps != STOP:
@@ -174,16 +174,24 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
             key_count(channels, masking, item, C),
             masking.bias,
         )
-        wait_full(channels.q, item, steps != STOP)
-        q = _queries(channels.q.buffers, slot(channels.q, item) * C.tiles.parts + OWN, C)
+        part = item * C.tiles.parts + OWN
+        wait_full(channels.q, part, steps != STOP)
+        q = _queries(channels.q.buffers, slot(channels.q, part), C)
         if C.tiles.holds_queries:
-            release(channels.q, item, steps != STOP)
-        pending, values, first_key, ahead = _step(
-            channels, passed, own_masking, place, q, weights, decay, acc, None, step, steps != STOP, item > 0, C, OWN
-        )
-        acc = _settle(channels, pending, step, item > 0)
+            release(channels.q, part, steps != STOP)
+        has = steps != STOP, item > 0, had_many
+        pending, started = _start(channels, passed, own_masking, place, q, weights, decay, acc, None, step, has, C, OWN)
+        if not C.splits:  # all that needs no product is done while they run
+            normaliser = _finish_rows(channels, results, masking, old_max, old_sum, old, C)
+        values, first_key, ahead = _score(channels, passed, own_masking, place, started, step, has, C)
+        if C.tiles.awaits_queries:
+            release(channels.q, part, steps == 1)
         row_max = softmax.raised_max(softmax.lowest_max(KEYS), values, factor, V)
         first_weights, row_sum = softmax.weigh(values, row_max, factor, V, C.is_invariant)
+        # These two keep the exponentials ahead of the wait for P.V; see `_absorb`.
+        row_sum = opaque(row_sum.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+        wait_full(channels.v, step - 1, item > 0)
+        acc = _settle(channels, pending, step, item > 0)
         weights = _drop(pack(first_weights, DTYPE), place, first_key, C)
         if item > 0:
             is_whole = True
@@ -194,20 +202,25 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
                         results.partials, first_slot, split, count, acc, old_max, old_sum, C, OWN
                     )
             if is_whole:
-                _finish(channels, passed, results, masking, acc, old_max, old_sum, old, C, OWN)
+                if C.splits:
+                    normaliser = _finish_rows(channels, results, masking, old_max, old_sum, old, C)
+                _finish(channels, passed, results, masking, acc, normaliser, old, C, OWN)
         decay = gl.full_like(row_max, 1.0)
-        acc = zeros(acc.shape[1])
         for later in range(step + 1, step + steps):
-            pending, values, first_key, ahead = _step(
-                channels, passed, own_masking, place, q, weights, decay, acc, ahead, later, True, True, C, OWN
+            both = True, True, later > step + 1
+            adding, begun = _start(
+                channels, passed, own_masking, place, q, weights, decay, acc, ahead, later, both, C, OWN
             )
+            values, first_key, ahead = _score(channels, passed, own_masking, place, begun, later, both, C)
+            if C.tiles.awaits_queries:
+                release(channels.q, part, later == step + steps - 1)
             earlier_max = row_max
-            acc, row_max, row_sum, weights = _absorb(channels, pending, later, row_max, row_sum, values, factor, C)
+            acc, row_max, row_sum, weights = _absorb(channels, adding, later, row_max, row_sum, values, factor, C)
             weights = _drop(weights, place, first_key, C)
             decay = softmax.decay(earlier_max, row_max, V)
-        if not C.tiles.holds_queries:
-            release(channels.q, item, steps != STOP)
-        item, step = item + 1, step + steps
+        if not C.tiles.holds_queries and not C.tiles.awaits_queries:
+            release(channels.q, part, steps != STOP)
+        item, step, had_many = item + 1, step + steps, steps > 1
     if C.tiles.takes_turns and OWN == 0:
         wait_turn(0)
     tma.store_wait(0)
@@ -240,16 +253,17 @@ def _queries(buffers, index, C: gl.constexpr):
 
 
 @gluon.jit
-def _step(
-    channels, passed, masking, place, q, weights, decay, acc, ahead, step, has_k, has_v,
-    C: gl.constexpr, OWN: gl.constexpr,
-):  # fmt: skip
-    """Start adding the weights of the step before to `acc`. Also gives this step's scores and first key.
+def _start(
+    channels, passed, masking, place, q, weights, decay, acc, ahead, step, has, C: gl.constexpr, OWN: gl.constexpr
+):
+    """Start this step's Q.K, and adding the weights of the step before to `acc`.
 
+    `has` says whether there are keys, whether there are weights, and whether `acc` holds a sum: it is never zeroed.
     `ahead` is a guess at a step's first key, with its tile of the bias. L2 takes longer than Q.K to give one.
     """
     V: gl.constexpr = C.variant
-    b, h, first_query, shared, by_row, queries, cut_operands = place
+    b, h, first_query, cut_operands = place[0], place[1], place[2], place[6]
+    has_k, has_v, has_sum = has
     if C.tiles.halves == 2:
         _pass_on(passed, step - 1, weights, decay, has_v)
     wait_full(channels.k, step, has_k)
@@ -259,11 +273,12 @@ def _step(
     if C.cuts is not None:  # noqa: SIM102
         if has_k & (read(channels.steps, step, 2) != 0):
             words &= _own_keys(cut_operands, b, first_query, first_key, C)
-    if V.is_given:
-        if ahead is None or ahead[0] != first_key:
-            copied = bias.load(masking.bias, b, h, first_query, first_key, C.tiles.keys)
-        else:
-            copied = ahead[1]
+    if not V.is_given:
+        copied = 0
+    elif ahead is None or ahead[0] != first_key:
+        copied = bias.load(masking.bias, b, h, first_query, first_key, C.tiles.keys)
+    else:
+        copied = ahead[1]
     _fence_rows(C)
     if C.tiles.takes_turns:
         wait_turn(OWN)
@@ -274,10 +289,20 @@ def _step(
     wait_full(channels.v, step - 1, has_v)
     _fence_rows(C)
     v = columns.tile(channels.v.buffers, slot(channels.v, step - 1) * C.tiles.halves, C.tiles.v_used, C.tiles.v_used)
-    pending = columns.add_products(columns.without_padding(acc, C.tiles.v_used), weights, v)
+    pending = columns.add_products(columns.without_padding(acc, C.tiles.v_used), weights, v, True, has_sum)
     if C.tiles.takes_turns:
         give_turn(1 - OWN)
     words = with_read_words(words, masking, b, h, kind, first_query, first_key, C)
+    return pending, (dots, first_key, kind, words, copied)
+
+
+@gluon.jit
+def _score(channels, passed, masking, place, started, step, has, C: gl.constexpr):
+    """A step's scores and first key, and a guess at the next step's."""
+    V: gl.constexpr = C.variant
+    b, h, first_query, shared, by_row, queries, _ = place
+    dots, first_key, kind, words, copied = started
+    has_k, has_v = has[0], has[1]
     dots = warpgroup_mma_wait(columns.count(C.tiles.v_used, C.tiles.v_used), deps=[dots])
     if C.tiles.halves == 2:  # only now, so that the follower's product runs during the softmax
         signal(passed.weights, step - 1, has_v)
@@ -297,7 +322,7 @@ def _step(
     following = (gl.maximum(first_key - C.tiles.keys, 0),)
     if V.is_given:
         following += (bias.load(masking.bias, b, h, first_query, following[0], C.tiles.keys),)
-    return pending, values, first_key, following
+    return values, first_key, following
 
 
 @gluon.jit
@@ -408,22 +433,29 @@ def _follow(channels, passed, results, masking, C: gl.constexpr):
 
 
 @gluon.jit
-def _finish(channels, passed, results, masking, acc, row_max, row_sum, where, C: gl.constexpr, OWN: gl.constexpr):
+def _finish_rows(channels, results, masking, row_max, row_sum, where, C: gl.constexpr):
+    """Store an item's lse, if there is an item. Gives the factor for its accumulator."""
     V: gl.constexpr = C.variant
     item, b, h, first_query = where
     span = query_span(channels, masking, item, b, C)
     heads = h if C.tiles.group == 1 else _heads(h, QUADS, C)
     normaliser, lse, lse_error = softmax.finish(row_max, row_sum, results.sinks, heads, V, C.has_sinks)
-    normaliser *= results.keep_scale
+    outer, token, exists = strips.token_at(results.tokens, span, first_query + gl.arange(0, PART, lse.type.layout))
+    offsets = outer * results.lse_strides[0] + h * results.lse_strides[1] + token * results.lse_strides[2]
+    gl.store(results.lse + offsets, lse, exists & (item >= 0))
+    gl.store(results.lse_errors + offsets, lse_error, exists & (item >= 0))
+    return normaliser * results.keep_scale
+
+
+@gluon.jit
+def _finish(channels, passed, results, masking, acc, normaliser, where, C: gl.constexpr, OWN: gl.constexpr):
+    item, b, h, first_query = where
     if C.tiles.halves == 2:
         wait_empty(passed.normalisers, item)
         passed.normalisers.buffers.store(normaliser)
         signal(passed.normalisers, item)
-    outer, token, exists = strips.token_at(results.tokens, span, first_query + gl.arange(0, PART, lse.type.layout))
+    span = query_span(channels, masking, item, b, C)
     _store(channels, results, acc * per_row(normaliser, acc), span, h, first_query, 0, OWN)
-    offsets = outer * results.lse_strides[0] + h * results.lse_strides[1] + token * results.lse_strides[2]
-    gl.store(results.lse + offsets, lse, exists)
-    gl.store(results.lse_errors + offsets, lse_error, exists)
 
 
 @gluon.jit

@@ -41,7 +41,7 @@ class Channels(NamedTuple):
     requests: Any  # a second message for each item of a ragged schedule, with the fields below
     splits: Any  # and a third if items are split: see `split_of`, and then the steps of the earlier splits
     gate: Any
-    q: Ring
+    q: Ring  # each part of an item has a slot
     k: Ring
     v: Ring
     steps: Any  # a message for each step: its first key, its kind and `IS_MIXED`. More fit than are in flight
@@ -52,6 +52,7 @@ class Channels(NamedTuple):
 
 _ROW, _FIRST_TOKEN, _Q_END, _KV_END = (gl.constexpr(field) for field in range(4))
 _SHORT = gl.constexpr(2)  # steps, which take no longer than drawing and planning an item
+_LIGHT = gl.constexpr(8)  # a tile with this many times fewer steps than the heaviest can run its segments in turn
 
 
 @gluon.jit
@@ -80,19 +81,25 @@ def plan(channels, q, tokens, queue, masking, partials, C: gl.constexpr):
         tiles = uniform(gl.load(queue.schedule.rows + requests.ROWS_IN_USE))
         tail = gl.minimum(gl.cdiv(queue.tail, gl.maximum(tiles, 1) * queue.together) * queue.together, queue.heads)
         queue = Queue(queue.counter, queue.schedule, queue.heads, queue.all_heads, tiles, queue.together, tail)
-    most = _most_splits(queue, partials, C) if C.splits else 1
-    item, waits, number, total = 0, 0, gl.program_id(0), queue.all_heads * queue.tiles * most
+    most, divided = _most_splits(queue, partials, C) if C.splits else (1, 0)
+    item, waits, number, total = 0, 0, gl.program_id(0), queue.all_heads * queue.tiles + divided * (most - 1)
     while number < total:
-        b, h, tile = locate(queue, number // most, 1, C.ordering)
+        whole, own, room = number // most, number % most, most
+        if C.is_invariant and C.splits:  # the late segments, which are the long ones, of every tile go first
+            is_divided = number < divided * most
+            own, room = gl.where(is_divided, number // gl.maximum(divided, 1), 0), gl.where(is_divided, most, 1)
+            whole = number - divided * gl.where(is_divided, own, most - 1)
+        b, h, tile = locate(queue, whole, 1, C.ordering)
         h *= C.tiles.heads * C.tiles.group
         row = schedule_row(queue.schedule, b, h, tile)
         if C.splits:
-            all_steps = (
-                splits.segment_steps(row, queue.schedule.capacity) if C.is_invariant else splits.even_steps(row, most)
-            )
-            own, count = number % most, splits.count_of(all_steps)
-            is_in_turn = count > most  # then the tile's first number stands for all its splits
-            first_slot = gl.where(is_in_turn, gl.program_id(0), gl.num_programs(0) + number - own)
+            if C.is_invariant:
+                all_steps = splits.segment_steps(row, queue.schedule.capacity, C.tiles.keys)
+            else:
+                all_steps = splits.even_steps(row, most)
+            count = splits.count_of(all_steps)
+            is_in_turn = count > room  # then the tile's first number stands for all its splits
+            first_slot = gl.where(is_in_turn, gl.program_id(0), gl.num_programs(0) + whole * most)
             stop = gl.where(is_in_turn, gl.where(own == 0, count, 0), gl.minimum(own + 1, count))
             for split in range(uniform(own), uniform(stop)):
                 skipped, steps = splits.share_of(all_steps, split)
@@ -120,20 +127,36 @@ def _ranked_row(queue, rank, C: gl.constexpr):
 
 @gluon.jit
 def _most_splits(queue, partials, C: gl.constexpr):
-    """That run side by side. The two ends of the first head's order stand for the heaviest and the lightest tile."""
+    """That run side by side, and how many of the queue's first items have them.
+
+    The two ends of the first head's order stand for the heaviest and the lightest tile.
+    """
     items = queue.all_heads * queue.tiles
     ends = _ranked_row(queue, 0, C), _ranked_row(queue, gl.maximum(queue.tiles - 1, 0), C)
     first_steps, last_steps = gl.load(ends[0] + ALL_TILES), gl.load(ends[1] + ALL_TILES)
     if C.is_invariant:
         most = 1
+        if C.ordering == SORTED:  # noqa: SIM102
+            if uniform(queue.all_heads - queue.tail) == 0:
+                items = queue.all_heads * _heavy_tiles(queue, first_steps)
         if uniform(((items > 0) & (items <= splits.WAVES * gl.num_programs(0))).to(gl.int32)) != 0:
             heaviest = gl.where(first_steps > last_steps, ends[0], ends[1])
-            most = splits.count_of(splits.segment_steps(heaviest, queue.schedule.capacity))
+            most = splits.count_of(splits.segment_steps(heaviest, queue.schedule.capacity, C.tiles.keys))
         most = uniform(gl.where(items * most <= partials.slots, most, 1))
     else:
         heaviest, lightest = gl.maximum(first_steps, last_steps), gl.minimum(first_steps, last_steps)
         most = splits.best_count(items, heaviest, lightest, partials.slots)
-    return most
+    return most, items
+
+
+@gluon.jit
+def _heavy_tiles(queue, most_steps):
+    """Of a sorted queue. One long request must not make each of many short ones draw a number for every segment."""
+    is_tile = splits.lanes() < queue.tiles
+    tiles = gl.load(schedule_row(queue.schedule, 0, 0, splits.lanes()) + ORDER, is_tile, 0)
+    steps = gl.load(schedule_row(queue.schedule, 0, 0, tiles) + ALL_TILES, is_tile, 0)
+    count = splits.count_of(gl.where(_LIGHT * steps > most_steps, steps, 0))
+    return gl.where(count == splits.MOST, queue.tiles, count)
 
 
 @gluon.jit
@@ -148,16 +171,14 @@ def _begin(channels, q, tokens, masking, row, item, b, h, tile, steps, C: gl.con
         post(channels.requests, item, (tile, span.first, span.length, gl.load(row + requests.KV_END)))
         first_query = gl.load(row + requests.FIRST_QUERY)
     post_item(channels.items, item, b, h, first_query, steps)
-    wait_empty(channels.q, item)
-    at = slot(channels.q, item)
-    full = channels.q.full.index(at)
-    mbarrier.expect(full, T.parts * PART * C.dims[0] * 2)
     for part in gl.static_range(PARTS):
         first = first_query + part // T.heads * PART
         found = strips.locate(tokens, span, first, PART, q.descriptor.block_shape[-2])
-        strips.load(
-            q, h + part % T.heads, found, full, channels.q.buffers, at * T.parts + part, PART, T.width, C.dims[0]
-        )
+        at = slot(channels.q, item * PARTS + part)
+        full = channels.q.full.index(at)
+        wait_empty(channels.q, item * PARTS + part)
+        mbarrier.expect(full, PART * C.dims[0] * 2)
+        strips.load(q, h + part % T.heads, found, full, channels.q.buffers, at, PART, T.width, C.dims[0])
 
 
 @gluon.jit

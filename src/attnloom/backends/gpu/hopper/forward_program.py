@@ -147,7 +147,7 @@ def _partials(
         is_few = problem.paging or (items <= _MOST_SPLIT_WAVES * programs and steps >= _LEAST_SPLIT_STEPS)
         if tiles.parts == 1 or not is_few or (problem.paging and problem.deterministic):
             return None
-    least = (splits.SEGMENT if problem.invariant else splits.LEAST_STEPS).value
+    least = splits.SEGMENT.value // tiles.keys if problem.invariant else splits.LEAST_STEPS.value
     slots = computed(min, _SPLIT_ROWS // rows * programs, items * (steps // least + 1))
     states = program.scratch((programs + slots) * rows * (tiles.v_width + 8), "float32")
     return splits.Partials(states, program.scratch((programs + slots) * tiles.parts, "int32", zeroed=True), slots)

@@ -1,4 +1,4 @@
-"""The tile shapes of the forward pass. The choices were measured on an H100."""
+"""The tile shapes of the forward pass. The choices were measured on an H100 and an H200."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from typing import Any
 
 from attnloom.backends.gpu.chips import KNOWN
 from attnloom.backends.gpu.hopper.bias import shared_read
+from attnloom.backends.gpu.hopper.masking import pair_reads
 from attnloom.backends.gpu.hopper.tiles import PART
 from attnloom.backends.gpu.hopper.uniform import uniform_tiles
 from attnloom.backends.gpu.variant import variant_code
 from attnloom.call.problem import Problem
-from attnloom.expr.nodes import TRUE, Axes
+from attnloom.expr.nodes import SCORE, TRUE, Axes
 from attnloom.schedule.cuts import cuts_of
-from attnloom.schedule.grain import grain
+from attnloom.schedule.grain import band_width, grain
 
 LEAST_STRIP = 8  # the rows that one swizzle spans
 _REGISTER_FILE = 512  # for one thread of each warpgroup
@@ -24,6 +25,8 @@ _CHUNK = 64  # the columns that one swizzle spans
 _WGMMA_DEPTH = 16
 _VALUE_COLUMNS = 32, 64, 80, 96, 128, 160, 192, 256  # that one or two products take
 _SHORT = 512  # tokens
+_NARROW_BAND = 1536  # keys for each query
+_FILLING_ROWS = 2**15  # of queries. Fewer fill the chip only if items are split, which small tiles' are not
 _SMALL_COSTS = {64: 105, 96: 130, 128: 145}  # by dim, a pair's time in tiles of 64 as a percentage of that in 128
 
 
@@ -51,6 +54,11 @@ class ForwardTiles:
     @property
     def queries(self) -> int:
         return self.parts // self.heads * PART
+
+    @property
+    def awaits_queries(self) -> bool:
+        """Whether the next item's can only be loaded once this one's last Q.K is done."""
+        return self.q_slots == 1 and not self.holds_queries
 
     @property
     def used_rows(self) -> int:
@@ -128,13 +136,15 @@ def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
 
     if tiles.dequantises and v_width > 128:  # a fourth warpgroup would leave too few `registers_at_launch`
         return _fitted(replace(tiles, parts=1, takes_turns=False, dequantising_registers=168, spare_registers=88))
+    is_square = tiles.keys == PART and problem.variant.has_mask  # once heads are paired, which wastes less at its edges
     if problem.invariant:  # then the keys in a tile follow from the dims alone
         tiles = _fitted(tiles)
         if group > 1:
             return _fitted(
                 replace(tiles, parts=1, group=group, takes_turns=False, stages=max(tiles.stages, 3), spare_registers=88)
             )
-        return replace(tiles, heads=1 + ((bool(problem.paging) or problem.q_len <= PART) and _pairs_heads(problem)))
+        wants_pairs = bool(problem.paging) or problem.q_len <= PART or is_square
+        return replace(tiles, heads=1 + (wants_pairs and _pairs_heads(problem)))
 
     if not problem.paging and (read := shared_read(problem)) is not None:  # whose next tile waits in registers
         tiles = replace(tiles, overlaps=False)
@@ -143,10 +153,14 @@ def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
 
     # Blocks of 16 leave few tiles of 64 empty, and at dim 128 those take 1.45 times as long for each pair.
     is_fine, is_narrow = PART // 2 <= grain(problem) <= PART, max(dim, v_width) <= 64
-    is_short = not problem.paging and problem.kv_len <= _SHORT and _suits_small_tiles(problem, max(dim, problem.v_dim))
-    if (problem.paging or is_fine or (problem.q_len <= PART and not is_short)) and _pairs_heads(problem):
+    is_small = not problem.paging and (
+        (problem.kv_len <= _SHORT and _suits_small_tiles(problem, max(dim, problem.v_dim)))
+        or (is_narrow and _suits_three_programs(problem))
+    )
+    wants_pairs = problem.q_len <= PART or _is_packed(problem) or is_square
+    if (problem.paging or is_fine or (wants_pairs and not is_small)) and _pairs_heads(problem):
         return _fitted(replace(tiles, heads=2, keys=64) if is_fine else replace(tiles, heads=2))
-    if max(dim, v_width) <= 128 and not problem.paging and (is_fine or is_short):
+    if max(dim, v_width) <= 128 and not problem.paging and (is_fine or is_small):
         # Each warpgroup is a program of its own, with its own keys.
         single = replace(tiles, keys=64, parts=1, takes_turns=False)
         if is_narrow:
@@ -162,6 +176,22 @@ def _suits_small_tiles(problem: Problem, dim: int) -> bool:
         return True
     small, large = (-(-problem.q_len // n) * -(-problem.kv_len // n) * n * n for n in (PART, 2 * PART))
     return any(dim <= widest and small * cost < 100 * large for widest, cost in _SMALL_COSTS.items())
+
+
+def _suits_three_programs(problem: Problem) -> bool:
+    """At dims up to 64, where they lose 3% on long plain rows. They gain at a mask's edges, and hide a score's work."""
+    if pair_reads(problem.variant.score):  # which would spill
+        return False
+    if _is_packed(problem) or (problem.variant.has_mask and band_width(problem) <= _NARROW_BAND):
+        return True
+    is_busy = problem.variant.score is not SCORE or problem.dropout > 0
+    return is_busy and problem.batch * problem.heads * problem.q_len >= _FILLING_ROWS
+
+
+def _is_packed(problem: Problem) -> bool:
+    """Documents begin anywhere, so tiles with fewer queries waste less at their edges."""
+    cuts = cuts_of(problem.variant.mask)
+    return cuts is not None and bool(cuts.ids)
 
 
 def has_q_lengths(problem: Problem) -> bool:

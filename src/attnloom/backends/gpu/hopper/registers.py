@@ -126,6 +126,7 @@ def unpack(packed, DTYPE: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def add_product(acc, packed, b):
-    """Start acc + packed . b."""
-    return warpgroup_mma(unpack(packed, b.dtype, gl.DotOperandLayout(0, acc.type.layout, 2)), b, acc, is_async=True)
+def add_product(acc, packed, b, has_sum=True):
+    """Start acc + packed . b, or just the product unless `acc` has a sum."""
+    a = unpack(packed, b.dtype, gl.DotOperandLayout(0, acc.type.layout, 2))
+    return warpgroup_mma(a, b, acc, use_acc=has_sum, is_async=True)

@@ -15,9 +15,9 @@ from attnloom.backends.gpu.hopper.registers import PART, QUADS, per_row, uniform
 from attnloom.backends.gpu.hopper.rings import thread_barrier
 from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL_RUNS, RUNS
 
-MOST = gl.constexpr(32)  # a lane for each
+MOST = gl.constexpr(64)  # two for each lane
 LEAST_STEPS = gl.constexpr(4)  # of a split
-SEGMENT = gl.constexpr(16)  # the tiles in each of the first eight. Later ones grow, so that there are few to merge
+SEGMENT = gl.constexpr(2048)  # the keys in each of the first 16. Later ones double after every 8, to leave few to merge
 WAVES = gl.constexpr(4)  # of whole items, beyond which segments run in turn
 _OVERHEAD = gl.constexpr(2.0)  # of an item, in steps
 _MERGING = gl.constexpr(0.75)  # of one split, in steps
@@ -32,14 +32,14 @@ class Partials(NamedTuple):
 
 
 @gluon.jit
-def _lanes():
+def lanes():
     return gl.arange(0, MOST, gl.BlockedLayout([1], [32], [1], [0]))
 
 
 @gluon.jit
 def best_count(items, heaviest, lightest, slots):
     """The splits for each tile that finish soonest, by a model in which the tiles' steps are spread evenly."""
-    count = 1 + _lanes()
+    count = 1 + lanes()
     waves = gl.cdiv(items * count, gl.num_programs(0))
     # Where the tiles differ, light items fill the last wave.
     load = gl.where(heaviest > 2 * lightest, (items * count).to(gl.float32) / gl.num_programs(0), waves.to(gl.float32))
@@ -56,14 +56,14 @@ def even_steps(row, most):
     """The steps of each split of a row, in the order in which they are walked. Unused lanes have none."""
     steps = gl.maximum(gl.load(row + ALL_TILES), 1)
     count = gl.minimum(gl.maximum(steps // LEAST_STEPS, 1), most)
-    return gl.where(_lanes() < count, (steps + _lanes()) // count, 0)
+    return gl.where(lanes() < count, (steps + lanes()) // count, 0)
 
 
 @gluon.jit
-def segment_steps(row, capacity):
+def segment_steps(row, capacity, KEYS: gl.constexpr):
     """The same for segments, which are walked last to first."""
-    segment = MOST - 1 - _lanes()
-    first, end = _first_tile(segment), gl.where(segment == MOST - 1, 2**31 - 1, _first_tile(segment + 1))
+    segment = MOST - 1 - lanes()
+    first, end = _first_tile(segment, KEYS), gl.where(segment == MOST - 1, 2**31 - 1, _first_tile(segment + 1, KEYS))
     partial_runs, steps = gl.load(row + PARTIAL_RUNS), gl.zeros_like(segment)
     for run in range(uniform(partial_runs + gl.load(row + FULL_RUNS))):
         ends = row + RUNS + 2 * gl.where(run < partial_runs, run, run - partial_runs + capacity)
@@ -72,8 +72,8 @@ def segment_steps(row, capacity):
 
 
 @gluon.jit
-def _first_tile(segment):
-    return SEGMENT * gl.where(segment < 8, segment, (4 + (segment & 3)) << gl.maximum((segment >> 2) - 1, 0))
+def _first_tile(segment, KEYS: gl.constexpr):
+    return SEGMENT // KEYS * gl.where(segment < 8, segment, (8 + (segment & 7)) << gl.maximum((segment >> 3) - 1, 0))
 
 
 @gluon.jit
