@@ -27,7 +27,7 @@ from attnloom import masks
 
 PAGE, LATENT, TOLERANCE = 16, 512, 1e-2
 PAGED_PEERS = "FA3", "FlashMLA"
-PEERS, INVARIANT = (*PAGED_PEERS, "cuDNN"), "invariant=True"
+PEERS, INVARIANT, APART = (*PAGED_PEERS, "cuDNN"), "invariant=True", "two calls"
 integers = functools.partial(torch.tensor, dtype=torch.int32, device="cuda")
 
 
@@ -56,8 +56,9 @@ STEPS = [
     Step("8 guesses, 32 x 4k, 64/8", [4096] * 32, 8, (64, 8)),
     Step("attention, 2 x 32k", [32768] * 2, is_paged=False),
     Step("1 x 128k", [131072], has_invariant=True),
-    Step("100k + 63 x 1k", [1024] * 31 + [102400] + [1024] * 32),
+    Step("100k + 63 x 1k", [1024] * 31 + [102400] + [1024] * 32, has_invariant=True),
     Step("a 1k chunk + 63 x 4k", [4096] * 64, [1] * 31 + [1024] + [1] * 32),
+    Step("a 1k chunk + 63 x 4k, float8", [4096] * 64, [1] * 31 + [1024] + [1] * 32, dtype=torch.float8_e4m3fn),
     Step("32 x 8k", [8192] * 32, has_invariant=True),
     Step("32 x 8k, float8", [8192] * 32, dtype=torch.float8_e4m3fn),
     Step("32 x 8k, 3/4 padding", [8192] * 32, padding=0.75),
@@ -108,6 +109,20 @@ class Batch:
         arrays = self.q, self.k, self.v, self.table, self.lengths
         q_lengths = None if step.queries == 1 else integers(self.counts)
         return lambda: attnloom.paged_attention(*arrays, q_lengths=q_lengths, mask=mask, **options)
+
+    def apart(self):
+        """One call for the requests that decode, and one for the chunks."""
+        counts, mask = integers(self.counts), masks.causal()
+        calls = [
+            functools.partial(
+                attnloom.paged_attention,
+                *(self.q[own.repeat_interleave(counts)], self.k, self.v, self.table[own], self.lengths[own]),
+                q_lengths=q_lengths,
+                mask=mask,
+            )
+            for own, q_lengths in ((counts == 1, None), (counts > 1, counts[counts > 1]))
+        ]
+        return lambda: [call() for call in calls][-1]
 
     def flash_attention_3(self, splits):
         from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
@@ -240,6 +255,8 @@ def rows_of(step, suite, times):
     yield Row(suite, step.name, kind, ms["attnloom"], peer, ms.get(peer))
     if "cuDNN" in ms:
         yield Row("contiguous", step.name, kind, ms["attnloom"], "cuDNN", ms["cuDNN"])
+    if APART in ms:
+        yield Row("mixed", step.name, kind, ms["attnloom"], APART, ms[APART])
     if INVARIANT in ms:
         yield Row("invariant", step.name, kind, ms[INVARIANT], "invariant=False", ms["attnloom"])
 
@@ -260,11 +277,12 @@ def main():
 
     torch.manual_seed(options.seed)
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
-    names, rows = ["attnloom", *PEERS, INVARIANT], []
+    names, rows = ["attnloom", *PEERS, INVARIANT, APART], []
     print_head(f"{machine}, in us", ["step"], [*names, "fastest peer / ours"])
     for suite, step in steps:
         batch, ours = contenders(step)
-        times = microseconds(checked(batch, [*ours, *batch.peers()]))
+        apart = [(APART, Graph(batch.apart()))] if isinstance(step.queries, list) else []
+        times = microseconds([*checked(batch, [*ours, *batch.peers()]), *apart])
         ratios = [times[name] / times["attnloom"] for name in PEERS if name in times]
         cells = (f"{times[name]:.1f}" if name in times else "" for name in names)
         print_row(step.name, *cells, f"{min(ratios):.2f}x" if ratios else "")

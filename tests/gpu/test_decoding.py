@@ -154,6 +154,16 @@ def test_drawn_steps_of_models(heads, dim, seed):
     check_step(*drawn_step(seed, 6, 2500, heads, dim))
 
 
+@pytest.mark.parametrize("q_lengths", [[6] * 4, [1, 15, 0, 8]], ids=["even", "uneven"])
+@pytest.mark.parametrize(("heads", "dim"), [((32, 2), 32), pytest.param((32, 1), 576, marks=needs_gpu)])
+def test_guesses_whose_tiles_go_together(heads, dim, q_lengths):
+    """The host sees only the number of tokens, which is the same in both."""
+    q, (k, v) = normal(24, heads[0], dim), normal(2, 4 * 20, PAGE, heads[1], dim, seed=1)
+    arrays = q, k, k[..., :512] if dim > 512 else v, torch.arange(4 * 20).view(4, -1)
+    backend = None if HAS_GPU else "triton"
+    check_step(*arrays, [320, 131, 6, 200], q_lengths, q, lambda _: masks.causal(), backend=backend)
+
+
 def test_an_invariant_token_has_the_same_bits_whether_or_not_its_segments_are_split():
     (k, v), q = normal(2, 160, PAGE, 1, DIM), normal(300, 2, DIM, seed=1)
     keys, values = (x.flatten(0, 1)[None, :2500] for x in (k, v))

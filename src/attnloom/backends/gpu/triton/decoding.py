@@ -40,8 +40,9 @@ from attnloom.schedule.cuts import cuts_of
 from attnloom.schedule.selection import Selection
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # that the registers allow. A second wave of parts costs 10 us on an H200
-_MERGERS_PER_MULTIPROCESSOR = 12
+_MERGERS_PER_MULTIPROCESSOR = 16
 _LEAST_PART_KEYS = 128
+_MOST_TOGETHER = 4
 _MOST_SEGMENT_FLOATS = 2**26
 _FOUND_QUERIES = 256  # whose documents one program finds
 _WAVES = 4  # with this many units for each program that the chip runs at once, the hardware balances them better
@@ -140,6 +141,14 @@ def _reads_keys(mask: Node) -> bool:
     return any(node.op is Op.LOAD and Axes.KV in node.axes for node in walk(mask))
 
 
+def _together(problem: Problem, team: int, tile: int) -> int:
+    """The tiles that read the same keys at the same time. A few guesses for each request go together."""
+    is_free = not problem.deterministic and gathered(problem) is None and _tokens(problem) % problem.batch == 0
+    queries = _tokens(problem) // problem.batch if is_free else 1
+    of_guesses = -(-team * queries // tile)
+    return int(of_guesses) if 1 < of_guesses <= _MOST_TOGETHER else -(-team // tile)
+
+
 def _tokens(problem: Problem) -> int:
     return problem.q.shape[0] * problem.q.shape[2]
 
@@ -219,9 +228,8 @@ class Job:
         config, program = self.config, self._program
         shares = config.teams * partials.rows * -(-config.v_dim // COLUMNS.value)
         if division.may_cut:
-            shares = least(
-                shares, -(-_MERGERS_PER_MULTIPROCESSOR * program.chip.multiprocessors // division.most_records)
-            )
+            likely = computed(max, self.batch.requests, division.most_records // 3)  # room is left for any lengths
+            shares = least(shares, -(-_MERGERS_PER_MULTIPROCESSOR * program.chip.multiprocessors // likely))
             constants = MergeConfig(
                 config.team,
                 config.teams,
@@ -273,7 +281,7 @@ class Job:
             team=team,
             teams=problem.heads // team,
             group=problem.group,
-            together=-(-team // common.tile_q),
+            together=_together(problem, team, common.tile_q),
             q_block=int(chosen.q_block) if chosen else 0,
             united=self._united,
             block=int(chosen.block) if chosen else 0,
