@@ -97,6 +97,7 @@ def compile_all(signatures: Sequence[Signature], chip: Chip, later: Sequence[Sig
     """Triton's compiled kernels. Those that are missing compile side by side, with any that may be wanted `later`."""
     missing = [x for x in dict.fromkeys([*later, *signatures]) if not _entry(x, chip.name).is_done]
     if len(missing) > 1 and chip.kind != "interpreter":
+        missing.sort(key=lambda x: "maxnreg" not in dict(x.options))  # the large ones are parsed first
         # No thread starts while Python exits; the loop below then does the work.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(missing)) as pool:
             list(pool.map(lambda signature: _ensure(signature, chip), missing))
