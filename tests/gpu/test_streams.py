@@ -1,5 +1,6 @@
 """Graphs, streams and threads, on a real GPU and on each of its back ends."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,3 +85,24 @@ def test_a_frozen_mask_is_safe_on_a_second_stream(step):
             found.append(step(ids, frozen))
     torch.cuda.synchronize()
     assert all(torch.equal(x, wanted) for x in found)
+
+
+@pytest.mark.parametrize("way", ["context", "stream"])
+def test_a_green_context_orders_the_kernels_with_its_other_work(step, way):
+    """It has a few of the multiprocessors, so most of a persistent kernel's programs start only once others end."""
+    ids, wanted = documents(100), step(documents(700))
+    later, green = documents(700), torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    torch.cuda.synchronize()
+    with contextlib.ExitStack() as stack:
+        if way == "context":
+            green.set_context()
+            stack.callback(green.pop_context)
+            # Autograd's own thread would lack the context, and even torch's gradients are then out of order.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        else:
+            stack.enter_context(torch.cuda.stream(green.Stream()))
+        step(ids)  # which loads all that the next call needs, and so spares it a wait for the device
+        torch.cuda._sleep(400_000_000)
+        ids.copy_(later)
+        found = step(ids).cpu()
+    assert torch.equal(found, wanted.cpu())
