@@ -119,6 +119,7 @@ PLAIN = {
     "split keys": ((2, 1), (128, 128), _long_keys),
     "many rows with a score": ((16, 4), (64, 64), _many_scored_rows),
     "paired heads with a bias": ((4, 2), (256, 256), _biased_window),
+    "thin window": ((4, 2), (96, 96), lambda draw: (900, draw.randint(900, 1200), {"mask": masks.band(150, 20)})),
     "dim 24": ((2, 1), (24, 24), _causal_lengths),
     "dims 200 and 136": ((2, 1), (200, 136), _causal_lengths),
     "invariant, with an id in two places": ((2, 1), (64, 64), _scattered_documents),

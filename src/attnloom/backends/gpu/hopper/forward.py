@@ -14,9 +14,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from attnloom.backends.gpu.hopper import bias, columns, rows, softmax, splits, strips
+from attnloom.backends.gpu.hopper import bias, columns, rows, softmax, splits
 from attnloom.backends.gpu.hopper.dequantise import dequantise, stage
 from attnloom.backends.gpu.hopper.forward_loads import Channels, key_count, plan, query_span, split_of, stream
+from attnloom.backends.gpu.hopper.forward_results import finish, finish_rows, heads_of_rows, store_out
 from attnloom.backends.gpu.hopper.registers import (
     PART,
     QUADS,
@@ -54,18 +55,6 @@ from attnloom.backends.gpu.hopper.visibility import FULL, Masking, hide, pooled_
 from attnloom.backends.gpu.hopper.work import ITEM_SLOTS, STOP, take_item
 
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-class Results(NamedTuple):
-    out: Any
-    tokens: Any  # of the queries; see `strips`
-    lse: Any
-    lse_errors: Any  # what rounding took from lse, laid out like it
-    lse_strides: Any
-    sinks: Any
-    keep_scale: Any
-    cut_operands: Any
-    partials: Any  # if items are split
 
 
 class _Passed(NamedTuple):
@@ -163,7 +152,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         if C.tiles.group == 1:
             by_row, q_idx = shared, row_indices(first_query, accumulator(KEYS))
         else:
-            by_row, q_idx = V.shared(masking.operands, b, _heads(h, accumulator(KEYS), C)[:, None]), first_query
+            by_row, q_idx = V.shared(masking.operands, b, heads_of_rows(h, accumulator(KEYS), C)[:, None]), first_query
         place = b, h, first_query, shared, by_row, V.queries(by_row, q_idx), results.cut_operands
         factor = V.factors(shared)[0]
         own_masking = Masking(
@@ -182,7 +171,7 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
         has = steps != STOP, item > 0, had_many
         pending, started = _start(channels, passed, own_masking, place, q, weights, decay, acc, None, step, has, C, OWN)
         if not C.splits:  # all that needs no product is done while they run
-            normaliser = _finish_rows(channels, results, masking, old_max, old_sum, old, C)
+            normaliser = finish_rows(channels, results, masking, old_max, old_sum, old, C)
         values, first_key, ahead = _score(channels, passed, own_masking, place, started, step, has, C)
         if C.tiles.awaits_queries:
             release(channels.q, part, steps == 1)
@@ -203,8 +192,8 @@ def _compute(channels, passed, results, masking, C: gl.constexpr, OWN: gl.conste
                     )
             if is_whole:
                 if C.splits:
-                    normaliser = _finish_rows(channels, results, masking, old_max, old_sum, old, C)
-                _finish(channels, passed, results, masking, acc, normaliser, old, C, OWN)
+                    normaliser = finish_rows(channels, results, masking, old_max, old_sum, old, C)
+                finish(channels, passed, results, masking, acc, normaliser, old, C, OWN)
         decay = gl.full_like(row_max, 1.0)
         for later in range(step + 1, step + steps):
             both = True, True, later > step + 1
@@ -338,11 +327,6 @@ def _own_keys(operands, b, first_query, first_key, C: gl.constexpr):
 
 
 @gluon.jit
-def _heads(h, LAYOUT: gl.constexpr, C: gl.constexpr):
-    return h + gl.minimum(gl.arange(0, PART, gl.SliceLayout(1, LAYOUT)), C.tiles.group - 1)
-
-
-@gluon.jit
 def _fence_rows(C: gl.constexpr):
     """Products see shared memory through the same proxy as strips do, but rows come through the other."""
     if not C.strip and not C.tiles.dequantises:
@@ -426,45 +410,7 @@ def _follow(channels, passed, results, masking, C: gl.constexpr):
         wait_full(passed.normalisers, item)
         acc *= passed.normalisers.buffers.load(ROWS)[:, None]
         release(passed.normalisers, item)
-        _store(channels, results, acc, span, h, first_query, acc.shape[1], 1)
+        store_out(channels, results, acc, span, h, first_query, acc.shape[1], 1)
         item, step = item + 1, step + steps
         b, h, first_query, steps = take_item(channels.items, item)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _finish_rows(channels, results, masking, row_max, row_sum, where, C: gl.constexpr):
-    """Store an item's lse, if there is an item. Gives the factor for its accumulator."""
-    V: gl.constexpr = C.variant
-    item, b, h, first_query = where
-    span = query_span(channels, masking, item, b, C)
-    heads = h if C.tiles.group == 1 else _heads(h, QUADS, C)
-    normaliser, lse, lse_error = softmax.finish(row_max, row_sum, results.sinks, heads, V, C.has_sinks)
-    outer, token, exists = strips.token_at(results.tokens, span, first_query + gl.arange(0, PART, lse.type.layout))
-    offsets = outer * results.lse_strides[0] + h * results.lse_strides[1] + token * results.lse_strides[2]
-    gl.store(results.lse + offsets, lse, exists & (item >= 0))
-    gl.store(results.lse_errors + offsets, lse_error, exists & (item >= 0))
-    return normaliser * results.keep_scale
-
-
-@gluon.jit
-def _finish(channels, passed, results, masking, acc, normaliser, where, C: gl.constexpr, OWN: gl.constexpr):
-    item, b, h, first_query = where
-    if C.tiles.halves == 2:
-        wait_empty(passed.normalisers, item)
-        passed.normalisers.buffers.store(normaliser)
-        signal(passed.normalisers, item)
-    span = query_span(channels, masking, item, b, C)
-    _store(channels, results, acc * per_row(normaliser, acc), span, h, first_query, 0, OWN)
-
-
-@gluon.jit
-def _store(channels, results, out, span, h, first_query, first_column, OWN: gl.constexpr):
-    WIDTH: gl.constexpr = channels.out.shape[2]
-    found = strips.locate(results.tokens, span, first_query, PART, results.out.descriptor.block_shape[-2])
-    pieces = columns.cut(out.to(results.out.descriptor.dtype), WIDTH)
-    for i in gl.static_range(len(pieces)):
-        tma.store_wait(0)
-        channels.out.index(OWN).store(pieces[i])
-        fence_async_shared()
-        strips.store(results.out, h, found, first_column + i * WIDTH, channels.out, OWN)

@@ -11,9 +11,10 @@ from attnloom.backends.gpu.documents import DocumentScheduler, cuts_code
 from attnloom.backends.gpu.emitter import Code
 from attnloom.backends.gpu.hopper import bias, splits
 from attnloom.backends.gpu.hopper.dequantise import Scales
-from attnloom.backends.gpu.hopper.forward import Results, forward
+from attnloom.backends.gpu.hopper.forward import forward
 from attnloom.backends.gpu.hopper.forward_arrays import by_groups, key_side, ordered_sides, query_side
 from attnloom.backends.gpu.hopper.forward_loads import Keys
+from attnloom.backends.gpu.hopper.forward_results import Results
 from attnloom.backends.gpu.hopper.forward_tiles import ForwardTiles
 from attnloom.backends.gpu.hopper.programs import TAIL, Constants, Pass, keep_scale
 from attnloom.backends.gpu.hopper.tiles import PART

@@ -25,7 +25,7 @@ _CHUNK = 64  # the columns that one swizzle spans
 _WGMMA_DEPTH = 16
 _VALUE_COLUMNS = 32, 64, 80, 96, 128, 160, 192, 256  # that one or two products take
 _SHORT = 512  # tokens
-_NARROW_BAND = 1536  # keys for each query
+_THIN_BAND, _NARROW_BAND = 384, 1536  # keys for each query
 _FILLING_ROWS = 2**15  # of queries. Fewer fill the chip only if items are split, which small tiles' are not
 _SMALL_COSTS = {64: 105, 96: 130, 128: 145}  # by dim, a pair's time in tiles of 64 as a percentage of that in 128
 
@@ -156,6 +156,7 @@ def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
     is_small = not problem.paging and (
         (problem.kv_len <= _SHORT and _suits_small_tiles(problem, max(dim, problem.v_dim)))
         or (is_narrow and _suits_three_programs(problem))
+        or (max(dim, v_width) <= 128 and _is_thin(problem))
     )
     wants_pairs = problem.q_len <= PART or _is_packed(problem) or is_square
     if (problem.paging or is_fine or (wants_pairs and not is_small)) and _pairs_heads(problem):
@@ -182,10 +183,16 @@ def _suits_three_programs(problem: Problem) -> bool:
     """At dims up to 64, where they lose 3% on long plain rows. They gain at a mask's edges, and hide a score's work."""
     if pair_reads(problem.variant.score):  # which would spill
         return False
-    if _is_packed(problem) or (problem.variant.has_mask and band_width(problem) <= _NARROW_BAND):
+    has_mask, is_brief = problem.variant.has_mask, band_width(problem) <= _NARROW_BAND
+    if _is_packed(problem) or (has_mask and is_brief):
         return True
-    is_busy = problem.variant.score is not SCORE or problem.dropout > 0
+    is_busy = problem.variant.score is not SCORE or (problem.dropout > 0 and (has_mask or is_brief))
     return is_busy and problem.batch * problem.heads * problem.q_len >= _FILLING_ROWS
+
+
+def _is_thin(problem: Problem) -> bool:
+    """Whether the mask is a window that is mostly edges."""
+    return band_width(problem) <= _THIN_BAND < problem.kv_len and not pair_reads(problem.variant.score)
 
 
 def _is_packed(problem: Problem) -> bool:
