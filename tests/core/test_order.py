@@ -150,6 +150,7 @@ GOOD = {
     "video": (masks.neighborhood((30, 48, 80), (19, 25, 25)), VIDEO, 165),
     "sliding tiles": (masks.neighborhood((30, 48, 80), (18, 24, 24), stride=(6, 8, 8)), VIDEO, 81),
     "dilated": (masks.neighborhood((128, 128), 9, dilation=4), 2**14, 6),
+    "dilated, with odd sides": (masks.neighborhood((11, 59, 53), (1, 25, 9), dilation=2), 11 * 59 * 53, 8),
     "just past a power of two": (masks.neighborhood((276, 160), (115, 45), dilation=2), 276 * 160, 65),
     "after text": (masks.neighborhood((4, 10, 120), (3, 7, 7), start=8) | (lambda b, h, i, j: j < 8), 4808, 14),
     "small window": (masks.neighborhood((128, 128), 7), 2**14, 4),

@@ -27,6 +27,7 @@ CASES = {
     "strided": (strided, 1000 if HAS_GPU else 256, 1, "bshd"),
     "image": (masks.neighborhood((40, 100), 9), 4000, 2, "bhsd"),
     "dilated": (masks.neighborhood((62, 90), 7, dilation=(2, 3), causal=(True, False)), 5580, 2, "bshd"),
+    "dilated, with odd sides": (masks.neighborhood((61, 95), 7, dilation=2), 5795, 2, "bshd"),
     "video and text": (video_and_text, 4805, 2, "bshd"),
 }
 

@@ -13,7 +13,7 @@ import numpy as np
 from attnloom.expr.bounds import Bounds
 from attnloom.expr.evaluate import Evaluator
 from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, SMALL, Axes, Node, Op, walk
-from attnloom.schedule.axes import LEAVES, Tree
+from attnloom.schedule.axes import LEAVES, TOKENS, Tree
 
 Box = tuple[int, ...]  # a power of two for each of the tree's leaves
 
@@ -135,12 +135,18 @@ class _Estimate:
 
     def _corners(self, side: Axes, origins: list[np.ndarray], box: Box) -> np.ndarray:
         """The first and last token of each box. What a mask compares nearly always has its extremes there."""
-        shift = self._tree.shift[side]
-        corners, last = np.full((2, len(origins[0])), -shift), shift + self._lengths[side] - 1
-        for axis, origin, size in zip(self._tree.leaves, origins, box, strict=True):
+        tree, shift = self._tree, self._tree.shift[side]
+        found, last = {}, shift + self._lengths[side] - 1
+        for axis, origin, size in zip(tree.leaves, origins, box, strict=True):
             limits = (0, axis.extent - 1) if axis.extent else (shift // axis.stride, last // axis.stride)
-            corners += np.clip([origin, origin + (size - 1)], *limits) * axis.stride
-        return corners
+            found[axis] = np.clip([origin, origin + (size - 1)], *limits)
+        for axis in reversed(list(tree.below())):
+            if parts := tree.parts(axis):
+                outer, inner = parts
+                found[axis] = found[outer] * inner.extent + found[inner]
+                if axis.extent:  # which a dilation need not divide. Past it lie the next line's tokens
+                    found[axis] -= inner.extent * (found[axis] >= axis.extent)
+        return np.asarray(found[TOKENS] - shift)
 
     def _per_row(self, *tokens: np.ndarray) -> float:
         """Each side's tokens are `[token, tile]`."""
