@@ -31,7 +31,7 @@ def first_call_s(case, step):
         import torch
         from gpu_worker import call_of, describe
 
-        call_of(WARM_UP, "attnloom", "forward")()
+        call_of(WARM_UP, "attnloom", step)()  # torch imports SymPy for its first gradient
         call = call_of(case, "attnloom", step)
         torch.cuda.synchronize()
         start = time.perf_counter()
