@@ -72,6 +72,11 @@ def _grid(shape, kernel, **more):
     return math.prod(shape), math.prod(shape), {"mask": masks.neighborhood(shape, kernel, **more)}
 
 
+def _scored_grid(draw):
+    q_len, kv_len, options = _grid((draw.randint(42, 50), 200), 15)
+    return q_len, kv_len, options | {"score": scores.softcap(5.0)}
+
+
 def _short(draw, heads):
     length = draw.randint(33, 64)
     return length, length, {"score": scores.bias(normal(1, heads, length, length, dtype=torch.float32))}
@@ -113,6 +118,8 @@ PLAIN = {
     "image": ((2, 1), (128, 128), lambda draw: _grid((draw.randint(50, 60), draw.randint(200, 230)), 21)),
     "dilated": ((2, 2), (64, 64), lambda draw: _grid((draw.randint(3000, 4000),), 65, dilation=5)),
     "video": ((1, 1), (72, 72), lambda draw: _grid((9, 30, 61), (5, 9, 13))),
+    "image with paired heads": ((2, 1), (256, 256), lambda draw: _grid((draw.randint(40, 50), 200), 15)),
+    "image with a score": ((2, 2), (64, 64), _scored_grid),
     "short": ((3, 3), (32, 32), lambda draw: _short(draw, 3)),
     "bias by a table of indices": ((4, 2), (128, 128), _indexed_bias),
     "few queries": ((4, 1), (40, 40), lambda draw: (draw.randint(17, 64), draw.randint(129, 1000), {})),
