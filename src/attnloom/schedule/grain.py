@@ -15,6 +15,7 @@ COARSEST, FINEST = 128, 64
 # On an H100 a fine tile takes 1.4 times as long for each pair. One that meets more blocks is too seldom empty for that.
 _MOST_MET = 4
 _MOST_REACH = 16  # beyond this, testing a tile's pairs is as quick as looking up its blocks
+_DISTANCES = {Q_INDEX: 1, KV_INDEX: -1}, {Q_INDEX: -1, KV_INDEX: 1}  # as `Known.terms` gives them
 
 
 def grain(problem: Problem) -> int:
@@ -40,11 +41,11 @@ def band_width(problem: Problem) -> int:
         if node.op in (Op.LT, Op.LE) and node.args[0].type is Type.INT:
             factors, rest = known.terms(node.args[0] - node.args[1])
             most = -rest - (node.op is Op.LT)
-            if factors in ({Q_INDEX: 1, KV_INDEX: -1}, {Q_INDEX: -1, KV_INDEX: 1}):
+            if factors in _DISTANCES:
                 limits[factors[Q_INDEX]] = most
             elif [(term.op, factor) for term, factor in factors.items()] == [(Op.ABS, 1)]:
-                inner = known.terms(next(iter(factors)).args[0])[0]
-                if inner in ({Q_INDEX: 1, KV_INDEX: -1}, {Q_INDEX: -1, KV_INDEX: 1}):
+                (term,) = factors
+                if known.terms(term.args[0])[0] in _DISTANCES:
                     return 2 * most + 1
     return sum(limits.values()) + 1 if len(limits) == 2 else problem.kv_len
 
