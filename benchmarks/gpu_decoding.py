@@ -3,6 +3,7 @@
 attnloom and FlashAttention-3 read the same shuffled pages of 16 tokens, FlashMLA pages of 64, and cuDNN a contiguous
 cache. The first two peers are vLLM's builds, and are left out if it is not installed; their plans are made beforehand,
 while attnloom's time includes dividing the work. Each result is checked against float64, then timed as a CUDA graph.
+The two separate calls that stand beside a mixed step are only timed.
 """
 
 import argparse
