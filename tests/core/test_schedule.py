@@ -9,6 +9,7 @@ import torch
 
 import attnloom
 from attnloom import masks
+from attnloom.expr.nodes import FALSE, Op
 from attnloom.schedule.grain import band_width, grain
 from attnloom.schedule.plan import plan
 from attnloom.schedule.trees import ancestry, subtrees
@@ -69,6 +70,15 @@ def test_a_flag_of_one_side_leaves_no_tile_to_scan():
 
     assert not scans(masks.causal() & (lambda b, h, i, j: j % 64 < 63))
     assert scans(lambda b, h, i, j: j % 64 < i % 50)
+
+
+def test_only_a_mask_that_is_loose_in_its_ids_alone_is_ever_settled():
+    def settled(mask):
+        problem = explain(mask, 256)._problem
+        return plan(problem.variant.mask, len(problem.captures)).is_settled
+
+    assert settled(masks.documents(IDS) & masks.causal()).op is not Op.CONST
+    assert settled(masks.documents(IDS) & (lambda b, h, i, j: j % 64 < i % 50)) is FALSE
 
 
 @pytest.mark.parametrize(

@@ -5,22 +5,27 @@
    `Q_INDEX` and `KV_INDEX` are not listed: they are the tile's first and last token, short of the length.
 3. A pair of tiles is empty unless `sometimes`, and full if `always`. Both are proofs. The summaries of adjacent tiles
    combine by min and max, and the same two expressions then class the larger tile: go from coarse to fine.
-4. If `scans`, the bounds may be loose, and testing an undecided tile pair by pair is worth its cost.
+4. If `scans`, the bounds may be loose, and testing an undecided tile pair by pair is worth its cost. It is not
+   where `is_settled`, which holds at the edges of documents.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
+import itertools
+import operator
 from dataclasses import dataclass
 
 from attnloom.expr.bounds import Bounds, Reaches, extremes
 from attnloom.expr.nodes import (
     BATCH,
+    FALSE,
     HEAD,
     KV_INDEX,
     Q_INDEX,
     SMALL,
+    TRUE,
     Array,
     Axes,
     Node,
@@ -39,6 +44,7 @@ from attnloom.expr.nodes import (
 # Ids that share a bucket get the span of both, so each id takes the intersection of its spans in several tables. With
 # hashes for ids and 24 tokens to each, one in 25 collides in one table, and one in 15,000 in three.
 _TABLES = 3
+_ENDS = (Op.LOW, Op.HIGH)
 _SCATTERING = (Op.LOAD, Op.MOD)  # after these, a tile's values may be few and far between its extremes
 
 
@@ -75,6 +81,7 @@ class Plan:
     sometimes: Node
     always: Node
     scans: bool
+    is_settled: Node
 
     def copies(self, batch: int, heads: int) -> tuple[int, int]:
         """How many batch entries and heads have a schedule of their own."""
@@ -89,6 +96,12 @@ def _bucket(value: Node, slot: int, table: int) -> Node:
     return (hashed if table else hashed ^ value) & last
 
 
+def _extremes_meet(query_id: Node, key_id: Node) -> Node:
+    """Some token has each extreme, so this proves that a pair of the two tiles has equal ids."""
+    pairs = itertools.product(extremes(query_id), extremes(key_id))
+    return functools.reduce(operator.or_, (apply(Op.EQ, *pair) for pair in pairs))
+
+
 @functools.lru_cache(maxsize=1024)
 def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Node, Node] | None = None) -> Plan:
     """The plan for a lowered mask. Span tables take the slots after the call's `array_count` arrays.
@@ -96,6 +109,7 @@ def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Nod
     `classed` is a condition of the mask, and a read of the `TileClass` that it has on a pair's tile.
     """
     spans: dict[tuple[Node, int], Span] = {}
+    equalities: list[tuple[Node, ...]] = []  # the two ids, and the ends of the query's span
 
     def may_equal(query_id: Node, key_id: Node) -> Node:
         outer = [leaf if leaf.axes in key_id.axes else const(0) for leaf in (BATCH, HEAD)]
@@ -106,6 +120,7 @@ def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Nod
             at = *outer, _bucket(query_id, slot, table)
             ends.append([make(Op.LOAD, Type.INT, (*at, const(column)), Array(slot, "int32")) for column in (0, 1)])
         from_end, stop = (extremes(functools.reduce(minimum, column)) for column in zip(*ends, strict=True))
+        equalities.append((query_id, key_id, from_end.high.attr, stop.high.attr))
         keys = extremes(KV_INDEX)
         return (SMALL - keys.high <= from_end.high) & (keys.low < stop.high)
 
@@ -118,9 +133,13 @@ def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Nod
     both, either = cases[0] & cases[1], cases[0] | cases[1]
     bounds = Bounds(both | either, may_equal, reaches)
     always, sometimes = bounds[both].low, bounds[either].high
-    leaves = [node for node in walk(sometimes, always) if node.op in (Op.LOW, Op.HIGH)]
+    leaves = [node for node in walk(sometimes, always) if node.op in _ENDS]
     summaries = [node for node in leaves if node.attr not in (Q_INDEX, KV_INDEX)]
-    integers = (x.attr for x in summaries if x.attr.high - x.attr.low > 1)  # a flag has nothing between its extremes
+    integers = {x.attr for x in summaries if x.attr.high - x.attr.low > 1}  # a flag has nothing between its extremes
+    scattered = {x for x in integers if any(node.op in _SCATTERING for node in walk(x))}
+    meet = functools.reduce(operator.and_, (_extremes_meet(*nodes[:2]) for nodes in equalities), TRUE)
+    is_only_ids = not bounds.unknown and not scattered.difference(*equalities)
+    is_summarised = all(node in summaries for node in walk(meet) if node.op in _ENDS)
     return Plan(
         mask=mask,
         spans=tuple(spans.values()),
@@ -128,5 +147,6 @@ def plan(mask: Node, array_count: int, reaches: Reaches = (), classed: tuple[Nod
         kv_summaries=tuple(node for node in summaries if side(node) is Axes.KV),
         sometimes=sometimes,
         always=always,
-        scans=bool(bounds.unknown) or any(node.op in _SCATTERING for node in walk(*integers)),
+        scans=bool(bounds.unknown or scattered),
+        is_settled=meet if is_only_ids and is_summarised else FALSE,
     )

@@ -30,6 +30,8 @@ def plan_code(plan: Plan) -> Code:
             leaves[node] = f"{name}[{place}].to({dtype_of(node)})"
     body = module.function("bounds", "operands, b, h, queries, keys", leaves)
     body.returns(body.value(plan.sometimes), body.value(plan.always))
+    body = module.function("is_settled", "operands, b, h, queries, keys", leaves)
+    body.line(f"return {body.value(plan.is_settled)}")
 
     # Only the key at either end of a run of equal ids writes. A long run's atomics would queue on one address.
     body = module.function("mark_spans", "operands, b, h, tokens, length", {})

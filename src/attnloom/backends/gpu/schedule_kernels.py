@@ -166,7 +166,7 @@ def classify_row(
         sometimes, always = PLAN.bounds(operands, b, h, queries, keys)
         classes = tl.where((place < others) & sometimes, tl.where(always, _FULL, _PARTIAL), _EMPTY)
         if SCANS:  # noqa: SIM102
-            if tl.max(classes & _PARTIAL, 0) != 0:
+            if tl.max(tl.where(PLAN.is_settled(operands, b, h, queries, keys), _EMPTY, classes) & _PARTIAL, 0) != 0:
                 classes = _refine(
                     operands, b, h, classes, place, own, theirs, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS
                 )
