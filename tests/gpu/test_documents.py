@@ -1,5 +1,7 @@
 """The schedule of an invariant call, against every pair of the mask."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -27,15 +29,19 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("name", MASKS)
-def test_tiles_count_from_each_document(name):
-    cut, rest = MASKS[name]
-    frontend, problem, inputs = problem_of(LENGTH, LENGTH, mask=lambda b, h, i, j: cut(b, i, j) & rest(i, j))
-    scheduler, program = DocumentScheduler(problem, TILE, TILE), Program(chip_of(problem.device))
+def rows_in_use(mask, length, tile):
+    frontend, problem, inputs = problem_of(length, length, mask=mask)
+    scheduler, program = DocumentScheduler(problem, tile, tile), Program(chip_of(problem.device))
     program.input(problem.dtype)
     scheduler.add_to(program, capture_inputs(program, problem), program.output(scheduler.shape, "int32"))
     rows = run(frontend, program.finish(), (inputs.q, *inputs.captures))[0].cpu()
-    rows = rows[:, :, : rows[0, 0, 0, requests.ROWS_IN_USE.value]]
+    return rows[:, :, : rows[0, 0, 0, requests.ROWS_IN_USE.value]]
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_tiles_count_from_each_document(name):
+    cut, rest = MASKS[name]
+    rows = rows_in_use(lambda b, h, i, j: cut(b, i, j) & rest(i, j), LENGTH, TILE)
 
     visits, j = torch.zeros(2, LENGTH), torch.arange(LENGTH, device=DEVICE)
     for row, classes in zip(rows[0, 0], listed_classes(rows, LENGTH // TILE + 1)[0, 0], strict=True):
@@ -52,6 +58,14 @@ def test_tiles_count_from_each_document(name):
             assert (kind != TileClass.EMPTY) == rest(i, keys).any()
             assert (kind == TileClass.FULL) == (rest(i, keys).all() and len(keys) == TILE)
     assert (visits == 1).all()
+
+
+def test_a_document_that_several_programs_cut_keeps_its_own_tiles():
+    bounds, tile = [0, 700, 1024, 1030, 6100, 6200], 1024
+    ids = torch.arange(5).repeat_interleave(torch.tensor(bounds).diff()).to(DEVICE)
+    rows = rows_in_use(lambda b, h, i, j: ids[i] == ids[j], len(ids), tile)[0, 0]
+    found = rows[rows[:, requests.REQUEST.value] == 0, requests.FIRST_QUERY.value]
+    assert sorted(found.tolist()) == [x for first, end in itertools.pairwise(bounds) for x in range(first, end, tile)]
 
 
 def test_a_schedule_with_no_row_says_so():

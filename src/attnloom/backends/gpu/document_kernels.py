@@ -11,6 +11,7 @@ from attnloom.backends.gpu.schedule_kernels import ALL_TILES, COUNTER, classify_
 
 _REQUESTS = tl.constexpr(512)  # that are read at once, and so on
 _QUERIES = tl.constexpr(128)
+CUT_QUERIES = tl.constexpr(512)
 _IDS = tl.constexpr(4096)
 
 
@@ -35,6 +36,22 @@ def _greater(a, b):
 
 
 @jit
+def _starts_among(operands, b, q_idx, CUTS: tl.constexpr):
+    """The queries that begin a document, and 0 for the others."""
+    return tl.where(differs(operands, b, q_idx, tl.maximum(q_idx - 1, 0), CUTS), q_idx, 0)
+
+
+@jit
+def _start_before(operands, b, end, CUTS: tl.constexpr):
+    """The first query of the last document that begins before `end`."""
+    start, end = 0, tl.cast(end, tl.int32)
+    while (end > 0) & (start == 0):
+        end -= _IDS
+        start = tl.max(_starts_among(operands, b, tl.maximum(end + tl.arange(0, _IDS), 0), CUTS), 0)
+    return start
+
+
+@jit
 def cut_queries(
     operands,
     requests,
@@ -46,7 +63,7 @@ def cut_queries(
     ONLY_SINGLES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):
-    """A program for each request. In a paged call, the tokens that are left over make one more."""
+    """The grid's first axis counts requests. In a paged call, the tokens that are left over make one more."""
     await_predecessor(OVERLAPS)
     b, first_token = tl.program_id(0), 0
     length = read_lengths(requests.q, b, b < requests.count)
@@ -60,17 +77,16 @@ def cut_queries(
         is_request = b < requests.count
         is_wanted = is_request & (length == 1) if ONLY_SINGLES else ~is_request | (length > requests.few)
         length = tl.where(is_wanted, length, 0)
-    BLOCK: tl.constexpr = _QUERIES if CUTS is None else _IDS
+    BLOCK: tl.constexpr = _QUERIES if CUTS is None else CUT_QUERIES
     STEP: tl.constexpr = TILE if CUTS is None else 1
-    start = 0  # of the latest document
-    for base in range(0, length, BLOCK * STEP):
+    for base in range(tl.program_id(1) * BLOCK * STEP, length, tl.num_programs(1) * BLOCK * STEP):
         q_idx = base + tl.arange(0, BLOCK) * STEP
         begins = q_idx < length
         if CUTS is not None:
-            clamped = tl.minimum(q_idx, length - 1)
-            is_new = differs(operands, tl.minimum(b, requests.count - 1), clamped, tl.maximum(clamped - 1, 0), CUTS)
-            starts = tl.associative_scan(tl.where(is_new, clamped, start), 0, _greater)
-            begins, start = begins & ((q_idx - starts) % TILE == 0), tl.max(starts, 0)
+            own = tl.minimum(b, requests.count - 1)
+            starts = _starts_among(operands, own, tl.minimum(q_idx, length - 1), CUTS)
+            starts = tl.maximum(starts, _start_before(operands, own, base, CUTS))
+            begins &= (q_idx - tl.associative_scan(starts, 0, _greater)) % TILE == 0
         counts = begins.to(tl.int32)
         row = tl.atomic_add(found.count, tl.sum(counts, 0), sem="relaxed") + tl.cumsum(counts, 0) - 1
         fields = b, first_token, length, q_idx
@@ -81,10 +97,10 @@ def cut_queries(
 @jit
 def keys_of(operands, b, q_idx, length, CUTS: tl.constexpr):
     """The first key of a query's document, the one after its last, and whether others lie between."""
-    nothing = tl.zeros([_IDS // 2], tl.int32)
+    nothing = tl.zeros([_IDS], tl.int32)
     firsts, ends, counts = nothing + length, nothing, nothing
-    for base in range(0, length, _IDS // 2):
-        kv_idx = base + tl.arange(0, _IDS // 2)
+    for base in range(0, length, _IDS):
+        kv_idx = base + tl.arange(0, _IDS)
         is_own = (kv_idx < length) & CUTS.holds(operands, b, q_idx, tl.minimum(kv_idx, length - 1))
         firsts, ends = tl.where(is_own, tl.minimum(firsts, kv_idx), firsts), tl.where(is_own, kv_idx + 1, ends)
         counts += is_own.to(tl.int32)

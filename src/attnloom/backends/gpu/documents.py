@@ -25,7 +25,7 @@ from attnloom.expr.nodes import BATCH, HEAD, KV_INDEX, Q_INDEX, Axes, Node
 from attnloom.schedule.cuts import Cuts, cuts_of
 
 _RUNS_WITH_IDS = 4  # every token may be a document, and so a row
-_PROGRAMS = 16  # for each multiprocessor, at most
+_PROGRAMS, _PROGRAMS_WITH_CUTS = 16, 4  # for each multiprocessor, at most
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,15 +79,18 @@ class DocumentScheduler:
         def call(kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4) -> None:
             program.call(kernel, grid, *args, overlaps, num_warps=warps, num_stages=1, launch_pdl=overlaps)
 
+        programs = (_PROGRAMS_WITH_CUTS if cuts else _PROGRAMS) * program.chip.multiprocessors
+        blocks = computed(min, -(-problem.q_len // kernels.CUT_QUERIES.value), -(-programs // problem.batch))
         call(
-            *(kernels.cut_queries, (problem.batch + is_paged,), cut_operands, requests, problem.q.shape[2], found),
+            *(kernels.cut_queries, (problem.batch + is_paged, 1 if self.is_ordered else blocks)),
+            *(cut_operands, requests, problem.q.shape[2], found),
             *(None if self.is_ordered else cuts, self._tile[0], is_paged, self._only_singles),
             warps=4 if self.is_ordered else 16,
         )
         call(
-            *(kernels.classify_documents, (computed(min, rows, _PROGRAMS * program.chip.multiprocessors), head_copies)),
+            *(kernels.classify_documents, (computed(min, rows, programs), head_copies)),
             *(plan.operands(problem, captures), cut_operands, schedule, requests, found),
             *(plan, cuts, *self._tile, Kinds(), self.is_ordered),
-            warps=4 if cuts else 1,
+            warps=8 if cuts else 1,
         )
         return schedule
