@@ -2,7 +2,8 @@
 
 It alone walks the pieces of `work`. For each it posts a `Tile`, then a `Run` for the list if there are lists, then a
 `Run` for each run of visible tiles of keys, and an empty one. A step fills two slots of one ring: with keys and values,
-or with the left and right half of latent keys. Loads run on across pieces, so the ring never drains.
+or with the left and right half of latent keys. Latent queries take a step of their own. Loads run on across pieces, so
+the ring never drains.
 """
 
 from typing import Any, NamedTuple
@@ -141,10 +142,13 @@ def gather(box, halves, more, q, kv, selected, batch, division, reach, CONFIG: g
             if rows > 0:
                 tile = Tile(b, piece.first_token, first_row, rows, piece.length, team, piece.slot, part * PART)
                 m = _post(box, m, tile)
+                starts, is_row = row_starts(q, tile, COPIED, CONFIG)
                 if IS_LATENT:
-                    _prefetch_queries(q, tile, CONFIG)
+                    _fill_left(halves, more, n, starts, is_row, CONFIG, True)
+                    wait_empty(halves, 2 * n + 1)
+                    fill(halves, 2 * n + 1, starts, is_row, halves.buffers.shape[2], CONFIG.dim)
+                    n += 1
                 else:
-                    starts, is_row = row_starts(q, tile, COPIED, CONFIG)
                     wait_empty(more, tiles)
                     fill(more, tiles, starts, is_row, 0, CONFIG.dim)
                     tiles += 1
@@ -170,11 +174,13 @@ def gather(box, halves, more, q, kv, selected, batch, division, reach, CONFIG: g
 
 
 @gluon.jit
-def _prefetch_queries(q, tile, CONFIG: gl.constexpr):
-    """Into L2. There is no room for them in shared memory until the piece before has been scored."""
-    starts, _ = row_starts(q, tile, gl.BlockedLayout([1, 1], [16, 2], [4, 1], [0, 1]), CONFIG)
-    code: gl.constexpr = f"cp.async.bulk.prefetch.L2.global [$1], {2 * CONFIG.dim};"
-    gl.inline_asm_elementwise(code, "=r,l", [starts], gl.int32, False, 1)
+def _fill_left(halves, tails, n, starts, exists, CONFIG: gl.constexpr, IS_LATENT: gl.constexpr):
+    """A step's first slot. The last columns of latent rows go with it."""
+    WIDTH: gl.constexpr = halves.buffers.shape[2]
+    wait_empty(halves, 2 * n)
+    if IS_LATENT and CONFIG.dim > 2 * WIDTH:
+        copy(tails.buffers.index(slot(tails, n)), starts, exists, 2 * WIDTH, CONFIG.dim)
+    fill(halves, 2 * n, starts, exists, 0, CONFIG.dim)
 
 
 @gluon.jit
@@ -206,10 +212,7 @@ def _stream(source, run, n, IS_LISTED: gl.constexpr, CONFIG: gl.constexpr, IS_LA
         page, place, is_key = _locate(source, run, first, IS_LISTED, CONFIG)
         for step in range(first, stop):
             starts = cache.addresses(kv.k, kv_head, page, place)
-            wait_empty(halves, 2 * n)
-            if IS_LATENT and CONFIG.dim > 2 * WIDTH:
-                copy(more.buffers.index(slot(more, n)), starts, is_key, 2 * WIDTH, CONFIG.dim)
-            fill(halves, 2 * n, starts, is_key, 0, CONFIG.dim)
+            _fill_left(halves, more, n, starts, is_key, CONFIG, IS_LATENT)
             later = _locate(source, run, step + 1, IS_LISTED, CONFIG)
             wait_empty(halves, 2 * n + 1)
             if IS_LATENT:
@@ -272,15 +275,23 @@ def _places(tile, partials, LAYOUT: gl.constexpr, CONFIG: gl.constexpr):
     return merge.slot_places(partials, tile.slot, tile.team, row, CONFIG)
 
 
+@gluon.constexpr_function
+def _whole_sectors(width):
+    """An accumulator's layout once neighbouring threads have traded columns, so that each has four in a row."""
+    registers = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << bit] for bit in range(4, width.bit_length() - 1)]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
 @gluon.jit
 def store(acc, tile, out, partials, FIRST: gl.constexpr, CONFIG: gl.constexpr):
-    """Some columns of a tile's output, or of its slot."""
+    """Some columns of a tile's output, or of its slot. Stores of half a sector would cost a latent tile 5 us."""
     LAYOUT: gl.constexpr = acc.type.layout
-    starts, is_row = row_starts(out, tile, LAYOUT, CONFIG)
     if tile.slot < 0:
+        starts, is_row = row_starts(out, tile, _whole_sectors(acc.shape[1]), CONFIG)
         addresses, exists = columns(starts, is_row, FIRST, acc.shape[1], CONFIG.v_dim)
-        gl.store(addresses, acc.to(starts.dtype.element_ty), exists)
+        gl.store(addresses, gl.convert_layout(acc.to(starts.dtype.element_ty), addresses.type.layout), exists)
     else:
         totals = partials.totals + _places(tile, partials, LAYOUT, CONFIG) * CONFIG.v_dim
-        cells, is_cell = columns(totals, is_row, FIRST, acc.shape[1], CONFIG.v_dim)
+        cells, is_cell = columns(totals, rows_of(tile, LAYOUT, CONFIG)[2], FIRST, acc.shape[1], CONFIG.v_dim)
         gl.store(cells, acc, is_cell)

@@ -22,7 +22,6 @@ from attnloom.call.problem import Problem
 
 _TILING = Tiling(PART, KEYS.value, 4, 1)
 _REGISTERS = 128  # at launch: both kernels fill a multiprocessor with 512 threads
-_LEAST_KEYS = 256  # that the programs on a multiprocessor take between them
 _UNITED = 16, 8, 4, 2
 _FEW_ROWS = 32  # that share a list. With more, atomics to dQ move more than gathering the keys again
 
@@ -78,9 +77,9 @@ def add_gathering(
     if not _has_kernel(problem):
         add_decoding(program, problem, arrays, tiling, most_queries)
         return
-    kernel, residents = (attention_latent, 1) if is_latent(problem) else (attention_gathered, 2)
+    kernel, residents, least_steps = (attention_latent, 1, 1) if is_latent(problem) else (attention_gathered, 2, 2)
     job = Job(program, problem, arrays, tiling, most_queries, united=_united(problem))
-    batch, (division, partials) = job.batch, job.divide(residents, _LEAST_KEYS // residents)
+    batch, (division, partials) = job.batch, job.divide(residents, least_steps * KEYS.value)
     at_once = max(1, residents * program.chip.multiprocessors // job.config.together)
     grid = (least(division.programs * job.config.teams, at_once) * job.config.together,)
     arguments = *job.arrays, partials, batch, division, job.reach, *job.variant

@@ -7,6 +7,7 @@ would leave the tensor cores idle.
 
 Keys stream from L2 as fast as it can go, so a load must always be in flight. Half of Q stays in registers, which leaves
 room for five half tiles of keys. The columns past 512 have their own ring, where the weights then take their place.
+Each piece's Q comes through the same rings, so that it loads while the piece before is being finished.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
     fence_async_shared,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -74,7 +74,7 @@ def attention_latent(
     await_predecessor(True)
     gl.warp_specialize(
         [
-            (_score, (channels, q, selected, sinks, results, partials, operands, keep_scale, CONFIG)),
+            (_score, (channels, selected, sinks, results, partials, operands, keep_scale, CONFIG)),
             (_accumulate, (channels, results[0], partials, CONFIG, 0)),
             (_accumulate, (channels, results[0], partials, CONFIG, 1)),
             (
@@ -100,8 +100,8 @@ def attention_latent(
 
 
 @gluon.jit
-def _score(channels, q, selected, sinks, results, partials, operands, keep_scale, CONFIG: gl.constexpr):
-    DTYPE: gl.constexpr = q.address.dtype.element_ty
+def _score(channels, selected, sinks, results, partials, operands, keep_scale, CONFIG: gl.constexpr):
+    DTYPE: gl.constexpr = channels.halves.buffers.dtype
     LISTED: gl.constexpr = CONFIG.listed
     RANGED: gl.constexpr = CONFIG.ranged
     right = gl.allocate_shared_memory(DTYPE, [1, PART, HALF], SWIZZLED)
@@ -109,18 +109,8 @@ def _score(channels, q, selected, sinks, results, partials, operands, keep_scale
     n, tiles = 0, 0
     tile, m = gather.take_tile(channels.box, n)
     while tile.rows > 0:
-        starts, is_row = gather.row_starts(q, tile, COPIED, CONFIG)
-        gather.copy(right.index(0), starts, is_row, HALF, CONFIG.dim)
-        if CONFIG.dim > 2 * HALF:
-            gather.copy(tail.index(0), starts, is_row, 2 * HALF, CONFIG.dim)
-        async_copy.commit_group()
-        held_starts, is_held = gather.row_starts(q, tile, _OUTPUT, CONFIG)
-        addresses, exists = gather.columns(held_starts, is_held, 0, HALF, CONFIG.dim)
-        fixed = channels, pack(gl.load(addresses, exists, 0.0).to(gl.float32), DTYPE), right, tail, selected, tile, n
-        async_copy.wait_group(0)
-        fence_async_shared()
-        instruction("bar.sync 11, 128;")
-
+        left, n = _take_queries(channels, right, tail, n, CONFIG), n + 1
+        fixed = channels, left, right, tail, selected, tile, n
         q_idx, h, _ = gather.rows_of(tile, accumulator(KEYS), CONFIG)
         row_max, row_sum = gather.start_softmax()
         state = row_max, row_sum, pack(zeros(KEYS), DTYPE), row_max
@@ -145,6 +135,27 @@ def _score(channels, q, selected, sinks, results, partials, operands, keep_scale
         signal(channels.gains, tiles)
         tile, m = gather.take_tile(channels.box, m)
         tiles += 1
+
+
+@gluon.jit
+def _take_queries(channels, right, tail, n, CONFIG: gl.constexpr):
+    """They come as a step of their own, which the other warpgroups skip. Gives the left half."""
+    halves, tails = channels.halves, channels.tails[0]
+    wait_full(halves, 2 * n)
+    left = pack(halves.buffers.index(slot(halves, 2 * n)).load(_OUTPUT).to(gl.float32), tail.dtype)
+    if CONFIG.dim > 2 * HALF:
+        tail.index(0).store(tails.buffers.index(slot(tails, n)).load(COPIED))
+    release(halves, 2 * n)
+    wait_full(halves, 2 * n + 1)
+    for first in gl.static_range(0, HALF, HALF // 2):
+        columns = halves.buffers.index(slot(halves, 2 * n + 1)).slice(first, HALF // 2, dim=1)
+        right.index(0).slice(first, HALF // 2, dim=1).store(columns.load(COPIED))
+    fence_async_shared()
+    instruction("bar.sync 11, 128;")
+    release(halves, 2 * n + 1)
+    signal(tails, n)
+    signal(channels.tails[1], n)
+    return left
 
 
 @gluon.jit
@@ -200,7 +211,7 @@ def _accumulate(channels, out, partials, CONFIG: gl.constexpr, OWN: gl.constexpr
     n, tiles = 0, 0
     tile, m = gather.take_tile(channels.box, n)
     while tile.rows > 0:
-        acc = gl.zeros([PART, HALF], gl.float32, _OUTPUT)
+        acc, n = gl.zeros([PART, HALF], gl.float32, _OUTPUT), n + 1
         if CONFIG.block > 0:
             run, m = gather.take_run(channels.box, m)
             acc, n = _add_run(channels, acc, run, n, OWN)
