@@ -43,6 +43,16 @@ def test_a_skewed_batch_is_split_and_merged(deterministic):
         torch.testing.assert_close((out[request].cpu(), lse[request].cpu()), truth(q[request], k, v, length, None))
 
 
+def test_long_requests_are_merged_among_more_requests_than_programs():
+    requests = 600 if HAS_GPU else 12
+    lengths, (k, v) = [30] * requests, normal(2, 282, PAGE, 1, DIM, dtype=torch.float32)
+    lengths[3], lengths[4], lengths[-1] = 2500, 900, 1100
+    q = normal(requests, 3, DIM, seed=1, dtype=torch.float32)
+    out, lse = decode(q, k, v, lengths, mask=None)
+    for request, length in enumerate(lengths):
+        torch.testing.assert_close((out[request].cpu(), lse[request].cpu()), truth(q[request], k, v, length, None))
+
+
 @pytest.mark.parametrize(
     ("mask", "spared"), [(lambda b, h, i, j: i - j < 300, slice(0, 2688)), (sinks_and_window, slice(128, 2500))]
 )
@@ -154,8 +164,15 @@ def test_drawn_steps_of_models(heads, dim, seed):
     check_step(*drawn_step(seed, 6, 2500, heads, dim))
 
 
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=needs_gpu) for seed in (0, 1, 4)])
+def test_a_program_takes_many_latent_requests_in_turn(seed):
+    check_step(*drawn_step(seed, 400, 300, (128, 1), 576))
+
+
 @pytest.mark.parametrize("q_lengths", [[6] * 4, [1, 15, 0, 8]], ids=["even", "uneven"])
-@pytest.mark.parametrize(("heads", "dim"), [((32, 2), 32), pytest.param((32, 1), 576, marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("heads", "dim"), [((32, 2), 32), *(pytest.param((n, 1), 576, marks=needs_gpu) for n in (32, 128))]
+)
 def test_guesses_whose_tiles_go_together(heads, dim, q_lengths):
     """The host sees only the number of tokens, which is the same in both."""
     q, (k, v) = normal(24, heads[0], dim), normal(2, 4 * 20, PAGE, heads[1], dim, seed=1)

@@ -40,9 +40,10 @@ from attnloom.schedule.cuts import cuts_of
 from attnloom.schedule.selection import Selection
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # that the registers allow. A second wave of parts costs 10 us on an H200
-_MERGERS_PER_MULTIPROCESSOR = 16
+_MERGERS_PER_MULTIPROCESSOR = 16  # warps
+_SMALL_STEP_KEYS = 2**16
 _LEAST_PART_KEYS = 128
-_MOST_TOGETHER = 4
+_MOST_TOGETHER, _MOST_LANES = 4, 16  # more tiles go together only if the teams are few
 _MOST_SEGMENT_FLOATS = 2**26
 _FOUND_QUERIES = 256  # whose documents one program finds
 _WAVES = 4  # with this many units for each program that the chip runs at once, the hardware balances them better
@@ -146,7 +147,8 @@ def _together(problem: Problem, team: int, tile: int) -> int:
     is_free = not problem.deterministic and gathered(problem) is None and _tokens(problem) % problem.batch == 0
     queries = _tokens(problem) // problem.batch if is_free else 1
     of_guesses = -(-team * queries // tile)
-    return int(of_guesses) if 1 < of_guesses <= _MOST_TOGETHER else -(-team // tile)
+    most = max(_MOST_TOGETHER, _MOST_LANES * team // problem.heads)
+    return int(of_guesses) if 1 < of_guesses <= most else -(-team // tile)
 
 
 def _tokens(problem: Problem) -> int:
@@ -202,50 +204,51 @@ class Job:
         at_once = max(1, residents * program.chip.multiprocessors // (config.teams * config.together))
         fixed_slots = least(-(-steps * config.tile_kv // work.FIXED_PART_KEYS.value), work.MOST_FIXED_PARTS.value)
         rows = least(unit_rows, block_rows)
+        # Whether a request is likely to be one unit. Those beside chunks mostly have one query.
+        has_few = units <= 2 * batch.requests + 2 or batch.most_queries < problem.q_len
         if problem.invariant:  # then cutting changes no bit, and can wait for the parts to fit some room
             fixed_slots = keys // SEGMENT_KEYS.value + 3
             slots = batch.requests * fixed_slots
             is_small = slots * config.teams * rows * config.v_dim <= _MOST_SEGMENT_FLOATS
-            may_cut = keys > SEGMENT_KEYS.value and is_small and units <= 2 * batch.requests + 2
+            may_cut = keys > SEGMENT_KEYS.value and is_small and has_few
             programs = least(slots, _WAVES * at_once)
         elif problem.deterministic:
             may_cut = fixed_slots > 1 and (config.is_paged or units == batch.requests)
             programs, slots = units + batch.requests * (fixed_slots - 1), batch.requests * fixed_slots
         else:
-            may_cut = keys > least_keys and (units <= 2 * batch.requests or units <= _WAVES * at_once)
+            may_cut = keys > least_keys and (has_few or units <= _WAVES * at_once)
             programs = least(at_once, units * -(-steps // least_steps))
             slots = 2 * programs
         # Positions on the line have 32 bits.
         may_cut = may_cut and residents > 0 and most_units * (steps + overhead) < 2**30
         if not may_cut:
             programs, slots, units = units, 0, 0
-        records = program.scratch((1 + units) * work.FIELDS.value, "int32")
+        # Mergers are spread over the records, so there should be few beside those of units that are cut.
+        by_program = may_cut and not problem.deterministic and programs < batch.requests
+        count = programs if by_program else units
+        records = program.scratch((1 + count) * work.FIELDS.value, "int32")
         tops, sums, totals = (program.scratch(slots * config.teams * rows * n, "float32") for n in (1, 1, config.v_dim))
-        division = Division(programs, int(may_cut), least_steps, overhead, records, units, fixed_slots)
+        division = Division(programs, int(may_cut), least_steps, overhead, records, count, int(by_program), fixed_slots)
         return division, Partials(tops, sums, totals, rows)
 
     def merge(self, division: Division, partials: Partials) -> None:
-        config, program = self.config, self._program
-        shares = config.teams * partials.rows * -(-config.v_dim // COLUMNS.value)
-        if division.may_cut:
-            likely = computed(max, self.batch.requests, division.most_records // 3)  # room is left for any lengths
-            shares = least(shares, -(-_MERGERS_PER_MULTIPROCESSOR * program.chip.multiprocessors // likely))
-            constants = MergeConfig(
-                config.team,
-                config.teams,
-                config.v_dim,
-                config.has_sinks,
-                config.is_paged,
-                config.is_invariant,
-                config.overlaps,
-            )
-            arguments = partials, division.records, *self._outputs, constants
-            program.call(
-                merge_parts,
-                (division.most_records, shares),
-                *arguments,
-                **{**self.options, "num_warps": 1, "num_stages": 1},
-            )
+        if not division.may_cut:
+            return
+        config, program, requests = self.config, self._program, self.batch.requests
+        # Programs of one warp run 1 us faster, but after a kernel that fills the chip they take 2-4 us longer to start.
+        warps = 4 if requests * self._problem.kv_len > _SMALL_STEP_KEYS else 1
+        # There are records for any lengths, and most stay unused.
+        likely = least(computed(max, requests, division.most_records // 3), division.most_records)
+        jobs = config.teams * partials.rows * -(-config.v_dim // COLUMNS.value)
+        mergers = _MERGERS_PER_MULTIPROCESSOR // warps * program.chip.multiprocessors
+        fields = (field.name for field in dataclasses.fields(MergeConfig) if field.name != "warps")
+        constants = MergeConfig(**{name: getattr(config, name) for name in fields}, warps=warps)
+        program.call(
+            merge_parts,
+            (division.most_records, least(-(-jobs // warps), -(-mergers // likely))),
+            *(partials, division.records, *self._outputs, constants),
+            **{**self.options, "num_warps": warps, "num_stages": 1},
+        )
 
     def documents(self) -> Pointer | int:
         """What `invariant.find_documents` writes, or 0 if the mask has no documents."""
@@ -254,7 +257,7 @@ class Job:
             return 0
         found, code = program.scratch(2 * batch.tokens, "int32"), cuts_code(cuts)
         config = dataclasses.replace(self.config, tile_q=_FOUND_QUERIES, team=1, teams=1, together=1, q_block=0)
-        division = Division(batch.requests + batch.tokens // _FOUND_QUERIES, 0, 1, 1, found, 0, 0)
+        division = Division(batch.requests + batch.tokens // _FOUND_QUERIES, 0, 1, 1, found, 0, 0, 0)
         arguments = found, batch, division, self.reach, code.operands(self._problem, self._captures), code, config
         program.call(invariant.find_documents, (division.programs,), *arguments, launch_pdl=config.overlaps)
         return found

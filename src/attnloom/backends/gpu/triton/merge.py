@@ -24,6 +24,7 @@ class MergeConfig:
     is_paged: bool
     is_invariant: bool
     overlaps: bool
+    warps: int
 
 
 class Partials(NamedTuple):
@@ -60,9 +61,9 @@ def slot_places(partials, slot, team, row, CONFIG: tl.constexpr):
 
 @jit
 def merge_parts(partials, records, sinks, results, CONFIG: tl.constexpr):
-    """The grid's first axis counts units, and the warps along the second share a unit's rows.
+    """The grid's first axis counts records, and the programs along the second share a unit's rows.
 
-    Each takes a row at a time, since this runs once, from a cold instruction cache, and its time follows its length.
+    A warp takes a row at a time. This runs once, from a cold instruction cache, so its time follows its length.
     """
     await_predecessor(CONFIG.overlaps)
     record = records + (1 + tl.program_id(0)) * work.FIELDS
@@ -71,35 +72,43 @@ def merge_parts(partials, records, sinks, results, CONFIG: tl.constexpr):
         fields += (tl.load(record + field),)
     if (tl.program_id(0) < tl.load(records)) & (fields[work.PARTS] > 1):
         if CONFIG.is_invariant:
-            _merge(partials, fields, sinks, results, 1, _width(CONFIG.v_dim, COLUMNS), CONFIG)
+            _merge(partials, fields, sinks, results, 1, CONFIG.warps, CONFIG)
         elif fields[work.PARTS] <= _FEW_PARTS:
-            _merge(partials, fields, sinks, results, _FEW_PARTS, _width(CONFIG.v_dim, 4 * COLUMNS), CONFIG)
+            OF_ROW: tl.constexpr = _width(CONFIG.v_dim, 4 * COLUMNS) // _width(CONFIG.v_dim, COLUMNS)
+            _merge(partials, fields, sinks, results, _FEW_PARTS, CONFIG.warps * OF_ROW, CONFIG)
         else:
-            _merge(partials, fields, sinks, results, _MANY_PARTS, _width(CONFIG.v_dim, COLUMNS), CONFIG)
+            _merge(partials, fields, sinks, results, _MANY_PARTS, CONFIG.warps, CONFIG)
 
 
 @jit
-def _merge(partials, fields, sinks, results, PARTS: tl.constexpr, WIDTH: tl.constexpr, CONFIG: tl.constexpr):
-    """The maximum and the sum stay apart, as their sum in an lse would lose the sum beside a huge score."""
+def _merge(partials, fields, sinks, results, PARTS: tl.constexpr, JOBS: tl.constexpr, CONFIG: tl.constexpr):
+    """A job is some columns of a row, and tensors are `[job, part, column]`.
+
+    The maximum and the sum stay apart, as their sum in an lse would lose the sum beside a huge score.
+    """
+    WIDTH: tl.constexpr = _width(CONFIG.v_dim, COLUMNS)
     CHUNKS: tl.constexpr = (CONFIG.v_dim + WIDTH - 1) // WIDTH
     request, first_token, first_row, stop_row, parts, first_slot, later_slots = fields
     rows = stop_row - first_row
-    for job in range(tl.program_id(1), CONFIG.teams * rows * CHUNKS, tl.num_programs(1)):
-        at = tl.cast(job, tl.int32) // CHUNKS
-        team, row, column = at // rows, at % rows, job % CHUNKS * WIDTH + tl.arange(0, WIDTH)
-        top, row_sum, total = -float("inf"), 0.0, tl.full([WIDTH], 0.0, tl.float32)
+    jobs = CONFIG.teams * rows * CHUNKS
+    for first_job in range(tl.program_id(1) * JOBS, jobs, tl.num_programs(1) * JOBS):
+        job = tl.minimum(first_job + tl.arange(0, JOBS), jobs - 1)[:, None, None]
+        at, column = job // CHUNKS, job % CHUNKS * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+        team, row = at // rows, at % rows
+        top, row_sum = tl.full([JOBS, 1, 1], -float("inf"), tl.float32), tl.zeros([JOBS, 1, 1], tl.float32)
+        total = tl.zeros([JOBS, 1, WIDTH], tl.float32)
         for first in tl.range(0, parts, PARTS, num_stages=1, loop_unroll_factor=8 if PARTS == 1 else 1):
-            part = first + tl.arange(0, PARTS)[:, None]
+            part = first + tl.arange(0, PARTS)[None, :, None]
             place = slot_places(partials, tl.where(part == 0, first_slot, later_slots + part), team, row, CONFIG)
             tops = tl.load(partials.tops + place, part < parts, -float("inf"))
             sums = tl.load(partials.sums + place, part < parts, 0.0)
-            exists = (part < parts) & (column[None, :] < CONFIG.v_dim)
-            totals = tl.load(partials.totals + place * CONFIG.v_dim + column[None, :], exists, 0.0)
-            highest = tl.maximum(top, tl.max(tl.max(tops, 1), 0))
+            exists = (part < parts) & (column < CONFIG.v_dim)
+            totals = tl.load(partials.totals + place * CONFIG.v_dim + column, exists, 0.0)
+            highest = tl.maximum(top, tl.max(tops, 1, keep_dims=True))
             shift = tl.where(highest == -float("inf"), 0.0, highest)
             shares, decay = tl.exp2((tops - shift) * LOG2E), tl.exp2((top - shift) * LOG2E)
-            top, row_sum = highest, row_sum * decay + tl.sum(tl.sum(sums * shares, 1), 0)
-            total = total * decay + tl.sum(totals * shares, 0)
+            top, row_sum = highest, row_sum * decay + tl.sum(sums * shares, 1, keep_dims=True)
+            total = total * decay + tl.sum(totals * shares, 1, keep_dims=True)
         q_idx, h = locate_rows(team, first_row + row, stop_row, CONFIG)
         gain, lse, lse_error = softmax.normalise(top, row_sum, sinks, h, CONFIG)
         out = row_addresses(results[0], request, first_token, q_idx, h, CONFIG)

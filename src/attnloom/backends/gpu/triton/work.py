@@ -18,7 +18,7 @@ from attnloom.backends.gpu.operations import jit
 from attnloom.backends.gpu.requests import read_lengths
 from attnloom.backends.gpu.triton.reach import LANES, SEGMENT_KEYS, Lengths, key_steps
 
-# The int32 fields of a unit's record, which tells `merge` what to do. The first record holds only the count of units.
+# The int32 fields of a unit's record, which tells `merge` what to do. The first record only counts the others.
 REQUEST = tl.constexpr(0)
 FIRST_TOKEN = tl.constexpr(1)
 FIRST_ROW = tl.constexpr(2)
@@ -48,6 +48,7 @@ class Division(NamedTuple):
     overhead: int  # of starting a piece, in steps
     records: Pointer
     most_records: int
+    by_program: int  # whether each program has a record, for the last unit that it begins. Otherwise each unit has one
     fixed_slots: int  # for each request of a deterministic call
 
 
@@ -159,8 +160,10 @@ def begin(batch, division, reach, program, lanes, CONFIG: tl.constexpr):
     each, padded = _stretch(division, count, total, longest, CONFIG)
     position = program * each
     end = tl.minimum(position + each, tl.where(padded > 0, count * padded, total))
+    if division.by_program != 0:
+        tl.store(division.records + (1 + program) * FIELDS + PARTS, 0)
     if (division.may_cut != 0) & (program == 0):
-        tl.store(division.records, count)
+        tl.store(division.records, tl.where(division.by_program != 0, division.programs, count))
 
     request, origin, used, ordinal = 0, 0, 0, 0
     if (padded > 0) & (not IS_RAGGED):
@@ -230,8 +233,9 @@ def advance(batch, division, reach, program, cursor, stretch, CONFIG: tl.constex
     has_work &= unit_origin + first_step < end
 
     first_row, stop_row = unit_rows(unit, queries, CONFIG)
-    if has_work & (first_step == 0) & (ordinal + unit < division.most_records):
-        record = division.records + (1 + ordinal + unit) * FIELDS
+    number = tl.where(division.by_program != 0, program, ordinal + unit)
+    if has_work & (first_step == 0) & (number < division.most_records):
+        record = division.records + (1 + number) * FIELDS
         fields = request, used, first_row, stop_row, parts, first_slot, later_slots
         for field in tl.static_range(len(fields)):
             tl.store(record + field, fields[field])
