@@ -30,6 +30,7 @@ from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem, Spec
 from attnloom.schedule.order import Ordering
 
+_SHORT = 1024  # queries
 _WAVES = 4  # of items, which fill the chip evenly enough
 _REGISTER_FILE = 512  # for one thread of each warpgroup
 _CHUNK = 64  # the columns that one swizzle spans
@@ -152,17 +153,27 @@ def _workload(common: Pass, streams: Streams, sections: int) -> Workload:
     """The parts take at most twice the memory of q, unless the chip cannot be filled with so few."""
     problem, chip, members = common.problem, common.chip, streams.members
     items = common.row_tiles * sections
-    to_fill = _WAVES * chip.multiprocessors // (streams.count // members * items)
+    all_items = streams.count // members * items
+    to_fill = _WAVES * chip.multiprocessors // all_items
     affordable = min(max(members, _WAVES * to_fill), members * problem.q_len // problem.kv_len)
     return Workload(
         schedule_rows=math.prod(common.copies) * common.row_tiles,
         items=items,
         q_tiles=common.column_tiles,
-        tail=-(-TAIL * chip.multiprocessors // items),
+        tail=-(-_tail_items(problem, chip, all_items) // items),
         step_bytes=common.constants.columns * (6 * problem.dim + 2 * problem.v_dim),
+        takes_turns=int(problem.deterministic),
         multiprocessors=chip.multiprocessors,
         most_parts=max(1, affordable, min(to_fill, members * common.column_tiles // 2)),
     )
+
+
+def _tail_items(problem: Problem, chip: Chip, all_items: int) -> int:
+    """The tail's sums of dQ miss L2 and are rounded last. That pays only where items are few, or long and unequal."""
+    has_mask, wave = problem.variant.has_mask, chip.multiprocessors
+    if problem.deterministic or all_items < wave or (has_mask and problem.q_len > _SHORT):
+        return TAIL * wave
+    return wave if has_mask else -(-wave // 8)
 
 
 def _strides(spec: Spec, multiple: int = 8) -> tuple[Integer, ...]:

@@ -86,7 +86,7 @@ def add_products(acc, a, b, IS_PACKED: gl.constexpr = True, has_sum=True):
         if IS_PACKED:
             pending += (registers.add_product(acc[i], a, b[i], has_sum),)
         else:
-            pending += (warpgroup_mma(a, b[i], acc[i], is_async=True),)
+            pending += (warpgroup_mma(a, b[i], acc[i], use_acc=has_sum, is_async=True),)
     return pending
 
 

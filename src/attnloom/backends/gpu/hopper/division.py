@@ -21,7 +21,7 @@ _CANDIDATES = tl.constexpr(256)
 _ITEM = tl.constexpr(1.5)
 _SUM_LAUNCH, _SUM_ITEM = tl.constexpr(2.0), tl.constexpr(0.01)
 _EXPOSED_TILE = tl.constexpr(1.5)  # of dQ, that is zeroed before the first wave can add, and rounded after the last
-# The time grows with each byte past this that an item streams.
+# The time grows with each byte past this that an item streams, or past half of it if equal items take turns at dQ.
 _IN_L2, _MISS_RATE = tl.constexpr(8e6), tl.constexpr(1 / 55e6)
 # Unequal items drift apart along a span. If a step has this many bytes, each doubling of it costs a step for each tile.
 _DRIFT_BYTES = tl.constexpr(1.1e5)
@@ -44,6 +44,7 @@ class Workload(NamedTuple):
     q_tiles: Any
     tail: Any  # see `items.Work`
     step_bytes: Any
+    takes_turns: Any
     multiprocessors: Any
     most_parts: Any  # that there is room for
 
@@ -81,7 +82,8 @@ def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps):
     is_equal = is_even & (streams.members % span == 0)
     waves = tl.ceil(tiles * parts / workload.multiprocessors)
     time = tl.maximum(time, tl.where(is_equal, waves * (span * mean_steps / cuts + _ITEM), 0.0))
-    misses = tl.clamp((span * mean_steps / cuts * workload.step_bytes - _IN_L2) * _MISS_RATE, 0.0, 0.5)
+    cached = tl.where(is_even & (workload.takes_turns != 0), _IN_L2 / 2, _IN_L2)
+    misses = tl.clamp((span * mean_steps / cuts * workload.step_bytes - cached) * _MISS_RATE, 0.0, 0.5)
     exposed = tl.minimum(workload.tail / cuts * span, streams.count) * workload.q_tiles / workload.multiprocessors
     summing = tl.where(parts > 1, _SUM_LAUNCH + tiles * parts * _SUM_ITEM, 0.0)
     heaviness = workload.step_bytes / _DRIFT_BYTES
