@@ -43,6 +43,8 @@ PAGED = {
     "wide": (_causal, {"page_size": 24, "dims": (320, 320), "is_head_major": True}),
     "float8": (_causal, {"dims": (128, 128), "stored": FLOAT8, "scales": "head"}),
     "int8 in pages of 1": (_window_with_scores, {"page_size": 1, "dims": (80, 32), "stored": INT8, "scales": "token"}),
+    "float8 by a number": (_causal, {"dims": (128, 128), "stored": FLOAT8, "scales": "number"}),
+    "int8 by a number": (_window_with_scores, {"page_size": 5, "stored": INT8, "scales": "number", "dims": (64, 64)}),
     "wide float8": (_causal, {"page_size": 64, "dims": (256, 256), "stored": FLOAT8, "scales": "token"}),
 }
 

@@ -1,4 +1,7 @@
-"""8-bit pages land in shared memory as they are, and one more warpgroup scales them into tiles of 16 bits."""
+"""8-bit pages land in shared memory as they are, and one more warpgroup scales them into tiles of 16 bits.
+
+Scales that are plain numbers are left to the softmax's scale and to the output's.
+"""
 
 from typing import Any, NamedTuple
 
@@ -56,26 +59,26 @@ def tile_scales(scales, tokens, span, kv_head, first_key, C: gl.constexpr):
 
 
 @gluon.jit
-def dequantise(channels):
+def dequantise(channels, C: gl.constexpr):
     item, step = 0, 0
     steps = take_item(channels.items, item)[3]
     while steps != STOP:
         for each in range(step, step + steps):
-            _convert(channels.staged[0], channels.k, each)
-            _convert(channels.staged[1], channels.v, each)
+            _convert(channels.staged[0], channels.k, each, C)
+            _convert(channels.staged[1], channels.v, each, C)
         item, step = item + 1, step + steps
         steps = take_item(channels.items, item)[3]
 
 
 @gluon.jit
-def _convert(staged, ring, step):
+def _convert(staged, ring, step, C: gl.constexpr):
     source = staged.ring.buffers
     COLUMNS: gl.constexpr = min(source.shape[2], 64)
     CHUNKS: gl.constexpr = source.shape[0] * source.shape[2] // COLUMNS
     SHAPE: gl.constexpr = [CHUNKS * ring.full.shape[0], source.shape[1], COLUMNS]
     chunks = reinterpret(ring.buffers, ring.buffers.dtype, SHAPE, ring.buffers.layout)
     wait_full(staged.ring, step)
-    scales = staged.scales.load(gl.SliceLayout(1, _EIGHTS))[:, None]
+    scales = staged.scales.load(gl.SliceLayout(1, _EIGHTS))[:, None] if C.has_scales else 1.0
     wait_empty(ring, step)
     for chunk in gl.static_range(CHUNKS):
         stored = _columns(source, chunk * COLUMNS, COLUMNS).load(_EIGHTS)

@@ -106,7 +106,7 @@ def forward(q, keys, results, queue, masking, C: gl.constexpr):
     specialize(
         (True, 4, T.registers, _compute, (channels, passed, results, masking, C, 0)),
         (T.warpgroups == 2, 4, T.registers, _second, (channels, passed, results, masking, C)),
-        (T.dequantises, 4, T.dequantising_registers, dequantise, (channels,)),
+        (T.dequantises, 4, T.dequantising_registers, dequantise, (channels, C)),
         (True, 1, FEW, plan, (channels, q, results.tokens, queue, masking, results.partials, C)),
         (True, 1, FEW, stream, (channels, keys, queue.schedule, masking, C, 0)),
         (C.streams == 2, 1, FEW, stream, (channels, keys, queue.schedule, masking, C, 1)),

@@ -254,9 +254,10 @@ def _fill(
     array = keys.arrays[WHICH]
     if C.tiles.dequantises:
         ring = channels.staged[WHICH].ring
+    if C.has_scales:
         scales = tile_scales(keys.scales[WHICH], keys.tokens, span, kv_head, first_key, C)
     wait_empty(ring, step)
-    if C.tiles.dequantises:
+    if C.has_scales:
         channels.staged[WHICH].scales.store(scales)
     full = ring.full.index(slot(ring, step))
     if C.strip:

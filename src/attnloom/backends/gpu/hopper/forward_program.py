@@ -43,6 +43,7 @@ class ForwardConstants(Constants):
     is_invariant: bool
     cuts: Code | None  # see `documents`
     splits: bool
+    has_scales: bool  # that `dequantise` applies
     strip: int  # the rows in one copy of keys; 0 if they go one by one
     page_size: int  # 0 without a page table
     streams: int  # warps that load keys and values. Two are 3-35% faster with small strips or steps
@@ -68,6 +69,9 @@ def add_forward(
 ) -> None:
     """Of a paged call, requests with at most `few` queries are left alone, and so are rows that belong to none."""
     (q, k, v, sinks, captures, (out, lse, lse_errors)), paging = arrays, problem.paging
+    scales, gain = (paging.k_scale, paging.v_scale) if paging and tiles.dequantises else (), keep_scale(problem)
+    if scales and not problem.invariant and all(map(_is_plain_number, scales)):  # 14% faster than scaling each tile
+        problem, gain, scales = replace(problem, scale=problem.scale * scales[0].factor), gain * scales[1].factor, ()
     common, cuts = _scheduled(ordered.problem if ordered else problem, program.chip, tiles, few)
     is_ragged, cut_code = bool(paging or cuts), cuts_code(cuts) if cuts else None
     if ordered:
@@ -82,7 +86,6 @@ def add_forward(
 
     q_spec, out_spec, lse_spec = (by_groups(problem, x, tiles.group) for x in (problem.q, problem.out, problem.lse))
     pools = keys.loaded(k, problem.k, tiles.width), keys.loaded(v, problem.v, tiles.v_width)
-    scales = (paging.k_scale, paging.v_scale) if paging and tiles.dequantises else ()
     results = Results(
         out=queries.stored(out, out_spec, tiles.out_width),
         tokens=queries.tokens,
@@ -90,7 +93,7 @@ def add_forward(
         lse_errors=lse_errors,
         lse_strides=lse_spec.strides,
         sinks=sinks,
-        keep_scale=keep_scale(problem),
+        keep_scale=gain,
         cut_operands=cut_code.operands(problem, captures) if cut_code else 0,
         partials=partials or 0,
     )
@@ -104,6 +107,7 @@ def add_forward(
         is_invariant=problem.invariant,
         cuts=cut_code,
         splits=bool(partials),
+        has_scales=bool(scales),
         strip=keys.strip,
         page_size=problem.k.shape[2] if paging and paging.table is not None else 0,
         streams=2 if keys.strip < 128 or tiles.dequantises else 1,
@@ -142,7 +146,7 @@ def _partials(
 ) -> splits.Partials | None:
     """Room for splitting items, if that may pay. Only segments split a request whatever the others are."""
     rows = tiles.parts * tiles.used_rows
-    if tiles.halves > 1:
+    if tiles.halves > 1 or (problem.invariant and problem.kv_len <= splits.SEGMENT.value):
         return None
     if not problem.invariant:
         is_few = problem.paging or (items <= _MOST_SPLIT_WAVES * programs and steps >= _LEAST_SPLIT_STEPS)
@@ -164,6 +168,11 @@ def _queue(
         tail = TAIL * programs if tiles.group == 1 else heads * rows  # single queries share no keys
         return Queue(counter, schedule, heads, heads, rows, together, tail)
     return Queue(counter, schedule, heads, count, rows, together, computed(min, count, -(-TAIL * programs // rows)))
+
+
+def _is_plain_number(scale: Scale) -> bool:
+    """One that leaves the kernel's own scale positive and in float32's range."""
+    return scale.slot is None and 1e-10 < scale.factor < 1e10
 
 
 def _scales(scale: Scale, captures: Sequence[Pointer]) -> Scales:

@@ -27,6 +27,7 @@ _VALUE_COLUMNS = 32, 64, 80, 96, 128, 160, 192, 256  # that one or two products 
 _SHORT = 512  # tokens
 _THIN_BAND, _NARROW_BAND = 384, 1536  # keys for each query
 _FILLING_ROWS = 2**15  # of queries. Fewer fill the chip only if items are split, which small tiles' are not
+_FEW_PAIRS = 2**29
 _SMALL_COSTS = {64: 105, 96: 130, 128: 145}  # by dim, a pair's time in tiles of 64 as a percentage of that in 128
 
 
@@ -156,7 +157,7 @@ def forward_tiles(problem: Problem, for_singles: bool = False) -> ForwardTiles:
     is_small = not problem.paging and (
         (problem.kv_len <= _SHORT and _suits_small_tiles(problem, max(dim, problem.v_dim)))
         or (is_narrow and _suits_three_programs(problem))
-        or (max(dim, v_width) <= 128 and _is_thin(problem))
+        or (max(dim, v_width) <= 128 and (_is_thin(problem) or _is_small_pack(problem)))
     )
     wants_pairs = problem.q_len <= PART or _is_packed(problem) or is_square
     if (problem.paging or is_fine or (wants_pairs and not is_small)) and _pairs_heads(problem):
@@ -199,6 +200,12 @@ def _is_packed(problem: Problem) -> bool:
     """Documents begin anywhere, so tiles with fewer queries waste less at their edges."""
     cuts = cuts_of(problem.variant.mask)
     return cuts is not None and bool(cuts.ids)
+
+
+def _is_small_pack(problem: Problem) -> bool:
+    """Its documents are short or its items few, and small tiles gain up to 14%. On larger packs they lose up to 9%."""
+    pairs = problem.batch * problem.heads * problem.q_len * problem.kv_len
+    return _is_packed(problem) and pairs <= _FEW_PAIRS and not pair_reads(problem.variant.score)
 
 
 def has_q_lengths(problem: Problem) -> bool:
