@@ -26,6 +26,7 @@ KINDS = {
     "causal-192": (192, 128, torch.bfloat16, {"mask": masks.causal()}),
     "causal-256": (256, 256, torch.bfloat16, {"mask": masks.causal()}),
     "documents-64": (64, 64, torch.bfloat16, {"mask": PACKED}),
+    "documents-128": (128, 128, torch.float16, {"mask": PACKED}),
     "documents-256": (256, 256, torch.bfloat16, {"mask": PACKED, "deterministic": True}),
     "dense-320": (320, 320, torch.float16, {}),
     "ordered-512": (512, 512, torch.bfloat16, {"deterministic": True}),
