@@ -88,6 +88,7 @@ def _merge(partials, fields, sinks, results, PARTS: tl.constexpr, JOBS: tl.const
     """
     WIDTH: tl.constexpr = _width(CONFIG.v_dim, COLUMNS)
     CHUNKS: tl.constexpr = (CONFIG.v_dim + WIDTH - 1) // WIDTH
+    AXIS: tl.constexpr = 1 if JOBS > 1 else None  # a lone job's maximum and sum are scalars, which takes less code
     request, first_token, first_row, stop_row, parts, first_slot, later_slots = fields
     rows = stop_row - first_row
     jobs = CONFIG.teams * rows * CHUNKS
@@ -95,8 +96,8 @@ def _merge(partials, fields, sinks, results, PARTS: tl.constexpr, JOBS: tl.const
         job = tl.minimum(first_job + tl.arange(0, JOBS), jobs - 1)[:, None, None]
         at, column = job // CHUNKS, job % CHUNKS * WIDTH + tl.arange(0, WIDTH)[None, None, :]
         team, row = at // rows, at % rows
-        top, row_sum = tl.full([JOBS, 1, 1], -float("inf"), tl.float32), tl.zeros([JOBS, 1, 1], tl.float32)
-        total = tl.zeros([JOBS, 1, WIDTH], tl.float32)
+        row_sum = tl.sum(tl.zeros([JOBS, 1, 1], tl.float32), AXIS, keep_dims=JOBS > 1)
+        top, total = row_sum - float("inf"), tl.zeros([JOBS, 1, WIDTH], tl.float32)
         for first in tl.range(0, parts, PARTS, num_stages=1, loop_unroll_factor=8 if PARTS == 1 else 1):
             part = first + tl.arange(0, PARTS)[None, :, None]
             place = slot_places(partials, tl.where(part == 0, first_slot, later_slots + part), team, row, CONFIG)
@@ -104,10 +105,10 @@ def _merge(partials, fields, sinks, results, PARTS: tl.constexpr, JOBS: tl.const
             sums = tl.load(partials.sums + place, part < parts, 0.0)
             exists = (part < parts) & (column < CONFIG.v_dim)
             totals = tl.load(partials.totals + place * CONFIG.v_dim + column, exists, 0.0)
-            highest = tl.maximum(top, tl.max(tops, 1, keep_dims=True))
+            highest = tl.maximum(top, tl.max(tops, AXIS, keep_dims=JOBS > 1))
             shift = tl.where(highest == -float("inf"), 0.0, highest)
             shares, decay = tl.exp2((tops - shift) * LOG2E), tl.exp2((top - shift) * LOG2E)
-            top, row_sum = highest, row_sum * decay + tl.sum(sums * shares, 1, keep_dims=True)
+            top, row_sum = highest, row_sum * decay + tl.sum(sums * shares, AXIS, keep_dims=JOBS > 1)
             total = total * decay + tl.sum(totals * shares, 1, keep_dims=True)
         q_idx, h = locate_rows(team, first_row + row, stop_row, CONFIG)
         gain, lse, lse_error = softmax.normalise(top, row_sum, sinks, h, CONFIG)
