@@ -182,7 +182,8 @@ def main():
     layers, dtype = options.layers or (None if is_gpu else 2), options.dtype or ("bfloat16" if is_gpu else "float32")
     if is_gpu:
         tasks = [(kind, shape, length) for kind in options.tasks for shape in shapes(kind, length)]
-        compile_ahead([functools.partial(run_once, name, dtype, *x) for name in names for x in tasks], options.jobs)
+        jobs = [functools.partial(run_once, name, dtype, *x) for name in names for x in tasks]
+        compile_ahead(jobs, options.jobs, "spawn")  # the imports have started CUDA, which a fork could not use
     rows = (x for name in names for x in warmed_up(name, layers, dtype, options.device, length, options.tasks))
     report(rows, options.device, options.seconds, options.save)
 

@@ -24,16 +24,18 @@ def race(contenders, seconds, clock=time.perf_counter):
     return best
 
 
-def compile_ahead(jobs, count):
+def _run_all(jobs):
+    for job in jobs:
+        job()
+
+
+def compile_ahead(jobs, count, method="fork"):
     """Run the callables in `count` processes, which leave their kernels in the cache on disk.
 
-    They are forked, which saves seconds of imports. So this process must not have used a GPU or several threads yet.
+    Forking saves seconds of imports, but then this process must not have used a GPU or several threads yet.
     """
-    context = multiprocessing.get_context("fork")
-    children = [
-        context.Process(target=lambda own: [job() for job in own], args=(jobs[first::count],))
-        for first in range(min(count, len(jobs)))
-    ]
+    context = multiprocessing.get_context(method)
+    children = [context.Process(target=_run_all, args=(jobs[first::count],)) for first in range(min(count, len(jobs)))]
     for child in children:
         child.start()
     for child in children:
