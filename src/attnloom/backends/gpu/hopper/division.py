@@ -77,11 +77,13 @@ def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps):
     tiles, cuts = (streams.count // streams.members * workload.items).to(tl.float32), (1 << cut_bits).to(tl.float32)
     longest = span * tl.ceil(most_steps / cuts) + _ITEM
     time = tl.maximum(tiles * (streams.members * mean_steps + parts * _ITEM) / workload.multiprocessors, longest)
-    # Unequal items go longest first and end together, but equal ones go in waves.
+    # Unequal items go longest first and end together, but equal ones go in waves. A short last span is not sorted, so
+    # it leaves the end ragged.
     is_even = mean_steps > 0.8 * most_steps
     is_equal = is_even & (streams.members % span == 0)
     waves = tl.ceil(tiles * parts / workload.multiprocessors)
     time = tl.maximum(time, tl.where(is_equal, waves * (span * mean_steps / cuts + _ITEM), 0.0))
+    time += tl.where(is_even & ~is_equal, longest / 2, 0.0)
     cached = tl.where(is_even & (workload.takes_turns != 0), _IN_L2 / 2, _IN_L2)
     misses = tl.clamp((span * mean_steps / cuts * workload.step_bytes - cached) * _MISS_RATE, 0.0, 0.5)
     exposed = tl.minimum(workload.tail / cuts * span, streams.count) * workload.q_tiles / workload.multiprocessors

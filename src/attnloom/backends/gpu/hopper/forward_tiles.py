@@ -185,10 +185,14 @@ def _suits_three_programs(problem: Problem) -> bool:
     if pair_reads(problem.variant.score):  # which would spill
         return False
     has_mask, is_brief = problem.variant.has_mask, band_width(problem) <= _NARROW_BAND
-    if _is_packed(problem) or (has_mask and is_brief):
+    if (_is_packed(problem) and _fills_chip(problem)) or (has_mask and is_brief):
         return True
     is_busy = problem.variant.score is not SCORE or (problem.dropout > 0 and (has_mask or is_brief))
-    return is_busy and problem.batch * problem.heads * problem.q_len >= _FILLING_ROWS
+    return is_busy and _fills_chip(problem)
+
+
+def _fills_chip(problem: Problem) -> bool:
+    return problem.batch * problem.heads * problem.q_len >= _FILLING_ROWS
 
 
 def _is_thin(problem: Problem) -> bool:
@@ -205,7 +209,8 @@ def _is_packed(problem: Problem) -> bool:
 def _is_small_pack(problem: Problem) -> bool:
     """Its documents are short or its items few, and small tiles gain up to 14%. On larger packs they lose up to 9%."""
     pairs = problem.batch * problem.heads * problem.q_len * problem.kv_len
-    return _is_packed(problem) and pairs <= _FEW_PAIRS and not pair_reads(problem.variant.score)
+    is_small = pairs <= _FEW_PAIRS and _fills_chip(problem)
+    return _is_packed(problem) and is_small and not pair_reads(problem.variant.score)
 
 
 def has_q_lengths(problem: Problem) -> bool:
