@@ -8,6 +8,7 @@ import torch
 
 import attnloom
 from attnloom import masks
+from attnloom.backends.gpu.compiler import compilations
 from attnloom.frontends import base
 from tests import oracle
 from tests.conformance.targets import HAS_GPU
@@ -41,6 +42,16 @@ def test_a_skewed_batch_is_split_and_merged(deterministic):
     out, lse = decode(q, k, v, lengths, mask=None, deterministic=deterministic)
     for request, length in enumerate(lengths):
         torch.testing.assert_close((out[request].cpu(), lse[request].cpu()), truth(q[request], k, v, length, None))
+
+
+def test_a_deterministic_request_takes_the_same_kernels_in_any_company():
+    """Another kernel may add the parts in another order, which only a GPU would show in the bits."""
+    (k, v), q = normal(2, 282, PAGE, 1, DIM), normal(16, 3, DIM, seed=1)
+    few = decode(q[:2], k, v, [4500, 1], mask=None, deterministic=True)
+    before = compilations()
+    many = decode(q, k, v, [4500] + [1] * 15, mask=None, deterministic=True)
+    assert compilations() == before
+    assert all(torch.equal(x[0], y[0]) for x, y in zip(few, many, strict=True))
 
 
 def test_long_requests_are_merged_among_more_requests_than_programs():

@@ -236,7 +236,8 @@ class Job:
             return
         config, program, requests = self.config, self._program, self.batch.requests
         # Programs of one warp run 1 us faster, but after a kernel that fills the chip they take 2-4 us longer to start.
-        warps = 4 if requests * self._problem.kv_len > _SMALL_STEP_KEYS else 1
+        # The two add a row's parts in different orders, so a deterministic request must always get the same.
+        warps = 4 if not config.is_deterministic and requests * self._problem.kv_len > _SMALL_STEP_KEYS else 1
         # There are records for any lengths, and most stay unused.
         likely = least(computed(max, requests, division.most_records // 3), division.most_records)
         jobs = config.teams * partials.rows * -(-config.v_dim // COLUMNS.value)
