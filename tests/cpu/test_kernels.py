@@ -30,8 +30,9 @@ def test_threads_share_one_sequence_and_give_the_same_bits(name, heads):
     assert all(_same_bits(first, other) for other in others)
 
 
-@pytest.mark.parametrize("is_large", [False, True], ids=["in copies", "in place"])
+@pytest.mark.parametrize("is_large", [False, True], ids=["in copies", "with atomics"])
 def test_gradients_to_captures_on_threads(is_large, monkeypatch):
+    """With atomics, the bias is summed in place and the table in float64, as float32 would miss the bound."""
     if is_large:
         monkeypatch.setattr(scatter, "_MAX_COPIED", 0)
     case = everything(F32, (19, 33), (300, 280))

@@ -1,7 +1,7 @@
 """Gradients to captured arrays.
 
-A small array is summed in float64 copies that nobody shares, which are added up at the end. A large one is summed in
-place, with atomic additions when several threads run.
+A small array is summed in float64 copies that nobody shares, which are added up at the end. If those would take too
+much memory, threads share one such copy and add with atomics. An array as large as q is summed in place, in float32.
 """
 
 from __future__ import annotations
@@ -28,6 +28,12 @@ def is_copied(problem: Problem, slot: int, copies: int) -> bool:
     return math.prod(problem.captures[slot].shape) * copies <= _MAX_COPIED
 
 
+def _copy_count(problem: Problem, slot: int, wanted: int) -> int:
+    if is_copied(problem, slot, wanted):
+        return wanted
+    return 1 if math.prod(problem.captures[slot].shape) < math.prod(problem.q.shape) else 0
+
+
 class CaptureGradient:
     """The gradient to one slot, as one phase sees it. The job says how many `copies` a small array has."""
 
@@ -36,13 +42,17 @@ class CaptureGradient:
             return Spec.contiguous(job.problem.captures[slot].shape, "float32")
 
         def copy_size(job: Any) -> int:
-            return aligned(math.prod(spec(job).shape), 8) * is_copied(job.problem, slot, job.copies)
+            return aligned(math.prod(spec(job).shape), 8)
+
+        def count(job: Any) -> int:
+            return _copy_count(job.problem, slot, job.copies)
 
         self._out = program.tensor(f"the gradient to captured array {slot}", position, "float32", rank, spec)
         self._size = program.integer(lambda job: math.prod(spec(job).shape))
-        self._copy_size, self._copy_count = program.integer(copy_size), program.integer(lambda job: job.copies)
-        self._copies = program.shared(f"copies of gradient {slot}", F64, lambda job: copy_size(job) * job.copies)
-        self._is_copied, self._is_alone = self._copy_size > 0, program.flag(lambda job: job.workers == 1)
+        self._copy_size, self._copy_count = program.integer(copy_size), program.integer(count)
+        self._copies = program.shared(f"copies of gradient {slot}", F64, lambda job: copy_size(job) * count(job))
+        self._is_copied = self._copy_count > 0
+        self._is_alone = program.flag(lambda job: job.workers == 1 or is_copied(job.problem, slot, job.copies))
 
     def clear(self, part: Value, parts: Value) -> None:
         copied = self._copy_size * self._copy_count
@@ -63,7 +73,7 @@ class CaptureGradient:
         lanes = sweep.signature.block
         offsets = sweep.scratch.array("gradient offsets", I64, lanes)
         amounts = sweep.scratch.array("gradient amounts", F32, lanes)
-        own_copy = self._copies.offset(copy * self._copy_size)
+        own_copy = self._copies.offset(where(self._copy_count > 1, copy, 0) * self._copy_size)
 
         def add_lanes(offset: Value, amount: Value) -> None:
             offset = offset.splat(lanes)
@@ -73,12 +83,11 @@ class CaptureGradient:
             with when(~any_lane(offset.differs(offset[0]))):
                 amounts.store(0, fold(amount))
                 count.value = 1
-            with when(self._is_copied), loop(0, count.value) as lane:
-                own_copy.add(offsets.load(lane), amounts.load(lane).to(F64))
-            with when(~self._is_copied & self._is_alone), loop(0, count.value) as lane:
-                self._out.pointer.add(offsets.load(lane), amounts.load(lane))
-            with when(~self._is_copied & ~self._is_alone), loop(0, count.value) as lane:
-                self._out.pointer.atomic("fadd", offsets.load(lane), amounts.load(lane), "monotonic")
+            for sums, is_used in (own_copy, self._is_copied), (self._out.pointer, ~self._is_copied):
+                with when(is_used & self._is_alone), loop(0, count.value) as lane:
+                    sums.add(offsets.load(lane), amounts.load(lane).to(sums.kind))
+                with when(is_used & ~self._is_alone), loop(0, count.value) as lane:
+                    sums.atomic("fadd", offsets.load(lane), amounts.load(lane).to(sums.kind), "monotonic")
 
         inner_slope = [read.slope] if read.steps else []  # that of any other read is in its shares already
         at_key = sweep.hooks.at_block(patch.block, [*read.load.args, *inner_slope], patch.start, patch.stop)
