@@ -123,7 +123,12 @@ class Batch:
             )
             for own, q_lengths in ((counts == 1, None), (counts > 1, counts[counts > 1]))
         ]
-        return lambda: [call() for call in calls][-1]
+        return lambda: [call() for call in calls]
+
+    def joined(self, outs):
+        """The results of `apart`, in the order of the tokens."""
+        counts = integers(self.counts)
+        return torch.cat(outs)[(counts > 1).repeat_interleave(counts).int().argsort(stable=True).argsort()]
 
     def flash_attention_3(self, splits):
         from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
@@ -197,7 +202,8 @@ class Graph:
         call()
         with torch.cuda.graph(self.graph):
             self.out = call()
-        self.out.fill_(torch.nan)
+        for out in self.out if isinstance(self.out, list) else [self.out]:
+            out.fill_(torch.nan)
         self.graph.replay()
 
     def seconds(self, repeats=10):
@@ -218,7 +224,7 @@ def checked(batch, calls):
     graphs = []
     for name, call in calls:
         graph = Graph(call)
-        if (error := batch.error(graph.out)) < TOLERANCE:
+        if (error := batch.error(batch.joined(graph.out) if name == APART else graph.out)) < TOLERANCE:
             graphs.append((name, graph))
         elif name not in PEERS:
             raise AssertionError(f"{batch.step.name}: the error is {error:.1e}")
@@ -239,7 +245,8 @@ def microseconds(graphs, rounds=3):
 def contenders(step):
     """The batch, and attnloom's calls on it."""
     batch = Batch(step)
-    return batch, [("attnloom", batch.ours()), *[(INVARIANT, batch.ours(invariant=True))] * step.has_invariant]
+    calls = [("attnloom", batch.ours()), *[(INVARIANT, batch.ours(invariant=True))] * step.has_invariant]
+    return batch, [*calls, (APART, batch.apart())] if isinstance(step.queries, list) else calls
 
 
 def compile_step(step):
@@ -282,8 +289,7 @@ def main():
     print_head(f"{machine}, in us", ["step"], [*names, "fastest peer / ours"])
     for suite, step in steps:
         batch, ours = contenders(step)
-        apart = [(APART, Graph(batch.apart()))] if isinstance(step.queries, list) else []
-        times = microseconds([*checked(batch, [*ours, *batch.peers()]), *apart])
+        times = microseconds(checked(batch, [*ours, *batch.peers()]))
         ratios = [times[name] / times["attnloom"] for name in PEERS if name in times]
         cells = (f"{times[name]:.1f}" if name in times else "" for name in names)
         print_row(step.name, *cells, f"{min(ratios):.2f}x" if ratios else "")
