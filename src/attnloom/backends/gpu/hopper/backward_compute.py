@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnloom.backends.gpu.hopper import columns
 from attnloom.backends.gpu.hopper.backward_step import begin_step, differentiate
 from attnloom.backends.gpu.hopper.items import tile_and_section
-from attnloom.backends.gpu.hopper.query_gradient import do_chore, round_rest, slope_factor, stage, wait_for_staging
+from attnloom.backends.gpu.hopper.query_gradient import NO_CHORE, round_due, slope_factor, stage, wait_for_staging
 from attnloom.backends.gpu.hopper.registers import PART, accumulator, product, unpack
 from attnloom.backends.gpu.hopper.rings import meet, publish, release, signal, slot, wait_empty, wait_full
 from attnloom.backends.gpu.hopper.work import STOP, take_item
@@ -20,26 +20,24 @@ from attnloom.backends.gpu.hopper.work import STOP, take_item
 
 @gluon.jit
 def compute(channels, masking, targets, keep_scale, sums, rounding, work, C: gl.constexpr, OWN: gl.constexpr):
-    item, step = 0, 0
-    chore, _, share, steps = take_item(channels.items, item)
+    item, step, steps = 0, 0, 0
     while steps != STOP:
-        if C.has_chores:
-            do_chore(sums, rounding, work, masking.operands, chore, C, OWN, True)
-        tile, section = tile_and_section(share, C)
-        if C.measures:
-            _measure_item(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
-        elif not C.tiles.has_roles:
-            _own_part(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
-        elif OWN == 0:
-            _own_scores(channels, masking, targets, keep_scale, item, tile, section, step, step + steps, C)
-        else:
-            _own_slopes(channels, masking, item, section, step, step + steps, C)
-        item, step = item + 1, step + steps
         chore, _, share, steps = take_item(channels.items, item)
-    if C.has_chores:
-        do_chore(sums, rounding, work, masking.operands, chore, C, OWN, False)
-    if not C.measures:
-        round_rest(sums, rounding, work, masking.operands, C)
+        if C.has_chores:
+            round_due(sums, rounding, work, masking.operands, chore, steps == STOP, C, OWN)
+        if steps != STOP:
+            tile, section = tile_and_section(share, C)
+            if C.measures:
+                _measure_item(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
+            elif not C.tiles.has_roles:
+                _own_part(channels, masking, targets, keep_scale, item, tile, step, step + steps, C, OWN)
+            elif OWN == 0:
+                _own_scores(channels, masking, targets, keep_scale, item, tile, section, step, step + steps, C)
+            else:
+                _own_slopes(channels, masking, item, section, step, step + steps, C)
+        item, step = item + 1, step + steps
+    if not (C.has_chores or C.measures):
+        round_due(sums, rounding, work, masking.operands, gl.to_tensor(NO_CHORE), gl.to_tensor(True), C, OWN)
 
 
 @gluon.jit

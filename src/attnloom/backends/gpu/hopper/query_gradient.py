@@ -36,7 +36,7 @@ from attnloom.backends.gpu.hopper.work import STOP, draw, take_item
 LINE = gl.constexpr(256)  # bulk copies see the sums as lines of this many
 _LEAD = gl.constexpr(4)  # zeroing starts one item early for this many of a unit's tiles
 NO_CHORE = gl.constexpr(2**30)
-_EARLY, _LATE, _ZEROED = (gl.constexpr(i) for i in range(3))
+_CHORE, _EARLY, _LATE, _ZEROED = (gl.constexpr(i) for i in range(-1, 3))  # all but the first are counters
 
 
 class Sums(NamedTuple):
@@ -236,33 +236,38 @@ def if_ready(chore, sums, work, division, C: gl.constexpr):
 
 
 @gluon.jit
-def do_chore(sums, rounding, work, operands, first, C: gl.constexpr, OWN: gl.constexpr, IS_READY: gl.constexpr):
-    if uniform(first) != NO_CHORE:
-        division = division_of(work.streams)
-        for tile in range(uniform(first + OWN), uniform(_chore_stop(sums, work, division, first, C)), 2):
-            if not IS_READY:
-                _wait_for_sum(sums, work, division, tile, C)
-            _round(sums, rounding, work, operands, tile, C, C.tiles.dq_block)
-
-
-@gluon.jit
 def _wait_for_sum(sums, work, division, tile, C: gl.constexpr):
     unit = unit_of(work.streams, division, tile // sums.q_tiles)
     _wait_for(sums.finished + unit, _items(work, division, C) * C.adders, 500)
 
 
 @gluon.jit
-def round_rest(sums, rounding, work, operands, C: gl.constexpr):
-    division = division_of(work.streams)
-    early = _early_tiles(sums, work, division, C)
-    for counter in range(_EARLY, _LATE + 1):
-        first = gl.where(counter == _LATE, early, 0)
-        stop = gl.where(counter == _LATE, work.streams.count * sums.q_tiles, early)
-        tile = first + draw(rounding.counters + counter)
-        while tile < stop:
-            _wait_for_sum(sums, work, division, tile, C)
-            _round(sums, rounding, work, operands, tile, C, C.tiles.dq_block)
-            tile = first + draw(rounding.counters + counter)
+def round_due(sums, rounding, work, operands, chore, is_last, C: gl.constexpr, OWN: gl.constexpr):
+    """A warpgroup's half of a chore, and after the last item all that is left. Only then may a sum be unfinished.
+
+    It is one loop, since each copy of `_round` adds a tenth to the time that the kernel takes to compile.
+    """
+    if (uniform(chore) != NO_CHORE) | is_last:
+        division = division_of(work.streams)
+        early, tile = _early_tiles(sums, work, division, C), uniform(chore + OWN - 2)
+        for source in range(_CHORE if C.has_chores else _EARLY, gl.where(is_last, _LATE, _CHORE) + 1):
+            stop = gl.where(source == _LATE, work.streams.count * sums.q_tiles, early)
+            stop = gl.where(source == _CHORE, _chore_stop(sums, work, division, chore, C), stop)
+            tile = _next_tile(rounding, source, tile, early, C)
+            while tile < stop:
+                if is_last:
+                    _wait_for_sum(sums, work, division, tile, C)
+                _round(sums, rounding, work, operands, tile, C, C.tiles.dq_block)
+                tile = _next_tile(rounding, source, tile, early, C)
+
+
+@gluon.jit
+def _next_tile(rounding, source, tile, early, C: gl.constexpr):
+    if C.has_chores and source == _CHORE:
+        tile += 2
+    else:
+        tile = gl.where(source == _LATE, early, 0) + draw(rounding.counters + source)
+    return tile
 
 
 @gluon.jit
