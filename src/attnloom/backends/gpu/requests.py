@@ -76,7 +76,7 @@ def store_record(row, record):
 @jit
 def classify_requests(
     operands, schedule, summaries, requests, head_copies,
-    PLAN: tl.constexpr, TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, KINDS: tl.constexpr, SCANS: tl.constexpr,
+    PLAN: tl.constexpr, TILE_Q: tl.constexpr, TILE_KV: tl.constexpr, KINDS: tl.constexpr, SCAN_ROWS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     await_predecessor(OVERLAPS)
@@ -102,7 +102,7 @@ def classify_requests(
     if number < in_use:
         classify_row(
             operands, row, schedule.capacity, summaries, b, h, head_copies, tile, q_length, kv_length, requests.kv.most,
-            PLAN, TILE_Q, TILE_KV, False, KINDS, SCANS,
+            PLAN, TILE_Q, TILE_KV, False, KINDS, SCAN_ROWS,
         )  # fmt: skip
     else:
         tl.store(row + ALL_TILES, 0)

@@ -18,13 +18,14 @@ from attnloom.backends.gpu.program import GpuLaunch, Program
 from attnloom.backends.gpu.requests import Ragged, classify_requests
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.call.problem import Problem, Spec
-from attnloom.expr.nodes import Node, Op
+from attnloom.expr.nodes import FALSE, Node, Op
 from attnloom.schedule.grain import reaches
-from attnloom.schedule.plan import plan
+from attnloom.schedule.plan import Plan, plan
 
 # The runs of each class that a row holds, which keeps memory linear. Any more become one partial run.
 MAX_RUNS = 256
 _SCATTERED = 16  # blocks and grids leave many gaps, so their rows may be up to this much longer, or as large as q
+_SCAN_ROWS = 8  # of a tile, that a warp tests at once
 
 
 class Schedule(NamedTuple):
@@ -76,6 +77,13 @@ def add_order(program: Program, schedule: Schedule, shape: tuple[int, ...], is_b
     (batch, heads, rows, _), overlaps = shape, program.chip.overlaps_launches
     grid = (batch * heads * -(-rows // kernels.ORDER_BLOCK.value),)
     program.call(kernels.order, grid, schedule, rows, heads, int(is_beside), overlaps, launch_pdl=overlaps)
+
+
+def _classing_warps(recipe: Plan) -> int:
+    """Documents seldom need a scan, and with 4 warps twice as many rows are classed at once."""
+    if not recipe.scans:
+        return 1
+    return 8 if recipe.is_settled is FALSE else 4
 
 
 class Scheduler:
@@ -148,18 +156,19 @@ class Scheduler:
             if kinds.count or (side.is_keys and self._plan.spans):
                 constants = code, side.tile, side.is_keys, kinds
                 call(kernels.survey, copies * side.tiles, operands, summaries, side.length, head_copies, *constants)
-        lists, count, warps = self.shape[0] * self.shape[1], self.shape[2], 8 if self._plan.scans else 1
+        lists, count, warps = self.shape[0] * self.shape[1], self.shape[2], _classing_warps(self._plan)
+        scan_rows = _SCAN_ROWS * warps * self._plan.scans
         if self._ragged:
             call(
                 *(classify_requests, lists * count, operands, schedule, summaries),
                 *(self._ragged.requests(problem, captures), head_copies),
-                *(code, own.tile, other.tile, other.kinds, self._plan.scans),
+                *(code, own.tile, other.tile, other.kinds, scan_rows),
                 warps=warps,
             )
         else:
             call(
                 *(kernels.classify, lists * count, operands, schedule, summaries, own.length, other.length),
-                *(head_copies, code, own.tile, other.tile, own.is_keys, other.kinds, self._plan.scans),
+                *(head_copies, code, own.tile, other.tile, own.is_keys, other.kinds, scan_rows),
                 warps=warps,
             )
         return schedule

@@ -31,7 +31,6 @@ _EMPTY, _PARTIAL, _FULL = (tl.constexpr(int(kind)) for kind in TileClass)
 _NONE = tl.constexpr(2**31 - 1)
 _ONE_RUN = tl.constexpr(2**15)  # one sum counts partial runs in its low bits, and full ones in units of this
 _SAMPLES = tl.constexpr(16)
-_SCAN_ROWS = tl.constexpr(64)
 
 
 @jit
@@ -121,13 +120,13 @@ def _next_chunk(
 def classify(
     operands, schedule, summaries, length, other_length, head_copies,
     PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, KINDS: tl.constexpr,
-    SCANS: tl.constexpr, OVERLAPS: tl.constexpr,
+    SCAN_ROWS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     await_predecessor(OVERLAPS)
     b, h, tile = _locate(tl.cdiv(length, TILE), head_copies)
     classify_row(
         operands, schedule_row(schedule, b, h, tile), schedule.capacity, summaries, b, h, head_copies, tile, length,
-        other_length, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS, KINDS, SCANS,
+        other_length, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS, KINDS, SCAN_ROWS,
     )  # fmt: skip
 
 
@@ -135,7 +134,7 @@ def classify(
 def classify_row(
     operands, row, capacity, summaries, b, h, head_copies, tile, length, other_length, surveyed_length,
     PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, KINDS: tl.constexpr,
-    SCANS: tl.constexpr,
+    SCAN_ROWS: tl.constexpr,
 ):  # fmt: skip
     """Write one row. `summaries` are those of the other side, up to a length that may pass this entry's own."""
     own = _summary(operands, b, h, tile, length, PLAN, TILE, BY_KEYS)
@@ -165,11 +164,12 @@ def classify_row(
         queries, keys = _in_order(own, theirs, BY_KEYS)
         sometimes, always = PLAN.bounds(operands, b, h, queries, keys)
         classes = tl.where((place < others) & sometimes, tl.where(always, _FULL, _PARTIAL), _EMPTY)
-        if SCANS:  # noqa: SIM102
+        if SCAN_ROWS > 0:  # noqa: SIM102
             if tl.max(tl.where(PLAN.is_settled(operands, b, h, queries, keys), _EMPTY, classes) & _PARTIAL, 0) != 0:
                 classes = _refine(
-                    operands, b, h, classes, place, own, theirs, other_length, PLAN, TILE, OTHER_TILE, BY_KEYS
-                )
+                    operands, b, h, classes, place, own, theirs, other_length,
+                    PLAN, TILE, OTHER_TILE, BY_KEYS, SCAN_ROWS,
+                )  # fmt: skip
         classes = tl.where(place < other_length // OTHER_TILE, classes, tl.minimum(classes, _PARTIAL))
         before = tl.where(lane == 0, kind, tl.gather(classes, tl.maximum(lane - 1, 0), 0))
         begins = tl.where(classes != before, tl.where(classes == _FULL, _ONE_RUN, classes), 0)
@@ -218,7 +218,7 @@ def _in_order(own, theirs, BY_KEYS: tl.constexpr):
 @jit
 def _refine(
     operands, b, h, classes, place, own, theirs, other_length,
-    PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr,
+    PLAN: tl.constexpr, TILE: tl.constexpr, OTHER_TILE: tl.constexpr, BY_KEYS: tl.constexpr, SCAN_ROWS: tl.constexpr,
 ):  # fmt: skip
     """Class the undecided tiles exactly. Most that are truly partial show it at a few pairs, and need no scan."""
     sample, ends = tl.arange(0, _SAMPLES)[:, None], (theirs[0][None, :], theirs[1][None, :])
@@ -228,9 +228,9 @@ def _refine(
     other = tl.min(pending, 0)
     while other != _NONE:
         if BY_KEYS:
-            exact = _scan(operands, b, h, _ends(other, other_length, OTHER_TILE), own, PLAN, TILE)
+            exact = _scan(operands, b, h, _ends(other, other_length, OTHER_TILE), own, PLAN, SCAN_ROWS, TILE)
         else:
-            exact = _scan(operands, b, h, own, _ends(other, other_length, OTHER_TILE), PLAN, OTHER_TILE)
+            exact = _scan(operands, b, h, own, _ends(other, other_length, OTHER_TILE), PLAN, SCAN_ROWS, OTHER_TILE)
         classes = tl.where(place == other, exact, classes)
         other = tl.min(tl.where(place > other, pending, _NONE), 0)
     return classes
@@ -244,11 +244,11 @@ def _sampled(ends, sample, SIDE: tl.constexpr):
 
 
 @jit
-def _scan(operands, b, h, queries, keys, PLAN: tl.constexpr, TILE_KV: tl.constexpr):
+def _scan(operands, b, h, queries, keys, PLAN: tl.constexpr, ROWS: tl.constexpr, TILE_KV: tl.constexpr):
     kv_idx = _tokens(keys[0], keys[1], TILE_KV)[None, :]
-    found = tl.zeros([_SCAN_ROWS, _whole_block(TILE_KV)], tl.int32)  # 1 for a visible pair, 2 for a hidden one
-    for first in range(queries[0], queries[1] + 1, _SCAN_ROWS):
-        q_idx = _tokens(first, queries[1], _SCAN_ROWS)[:, None]
+    found = tl.zeros([ROWS, _whole_block(TILE_KV)], tl.int32)  # 1 for a visible pair, 2 for a hidden one
+    for first in range(queries[0], queries[1] + 1, ROWS):
+        q_idx = _tokens(first, queries[1], ROWS)[:, None]
         found |= tl.where(PLAN.visible(operands, b, h, q_idx, kv_idx), 1, 2)
     low, high = tl.min(tl.min(found, 0), 0), tl.max(tl.max(found, 0), 0)
     return tl.where(high == 1, _FULL, tl.where((low == 2) & (high == 2), _EMPTY, _PARTIAL))
