@@ -5,6 +5,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 exclude_docs: "*.py"
+validation:
+  anchors: warn
 nav:
   - index.md
   - Using it:
