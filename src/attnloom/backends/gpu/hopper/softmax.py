@@ -16,7 +16,7 @@ from attnloom.backends.gpu.operations import LOG2E
 # No finite score is below this, and unlike -inf it can be subtracted from a hidden pair's -inf.
 _LOWEST = gl.constexpr(-3.4028234663852886e38)
 # Limits on one thread's sum of a step's weights in a row. Under a low one, sharp logits rebase in every few steps.
-_FLOAT16_LIMIT = gl.constexpr(2.0**15)
+_FLOAT16_LIMIT = gl.constexpr(65504.0)  # the greatest float16. Scaling weights down for more room would lose small ones
 _BFLOAT16_LIMIT = gl.constexpr(2.0**24)
 _FUSED = gl.constexpr("{ .reg .f32 t; neg.f32 t, $3; fma.rn.f32 $0, $1, $2, t; }")
 
