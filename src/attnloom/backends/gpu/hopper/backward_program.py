@@ -28,6 +28,7 @@ from attnloom.backends.gpu.triton.blocks import View, view
 from attnloom.backends.gpu.variant import capture_inputs
 from attnloom.backends.protocol import Given
 from attnloom.call.problem import Problem, Spec
+from attnloom.schedule.grain import band_width
 from attnloom.schedule.order import Ordering
 
 _SHORT = 1024  # queries
@@ -113,11 +114,10 @@ def backward_launch(
     lines = tuple(_floats(partial_sums, shape, (tiles.queries * x // LINE.value, LINE.value)) for x in pieces)
     warpgroups = 4 if tiles.rounding_registers else 3
     options = {"num_warps": 4, "maxnreg": _REGISTER_FILE // warpgroups // 8 * 8, "launch_pdl": True}
-    is_alike = common.copies[1] == 1 and (not problem.shares_kv or common.copies[0] == 1)
     most_items = streams.count // streams.members * workload.most_parts * workload.items
     for measures in rounds:
         own = counters + added + 2 * streams.count
-        work = Work(own, schedule, streams, common.row_tiles, workload.tail, int(is_alike))
+        work = Work(own, schedule, streams, common.row_tiles, workload.tail, workload.is_alike)
         sums = Sums(lines, counters, counters + added, counters + added + streams.count, common.column_tiles)
         rounding = Rounding(
             partial_sums, dq, _strides(dq_spec), queries.tokens, problem.q_len, Integer(problem.dim, 32, 8), own + 1
@@ -145,7 +145,7 @@ def backward_launch(
 
 def _streams(program: Program, problem: Problem) -> Streams:
     inner = problem.batch if problem.shares_kv else problem.heads
-    count, division = problem.batch * problem.heads, program.scratch(3, "int32")
+    count, division = problem.batch * problem.heads, program.scratch(4, "int32")
     return Streams(count, inner, int(problem.shares_kv), members_of(problem), problem.kv_heads, division)
 
 
@@ -163,6 +163,8 @@ def _workload(common: Pass, streams: Streams, sections: int) -> Workload:
         tail=-(-_tail_items(problem, chip, all_items) // items),
         step_bytes=common.constants.columns * (6 * problem.dim + 2 * problem.v_dim),
         takes_turns=int(problem.deterministic),
+        is_band=int(problem.deterministic and band_width(problem) < problem.kv_len),
+        is_alike=int(common.copies[1] == 1 and (not problem.shares_kv or common.copies[0] == 1)),
         multiprocessors=chip.multiprocessors,
         most_parts=max(1, affordable, min(to_fill, members * common.column_tiles // 2)),
     )

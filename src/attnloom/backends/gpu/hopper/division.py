@@ -25,6 +25,7 @@ _EXPOSED_TILE = tl.constexpr(1.5)  # of dQ, that is zeroed before the first wave
 _IN_L2, _MISS_RATE = tl.constexpr(8e6), tl.constexpr(1 / 55e6)
 # Unequal items drift apart along a span. If a step has this many bytes, each doubling of it costs a step for each tile.
 _DRIFT_BYTES = tl.constexpr(1.1e5)
+_STAGGER, _LONG_STAGGER = tl.constexpr(2.0**16), tl.constexpr(2.0**19)  # see `_together`
 
 
 class Streams(NamedTuple):
@@ -35,7 +36,7 @@ class Streams(NamedTuple):
     is_batch_inner: Any
     members: Any
     kv_heads: Any
-    division: Any  # in memory: the span, the log2 of `cuts`, and the parts of a KV head
+    division: Any  # in memory: the span, the log2 of `cuts`, the parts of a KV head, and `_together`
 
 
 class Workload(NamedTuple):
@@ -45,6 +46,8 @@ class Workload(NamedTuple):
     tail: Any  # see `items.Work`
     step_bytes: Any
     takes_turns: Any
+    is_band: Any  # if it takes turns, whether the mask limits the distance from a query to its keys
+    is_alike: Any  # see `items.Work`
     multiprocessors: Any
     most_parts: Any  # that there is room for
 
@@ -65,21 +68,37 @@ def divide(streams, schedule, workload):
     span = tl.where(is_cut, 1, tl.cdiv(streams.members, candidate + 1))
     cut_bits = tl.where(is_cut, candidate - (_CANDIDATES - 8), 0)
     parts = tl.cdiv(streams.members, span).to(tl.int64) << cut_bits
-    cost = _cost(streams, workload, span, cut_bits, parts, tl.sum(steps) / _SAMPLES, tl.max(steps))
+    mean_steps, most_steps = tl.sum(steps) / _SAMPLES, tl.max(steps)
+    is_even = mean_steps > 0.8 * most_steps
+    cost = _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps, is_even)
+    together = _together(workload, span, mean_steps / (1 << cut_bits), is_even)
     is_best = candidate == tl.argmin(tl.where(parts <= workload.most_parts, cost, float("inf")), 0)
     tl.store(streams.division, tl.max(tl.where(is_best, span, 0)))
     tl.store(streams.division + 1, tl.max(tl.where(is_best, cut_bits, 0)))
     tl.store(streams.division + 2, tl.max(tl.where(is_best, parts, 0)).to(tl.int32))
+    tl.store(streams.division + 3, tl.max(tl.where(is_best, together, 0)))
 
 
 @triton.jit
-def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps):
+def _together(workload, span, steps, is_even):
+    """The parts whose items alternate in the queue of a deterministic pass: a power of two, which tends to divide all.
+
+    An item adds to dQ after the tile of keys before it, so other streams' items must come between the two. Short items
+    need more of those, but too many miss L2. Along a band, neighbours begin at different queries and need fewer.
+    """
+    step_bytes = workload.step_bytes.to(tl.float32)
+    for_long, for_short = tl.minimum(_LONG_STAGGER / step_bytes, 8.0), _STAGGER / tl.sqrt(step_bytes) / (steps + 0.5)
+    wanted = tl.where(is_even & (workload.is_band != 0), for_long / 2, tl.maximum(for_long, for_short))
+    return 1 << tl.clamp(tl.log2(wanted / tl.where(workload.is_alike != 0, span, 1)) + 0.5, 0.0, 6.0).to(tl.int32)
+
+
+@triton.jit
+def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps, is_even):
     tiles, cuts = (streams.count // streams.members * workload.items).to(tl.float32), (1 << cut_bits).to(tl.float32)
     longest = span * tl.ceil(most_steps / cuts) + _ITEM
     time = tl.maximum(tiles * (streams.members * mean_steps + parts * _ITEM) / workload.multiprocessors, longest)
     # Unequal items go longest first and end together, but equal ones go in waves. A short last span is not sorted, so
     # it leaves the end ragged.
-    is_even = mean_steps > 0.8 * most_steps
     is_equal = is_even & (streams.members % span == 0)
     waves = tl.ceil(tiles * parts / workload.multiprocessors)
     time = tl.maximum(time, tl.where(is_equal, waves * (span * mean_steps / cuts + _ITEM), 0.0))
@@ -90,5 +109,5 @@ def _cost(streams, workload, span, cut_bits, parts, mean_steps, most_steps):
     summing = tl.where(parts > 1, _SUM_LAUNCH + tiles * parts * _SUM_ITEM, 0.0)
     heaviness = workload.step_bytes / _DRIFT_BYTES
     drift = tl.log2(span.to(tl.float32)) * heaviness * heaviness * streams.count * workload.q_tiles
-    drift = tl.where(is_even, 0.0, drift / workload.multiprocessors)
+    drift = tl.where(is_even | (workload.takes_turns != 0), 0.0, drift / workload.multiprocessors)
     return time * (1 + misses) + drift + exposed * _EXPOSED_TILE + summing

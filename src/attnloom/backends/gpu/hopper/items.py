@@ -13,16 +13,13 @@ from attnloom.backends.gpu.hopper.registers import uniform
 from attnloom.backends.gpu.hopper.work import Queue, next_run
 from attnloom.backends.gpu.schedule_kernels import ALL_TILES, FULL_RUNS, PARTIAL_RUNS, schedule_row
 
-# In a deterministic pass, parts go together so that a share seldom has to wait for its turn. More would miss L2.
-_TOGETHER, _MOST_TOGETHER = gl.constexpr(8), gl.constexpr(64)  # the first is for each 64 keys of a tile
-
 
 class Work(NamedTuple):
     counter: Any
     schedule: Any
     streams: Any
     kv_tiles: Any
-    tail: Any  # the least number of parts in the queue's tail
+    tail: Any  # the parts in the queue's tail, unless the pass is deterministic
     is_alike: Any  # whether all of a KV head's members have the same row of the schedule
 
 
@@ -44,9 +41,8 @@ def queue_of(work, division, C: gl.constexpr):
     count = (work.streams.count // work.streams.members * division.spans) << division.cut_bits
     tail, together = gl.minimum(work.tail, count), gl.to_tensor(1)
     if C.is_deterministic:
-        together = gl.minimum(gl.maximum(work.tail, _TOGETHER * C.tiles.parts), _MOST_TOGETHER)
-        tail = gl.maximum(tail, together)
-        tail = gl.minimum(tail + gl.maximum(count - tail, 0) % together, count)
+        together = uniform(gl.load(work.streams.division + 3))
+        tail = gl.minimum(together + count % together, count)
     return Queue(work.counter, work.schedule, count, count, work.kv_tiles, together, tail)
 
 
