@@ -41,7 +41,7 @@ def draw_speeds() -> None:
                 axes.scatter(own, [place + shift] * len(own), 12, colour, alpha=0.35, linewidths=0)
                 axes.scatter(geometric_mean(own), place + shift, 45, colour, "D", label=None if place else name)
     ticks = 0.5, 0.75, 1, 1.5, 2, 3, 5, 10
-    axes.set(xscale="log", xlabel="The peer's time over attnloom's, on an H200: each shape, and the mean")
+    axes.set(xscale="log", xlabel="The peer's time over attnloom's, on an H100: each shape, and the mean")
     axes.set_xticks(ticks, [f"{x}x" for x in ticks])
     axes.set_yticks(range(len(lines)), lines)
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
