@@ -51,18 +51,18 @@ class CaptureGradient:
         self._size = program.integer(lambda job: math.prod(spec(job).shape))
         self._copy_size, self._copy_count = program.integer(copy_size), program.integer(count)
         self._copies = program.shared(f"copies of gradient {slot}", F64, lambda job: copy_size(job) * count(job))
-        self._is_copied = self._copy_count > 0
+        self._is_float64 = self._copy_count > 0
         self._is_alone = program.flag(lambda job: job.workers == 1 or is_copied(job.problem, slot, job.copies))
 
     def clear(self, part: Value, parts: Value) -> None:
         copied = self._copy_size * self._copy_count
         self._copies.fill(copied * part // parts, copied * (part + 1) // parts, 0)
-        with when(~self._is_copied):
+        with when(~self._is_float64):
             self._out.pointer.fill(self._size * part // parts, self._size * (part + 1) // parts, 0)
 
     def gather(self, part: Value, parts: Value) -> None:
         """Add up the copies, in a fixed order."""
-        with when(self._is_copied), loop(self._size * part // parts, self._size * (part + 1) // parts) as entry:
+        with when(self._is_float64), loop(self._size * part // parts, self._size * (part + 1) // parts) as entry:
             total = Variable(constant(0, F64))
             with loop(0, self._copy_count) as copy:
                 total.value += self._copies.load(copy * self._copy_size + entry)
@@ -83,7 +83,7 @@ class CaptureGradient:
             with when(~any_lane(offset.differs(offset[0]))):
                 amounts.store(0, fold(amount))
                 count.value = 1
-            for sums, is_used in (own_copy, self._is_copied), (self._out.pointer, ~self._is_copied):
+            for sums, is_used in (own_copy, self._is_float64), (self._out.pointer, ~self._is_float64):
                 with when(is_used & self._is_alone), loop(0, count.value) as lane:
                     sums.add(offsets.load(lane), amounts.load(lane).to(sums.kind))
                 with when(is_used & ~self._is_alone), loop(0, count.value) as lane:
